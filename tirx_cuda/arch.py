@@ -1,0 +1,99 @@
+"""GPU architectures and their limits.
+
+Limits are those of the CUDA Programming Guide's "Technical Specifications per Compute Capability"
+and of `cuda_occupancy.h`.
+"""
+
+from dataclasses import dataclass
+
+from tirx_cuda.errors import ArchError
+
+KIB = 1024
+WARP_SIZE = 32
+MAX_THREADS_PER_BLOCK = 1024
+REGISTERS_PER_SM = 65536
+DEFAULT_ARCH = "sm_90a"
+
+# compute capability: threads, blocks and KiB of shared memory that one SM holds
+_LIMITS = {
+    75: (1024, 16, 64),
+    80: (2048, 32, 164),
+    86: (1536, 16, 100),
+    87: (1536, 16, 164),
+    89: (1536, 24, 100),
+    90: (2048, 32, 228),
+    100: (2048, 32, 228),
+    103: (2048, 32, 228),
+    110: (1536, 24, 228),
+    120: (1536, 24, 100),
+    121: (1536, 24, 100),
+}
+
+
+@dataclass(frozen=True)
+class Arch:
+    """A compilation target such as `sm_80` or `sm_90a`."""
+
+    capability: int
+    suffix: str  # "a": features of this chip alone; "f": features of its family; "": portable
+    threads_per_sm: int
+    blocks_per_sm: int
+    shared_per_sm: int
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.capability}{self.suffix}"
+
+    @property
+    def reserved_shared(self) -> int:
+        """Bytes of shared memory that the driver keeps for each block."""
+        return KIB if self.capability >= 80 else 0
+
+    @property
+    def shared_per_block(self) -> int:
+        """The most shared memory, in bytes, that a block can opt in to."""
+        return self.shared_per_sm - self.reserved_shared
+
+    def has(self, need: "Arch") -> bool:
+        """Whether code that needs `need` can be built for this target (PTX ISA, `.target`)."""
+        if need.suffix == "a":
+            return self == need
+        if need.suffix == "f" and not (self.suffix and self.capability // 10 == need.capability // 10):
+            return False
+        return self.capability >= need.capability
+
+    def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
+        """The share of an SM's warp slots that blocks of this size can fill."""
+        warps = -(-threads // WARP_SIZE)
+        # Registers are handed to a warp in units of 256, from one of the SM's four partitions.
+        per_warp = -(-max(registers, 1) * WARP_SIZE // 256) * 256
+        blocks = min(
+            self.blocks_per_sm,
+            self.threads_per_sm // (warps * WARP_SIZE),
+            REGISTERS_PER_SM // 4 // per_warp * 4 // warps,
+            self.shared_per_sm // max(shared_bytes + self.reserved_shared, 1),
+        )
+        return blocks * warps * WARP_SIZE / self.threads_per_sm
+
+
+def _suffixes(capability: int) -> tuple[str, ...]:
+    return ("", "a", "f") if capability >= 100 else ("", "a") if capability == 90 else ("",)
+
+
+ARCHS = {
+    f"sm_{capability}{suffix}": Arch(capability, suffix, threads, blocks, shared * KIB)
+    for capability, (threads, blocks, shared) in _LIMITS.items()
+    for suffix in _suffixes(capability)
+}
+
+
+def get_arch(name: str | Arch) -> Arch:
+    """The architecture called `name`."""
+    if isinstance(name, Arch):
+        return name
+    if not isinstance(name, str) or name not in ARCHS:
+        raise ArchError(f"unknown architecture {name!r}; choose one of {', '.join(ARCHS)}")
+    return ARCHS[name]

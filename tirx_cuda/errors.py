@@ -1,0 +1,29 @@
+"""The exception tree. Every error that tirx-cuda raises derives from `Error`."""
+
+
+class Error(Exception):
+    """Base of every tirx-cuda error."""
+
+
+class RegistrationError(Error):
+    """An intrinsic's definition is wrong, or its name is taken."""
+
+
+class OperandError(Error, TypeError):
+    """A kernel calls an intrinsic with the wrong arguments."""
+
+
+class ArchError(Error, ValueError):
+    """An architecture is unknown, or lacks something that a kernel needs."""
+
+
+class BuildError(Error):
+    """A kernel could not be turned into CUDA source, PTX or a cubin."""
+
+
+class LaunchError(Error, ValueError):
+    """A kernel was given arguments or a launch shape that it cannot take."""
+
+
+class DeviceError(Error):
+    """The GPU is missing, or its driver refused a request."""
