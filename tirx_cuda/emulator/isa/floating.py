@@ -1,0 +1,190 @@
+"""Floating-point arithmetic (PTX ISA 9.7.3 to 9.7.5).
+
+`.approx` and `.full` forms return the correctly rounded result, or within an ulp of it: the
+hardware's exact bits are not published.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from tirx_cuda.emulator.isa.op import Op
+from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.machine.kernel import Run
+from tirx_cuda.emulator.numerics import arithmetic
+from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack, unsigned
+from tirx_cuda.emulator.numerics.formats import F32, F64, FORMATS, Format
+
+ROUNDINGS = ("rn", "rz", "rm", "rp")
+_RND = "|".join(ROUNDINGS)
+HALVES = "f16|f16x2"
+BFLOATS = "bf16|bf16x2"
+
+
+def format_of(type_: str) -> Format:
+    return FORMATS[type_.removesuffix("x2")]
+
+
+def decoder(op: Op, format: Format) -> Callable[[Array], Array]:
+    """Bits to values, honouring `.ftz`."""
+    return (lambda bits: format.decode(format.flush(bits))) if op.has("ftz") else format.decode
+
+
+def clamp(op: Op) -> Callable[[Array], Array]:
+    """`.sat` or `.relu`, both of which commute with rounding."""
+    if op.has("sat"):
+        return lambda x: np.where(x > 0, np.minimum(x, 1), 0)
+    if op.has("relu"):
+        return lambda x: np.where(x <= 0, 0, x)
+    return lambda x: x
+
+
+def _lift(op: Op, meaning: Callable[..., Any], arity: int) -> Run:
+    """Runs `meaning` on values: unpacks, flushes, clamps and rounds as the modifiers say."""
+    format, rounding = format_of(op.type), op.pick(ROUNDINGS, "rn")
+    decode, limit, ftz = decoder(op, format), clamp(op), op.has("ftz")
+
+    def single(*inputs: Array) -> Array:
+        bits = format.encode(limit(meaning(*map(decode, inputs))), rounding)
+        return format.flush(bits) if ftz else bits
+
+    def packed(*inputs: Array) -> Array:
+        return pack(list(map(single, *(unpack(value, format.storage) for value in inputs))))
+
+    return op.compute(packed if op.type.endswith("x2") else single, op.type, *[op.type] * arity)
+
+
+_ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "rcp": 1, "sqrt": 1}
+
+
+@form(
+    f"add|sub|mul [{_RND}] [ftz] [sat] f32",
+    f"fma|mad {_RND} [ftz] [sat] f32",
+    f"div|rcp|sqrt {_RND} [ftz] f32",
+    "div full [ftz] f32",
+    "rcp|sqrt approx [ftz] f32",
+    f"add|sub|mul [{_RND}] f64",
+    f"fma|mad|div|rcp|sqrt {_RND} f64",
+    f"add|sub|mul [rn] [ftz] [sat] {HALVES}",
+    f"fma rn [ftz] [sat|relu] {HALVES}",
+)
+@form(f"fma rn [relu] {BFLOATS}", since="sm_80")
+@form(f"add|sub|mul [rn] {BFLOATS}", since="sm_90")
+@form(f"add|sub|mul|fma [{_RND}] [ftz] f32x2", since="sm_100")
+def _arithmetic(op: Op) -> Run:
+    name = "fma" if op.name == "mad" else op.name
+    return _lift(
+        op, partial(arithmetic.compute, name, format_of(op.type), op.pick(ROUNDINGS, "rn")), _ARITY[name]
+    )
+
+
+@form(f"add|sub|fma [{_RND}] [sat] f32 f16|bf16", since="sm_100")
+def _mixed_precision(op: Op) -> Run:
+    narrow, rounding, limit = format_of(op.type), op.pick(ROUNDINGS, "rn"), clamp(op)
+
+    def apply(*inputs: Array) -> Array:
+        values = [*map(narrow.decode, inputs[:-1]), F32.decode(inputs[-1])]
+        return F32.encode(limit(arithmetic.compute(op.name, F32, rounding, *values)), rounding)
+
+    return op.compute(apply, "f32", *[op.type] * (_ARITY[op.name] - 1), "f32")
+
+
+@form("div approx [ftz] f32")
+def _fast_divide(op: Op) -> Run:
+    # It multiplies by a reciprocal, which is flushed to zero for a divisor above 2**126.
+    return _lift(op, lambda a, b: np.where(np.abs(b) > 2.0**126, a * (0 / b), a / b), 2)
+
+
+def _in_double(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    return lambda x: function(x.astype(np.float64))
+
+
+_FUNCTIONS: dict[str, Callable[[Array], Any]] = {
+    "rsqrt": _in_double(lambda x: 1 / np.sqrt(x)),
+    "ex2": _in_double(np.exp2),
+    "lg2": _in_double(np.log2),
+    "sin": _in_double(np.sin),
+    "cos": _in_double(np.cos),
+    "tanh": np.tanh,
+}
+
+
+@form(
+    "rsqrt|ex2|lg2|sin|cos approx [ftz] f32",
+    "rsqrt approx f64",
+    f"tanh approx f32|{HALVES}",
+    f"ex2 approx {HALVES}",
+)
+@form(f"tanh approx {BFLOATS}", f"ex2 approx ftz {BFLOATS}", since="sm_90")
+def _function(op: Op) -> Run:
+    return _lift(op, _FUNCTIONS[op.name], 1)
+
+
+@form("rcp|rsqrt approx ftz f64")
+def _rough_double(op: Op) -> Run:
+    """These read and write only the upper 32 bits."""
+    function, upper = _FUNCTIONS.get(op.name, np.reciprocal), np.uint64(0xFFFFFFFF << 32)
+
+    def apply(bits: Array) -> Array:
+        value = function(F64.decode(F64.flush(bits) & upper))
+        return np.where(np.isnan(value), np.uint64(0x7FFFFFFF << 32), F64.flush(F64.encode(value)) & upper)
+
+    return op.compute(apply, "f64", "f64")
+
+
+@form(f"abs|neg [ftz] f32|{HALVES}", f"abs|neg f64|{BFLOATS}")
+def _sign(op: Op) -> Run:
+    return _lift(op, np.abs if op.name == "abs" else np.negative, 1)
+
+
+@form("copysign f32|f64")
+def _copy_sign(op: Op) -> Run:
+    sign = format_of(op.type).sign
+    return op.compute(lambda a, b: a & sign | b & sign - 1, op.type, op.type, op.type)
+
+
+def extremum(name: str, keep_nan: bool, a: Array, b: Array) -> Array:
+    """min or max, with -0 below +0."""
+    pick = {"min": (np.fmin, np.minimum), "max": (np.fmax, np.maximum)}[name][keep_nan]
+    result: Array = pick(a, b)
+    if not result.all():
+        signs = unsigned(a) | unsigned(b) if name == "min" else unsigned(a) & unsigned(b)
+        result = np.where(a == b, signs.view(a.dtype), result)
+    return result
+
+
+@form(
+    f"min|max [ftz] [NaN] [xorsign] [abs] f32|{HALVES}",
+    f"min|max [NaN] [xorsign] [abs] {BFLOATS}",
+    "min|max f64",
+)
+def _min_max(op: Op) -> Run:
+    pick, magnitudes, xorsign = partial(extremum, op.name, op.has("NaN")), op.has("abs"), op.has("xorsign")
+
+    def apply(*values: Array) -> Array:
+        result = reduce(pick, map(np.abs, values) if magnitudes else values)
+        return np.where(np.signbit(values[0]) ^ np.signbit(values[1]), -result, result) if xorsign else result
+
+    return _lift(op, apply, len(op.take(3, 4) if op.type == "f32" else op.take(3)) - 1)
+
+
+def _is_subnormal(x: Array) -> Any:
+    return (x != 0) & (np.abs(x) < np.finfo(x.dtype).tiny)
+
+
+_CLASSES: dict[str, Callable[[Array], Any]] = {
+    "finite": np.isfinite,
+    "infinite": np.isinf,
+    "number": lambda x: ~np.isnan(x),
+    "notanumber": np.isnan,
+    "normal": lambda x: np.isfinite(x) & ~_is_subnormal(x),  # the ISA counts zeros as normal
+    "subnormal": _is_subnormal,
+}
+
+
+@form(f"testp {'|'.join(_CLASSES)} f32|f64")
+def _classify(op: Op) -> Run:
+    test, format = _CLASSES[op.pick(_CLASSES)], format_of(op.type)
+    return op.compute(lambda bits: test(format.decode(bits)), "pred", op.type)

@@ -1,0 +1,185 @@
+"""Loads, stores, fences and cache hints (PTX ISA 9.7.9 and membar)."""
+
+import numpy as np
+
+from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of, nothing
+from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.machine import spaces
+from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.clocks import Clocks
+from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
+from tirx_cuda.emulator.machine.kernel import Mask, Run, Wait
+from tirx_cuda.emulator.machine.races import Strength
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array, pack, unpack
+from tirx_cuda.emulator.ptx.syntax import Address, Label, Operand, Symbol
+
+SHARED = "shared|shared::cta|shared::cluster"
+SCOPES = "cta|cluster|gpu|sys"
+PREFETCH_SIZES = "L2::64B|L2::128B|L2::256B"
+_TYPES = "[v2|v4|v8] b8|b16|b32|b64|b128|u8|u16|u32|u64|s8|s16|s32|s64|f32|f64"
+_EVICTION = (
+    "[L1::evict_normal|L1::evict_unchanged|L1::evict_first|L1::evict_last|L1::no_allocate] "
+    "[L2::evict_normal|L2::evict_first|L2::evict_last] [L2::cache_hint]"
+)
+_RESTRICTED = "sync_restrict::shared::cta|sync_restrict::shared::cluster"
+_SPIN_LOOP_LENGTH = 12
+
+
+def vector_length(op: Op) -> int:
+    return int(op.pick(("v2", "v4", "v8"), "v1")[1])
+
+
+def _access(op: Op, address: Operand) -> tuple[str, int]:
+    """The state space and the size of a load or a store."""
+    size = vector_length(op) * dtype_of(op.type).itemsize
+    if size not in CELLS:
+        raise op.invalid(f"one access cannot move {size} bytes")
+    # The linker has put the parameters of calls in local memory.
+    if op.space == "param" and isinstance(address, Address) and isinstance(address.base, Symbol):
+        return address.base.space, size
+    return op.space, size
+
+
+def _spins(op: Op) -> bool:
+    """Whether this load is in a short loop that stores nothing: a wait for a flag."""
+    for instruction in op.program[op.index : op.index + _SPIN_LOOP_LENGTH]:
+        name, operands = instruction.opcode.split(".")[0], instruction.operands
+        if name in ("st", "bar", "barrier"):
+            return False
+        if name == "bra" and operands and isinstance(operands[0], Label) and operands[0].index <= op.index:
+            return True
+    return False
+
+
+def _strength(op: Op) -> Strength:
+    if op.has("relaxed", "acquire", "release", "cv") or (
+        op.has("volatile") and op.name == "ld" and _spins(op)
+    ):
+        return Strength.ATOMIC
+    return Strength.VOLATILE if op.has("volatile") else Strength.PLAIN
+
+
+def observe(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
+    """After reading what may be another thread's signal: acquire, and let others run if this loops."""
+    row, lane = np.argwhere(lanes)[0]
+    first = int(batch.across(address)[row % len(address), lane])
+    is_shared = space == "shared" or (
+        space == "generic" and first >> TAG_SHIFT == WINDOWS["shared"] >> TAG_SHIFT
+    )
+
+    def reason() -> str:
+        return f"for a change at {'a shared address' if is_shared else batch.launch.memory.describe(first)}"
+
+    batch.poll = (batch.pc, Wait(lanes, reason))
+    if not is_shared:
+        batch.acquired = batch.acquired | lanes.any(axis=1)
+    if batch.checks:
+        batch.unit(Clocks).observe(np.flatnonzero(lanes.any(axis=0)))
+
+
+def signal(batch: Batch, lanes: Mask, releasing: bool) -> None:
+    """After writing what may be a signal to another thread."""
+    if batch.checks:
+        batch.unit(Clocks).publish(np.flatnonzero(lanes.any(axis=0)), releasing)
+
+
+@form(
+    f"ld [weak|volatile] [global|{SHARED}|local|const|param|param::entry|param::func] [nc] [ca|cg|cs|lu|cv] "
+    f"{_EVICTION} [{PREFETCH_SIZES}] {_TYPES}",
+    f"ld [mmio] relaxed|acquire {SCOPES} [global|{SHARED}] {_EVICTION} [{PREFETCH_SIZES}] {_TYPES}",
+    f"ldu [global] {_TYPES}",
+)
+def _load(op: Op) -> Run:
+    destination, place, *_ = op.take(2 + op.has("L2::cache_hint"))
+    (space, size), strength, dtype = _access(op, place), _strength(op), dtype_of(op.type)
+    writes = op.destinations(destination, op.type, vector_length(op), relaxed=True)
+    locate = op.address(place, space)
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        address = locate(batch)
+        cells = spaces.load(batch, space, address, lanes, size, strength)
+        for write, value in zip(writes, unpack(cells, dtype), strict=True):
+            write(batch, lanes, value)
+        if strength is not Strength.PLAIN:
+            observe(batch, space, address, lanes)
+
+    return run
+
+
+@form(
+    f"st [weak|volatile] [global|{SHARED}|local|param|param::func] [wb|cg|cs|wt] {_EVICTION} {_TYPES}",
+    f"st [mmio] relaxed|release {SCOPES} [global|{SHARED}] {_EVICTION} {_TYPES}",
+)
+def _store(op: Op) -> Run:
+    place, source, *_ = op.take(2 + op.has("L2::cache_hint"))
+    (space, _size), strength, releasing = _access(op, place), _strength(op), op.has("release")
+    if SINK in op.vector(source, vector_length(op)):
+        raise op.unsupported("a store that skips elements of its vector is not modelled")
+    reads, locate = op.sources(source, op.type, vector_length(op), relaxed=True), op.address(place, space)
+    if space == "local":
+        op.dataflow = "selects"  # a spill or an argument is not yet a use
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        spaces.store(batch, space, locate(batch), lanes, pack([read(batch) for read in reads]), strength)
+        if strength is not Strength.PLAIN:
+            signal(batch, lanes, releasing)
+
+    return run
+
+
+@form(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys")
+@form(
+    "fence mbarrier_init release cluster",
+    f"fence acquire|release {_RESTRICTED} cluster",
+    since="sm_90",
+)
+def _fence(op: Op) -> Run:
+    op.take(0)
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        clocks = batch.unit(Clocks)
+        clocks.memory_fenced[lanes.any(axis=0)] = clocks.tick()
+
+    return run
+
+
+@form(
+    "fence|membar proxy async [global|shared::cta|shared::cluster]",
+    f"fence proxy async::generic acquire|release {_RESTRICTED} cluster",
+    since="sm_90",
+)
+def _proxy_fence(op: Op) -> Run:
+    op.take(0)
+    if op.has("global"):
+        return nothing
+    return lambda batch, lanes: (
+        batch.unit(Clocks).proxy_fence(batch.common_lanes(lanes)) if batch.checks else None
+    )
+
+
+@form(
+    "prefetch [global|local] L1|L2|L2::evict_last|L2::evict_normal",
+    "prefetchu L1",
+    "applypriority [global] L2::evict_normal",
+    "discard [global] L2",
+    "fence|membar proxy alias",
+)
+@form(
+    "prefetch [const|param] tensormap",
+    f"fence proxy tensormap::generic acquire|release {SCOPES}",
+    since="sm_90",
+)
+def _hint(op: Op) -> Run:
+    return nothing
+
+
+@form(
+    "createpolicy fractional|range [global] "
+    "L2::evict_last|L2::evict_normal|L2::evict_first|L2::evict_unchanged [L2::evict_first|L2::evict_unchanged] b64",
+    "createpolicy cvt L2 b64",
+    since="sm_80",
+)
+def _create_policy(op: Op) -> Run:
+    """A policy is opaque, and there is no cache for it to affect."""
+    write = op.target(op.take(1, 2, 4)[0], "b64")
+    return lambda batch, lanes: write(batch, lanes, np.zeros((1, 1), np.uint64))

@@ -1,0 +1,94 @@
+"""Moves between registers, and conversions of addresses (PTX ISA 9.7.9)."""
+
+import numpy as np
+
+from tirx_cuda.emulator.isa.op import Op, dtype_of
+from tirx_cuda.emulator.isa.special import cluster_rank
+from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
+from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.shared_memory import OFFSET_MASK, RANK_SHIFT
+from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
+from tirx_cuda.emulator.ptx.syntax import TYPE_BITS, Group
+
+_SCALARS = "b16|b32|b64|u16|u32|u64|s16|s32|s64|f32|f64"
+_WINDOWED = "global|shared|shared::cta|shared::cluster|local|const|param|param::entry"
+
+
+@form(f"mov pred|{_SCALARS}|b128")
+def _move(op: Op) -> Run:
+    destination, source = op.take(2)
+    vector = next((operand for operand in op.operands if isinstance(operand, Group)), None)
+    if vector is None or len(vector.items) == 1:
+        return op.compute(lambda a: a, op.type, op.type)
+    count = len(vector.items)
+    if count not in (2, 4) or (part := f"b{TYPE_BITS[op.type] // count}") not in TYPE_BITS:
+        raise op.invalid(f"a .{op.type} cannot be made of {count} parts")
+    op.dataflow = "computes"
+    if vector is source:
+        write, reads = op.target(destination, op.type), op.sources(source, part, count)
+        return lambda batch, lanes: write(batch, lanes, pack([read(batch) for read in reads]))
+    writes, read, dtype = (
+        op.destinations(destination, part, count),
+        op.source(source, op.type),
+        dtype_of(part),
+    )
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        for write, value in zip(writes, unpack(read(batch), dtype), strict=True):
+            write(batch, lanes, value)
+
+    return run
+
+
+@form(f"mov v2|v4 {_SCALARS}")
+def _move_vector(op: Op) -> Run:
+    (destination, source), count = op.take(2), int(op.pick(("v2", "v4"))[1])
+    writes, reads = op.destinations(destination, op.type, count), op.sources(source, op.type, count)
+    op.dataflow = "computes"
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        for write, value in zip(writes, [read(batch) for read in reads], strict=True):
+            write(batch, lanes, value)
+
+    return run
+
+
+@form(f"cvta [to] {_WINDOWED} u64")
+def _convert_address(op: Op) -> Run:
+    base = np.uint64(WINDOWS.get(op.space, 0))
+    if not base:
+        return op.compute(lambda a: a, "u64", "u64")
+    return op.compute((lambda a: a - base) if op.has("to") else (lambda a: a + base), "u64", "u64")
+
+
+@form(f"isspacep {_WINDOWED}")
+def _is_in_space(op: Op) -> Run:
+    destination, source = op.take(2)
+    write, read, space = op.target(destination, "pred"), op.source(source, "u64"), op.space
+    own_block = space == "shared" and not op.has("shared::cluster")
+    # The parameter window lies within the global one.
+    windows = ("shared", "local", "const") if space == "global" else (space,)
+    tags = [WINDOWS[name] >> TAG_SHIFT for name in windows]
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        inside = np.isin(read(batch) >> TAG_SHIFT, tags) != (space == "global")
+        write(batch, lanes, inside & (_rank(read(batch)) == cluster_rank(batch)) if own_block else inside)
+
+    return run
+
+
+def _rank(address: Array) -> Array:
+    return address.astype(np.uint32) >> RANK_SHIFT
+
+
+@form("mapa [shared::cluster] u32|u64", since="sm_90")
+def _map_to_block(op: Op) -> Run:
+    keep = ~np.array(0xFFFFFFFF ^ OFFSET_MASK, dtype_of(op.type))
+    return op.compute(lambda address, rank: address & keep | rank << RANK_SHIFT, op.type, op.type, "u32")
+
+
+@form("getctarank [shared::cluster] u32|u64", since="sm_90")
+def _block_of(op: Op) -> Run:
+    return op.compute(_rank, "u32", op.type)

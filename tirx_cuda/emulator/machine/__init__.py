@@ -1,0 +1,21 @@
+"""The machine that runs decoded instructions.
+
+Many clusters run at once as the rows of a `Batch`: a register is an array of shape (rows, lanes),
+with either axis 1 if the value does not vary along it. Rows may take different branches and touch
+different global addresses, but must agree on every barrier and shared address; if they do not, the
+batch forks. So synchronisation is tracked, and races are sought, once for the whole batch.
+
+kernel.py         a decoded kernel, and what one of its steps may do
+geometry.py       the shape of a launch, and the architecture's limits on it
+batch.py          the state of a batch of clusters
+scheduler.py      runs one batch: divergence, reconvergence, waiting
+grid.py           runs every batch of a launch
+spaces.py         loads, stores and atomics in any state space
+global_memory.py  buffers, bounds, sectors
+ledger.py         conflicting global writes
+shared_memory.py  shared accesses: bounds, unwritten bytes, proxy fences
+footprint.py      the bytes that one shared access covers, and its bank conflicts
+clocks.py         happens-before
+races.py          shared-memory races
+undefined.py      values that a shuffle left undefined
+"""

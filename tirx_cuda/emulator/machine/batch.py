@@ -1,0 +1,251 @@
+"""The state of a launch, and of one batch of its clusters."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from tirx_cuda.emulator.faults import FaultKind, KernelFault, Unsupported
+from tirx_cuda.emulator.machine.geometry import Geometry
+from tirx_cuda.emulator.machine.kernel import Kernel, Mask, Step, Wait
+from tirx_cuda.emulator.numerics.arrays import Array, unsigned
+from tirx_cuda.emulator.profile import SourceLine
+from tirx_cuda.emulator.ptx.link import align_up
+from tirx_cuda.emulator.settings import Settings
+
+if TYPE_CHECKING:
+    from tirx_cuda.emulator.machine.global_memory import GlobalMemory
+
+UNWRITTEN = 0xFF  # fills fresh shared and local memory: a NaN in every floating-point format
+
+
+class Counters:
+    """Each is indexed by step."""
+
+    def __init__(self, steps: int) -> None:
+        self.warps = [0] * steps
+        self.bytes_read = [0] * steps
+        self.bytes_written = [0] * steps
+        self.sectors = [0] * steps
+        self.conflicts = [0] * steps
+
+
+@dataclass
+class Launch:
+    """What all batches share."""
+
+    kernel: Kernel
+    geometry: Geometry
+    settings: Settings
+    memory: "GlobalMemory"
+    dynamic_shared: int
+    source: list[str]
+    counters: Counters
+    random: np.random.Generator | None
+    output: list[str] = field(default_factory=list)
+    changes: int = 0  # goes up whenever something happens that a polling thread might notice
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def shared_stride(self) -> int:
+        """Bytes from one block's shared window to the next, in a row."""
+        return align_up(self.kernel.shared.dynamic_start + self.dynamic_shared, 1024)
+
+    def sources(self, pc: int) -> tuple[SourceLine, ...]:
+        files, lines = self.kernel.module.files, []
+        location = self.kernel.steps[pc].instruction.location
+        for file, line in location:
+            # The given source is that of the kernel itself, not of the headers inlined into it.
+            quoted = file == location[-1][0] and line <= len(self.source)
+            lines.append(
+                SourceLine(files.get(file, "?"), line, self.source[line - 1].strip() if quoted else "")
+            )
+        return tuple(lines)
+
+    def where(self, pc: int) -> str:
+        """Step `pc` for a report: its PTX line and the source lines that it came from."""
+        line = self.kernel.steps[pc].instruction.line
+        parts = [f"at PTX line {line}: {self.kernel.module.text(line)[:160]}"]
+        sources = self.sources(pc)
+        for source in sources if len(sources) <= 3 else (sources[0], *sources[-2:]):
+            parts.append(
+                f"  from {source.file}:{source.line}" + (f": {source.text[:160]}" if source.text else "")
+            )
+        return "".join(f"\n  {part}" for part in parts)
+
+
+class Fork(Exception):
+    """Rows disagree where they must not. Raised before a step has any effect; equal `keys` stay together."""
+
+    def __init__(self, keys: Array) -> None:
+        self.keys = keys
+
+
+class Unit:
+    """Hardware or sanitizer state that a batch creates on first use, and copies when it forks."""
+
+    def __init__(self, batch: "Batch") -> None:
+        pass
+
+    def inspect(self, batch: "Batch", step: Step, lanes: Mask) -> None:
+        """Called before every step, while the unit's class is in `Batch.watchers`."""
+
+    def finish(self, batch: "Batch") -> None:
+        """Called when every thread has exited."""
+
+
+@dataclass(frozen=True)
+class PerRow:
+    """Data inside a `Unit` whose first axis is the batch's rows (or 1), so that a fork can divide it."""
+
+    data: Array
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        return type(self)(_rows(self.data, memo[PerRow]))
+
+
+U = TypeVar("U", bound=Unit)
+
+
+class Batch:
+    def __init__(self, launch: Launch, clusters: Array) -> None:
+        self.launch = launch
+        self.geometry = geometry = launch.geometry
+        self.checks = launch.settings.checks
+        self.everyone = geometry.everyone
+        self.clusters = clusters  # the linear index of each row's cluster
+        self.rows = len(clusters)
+
+        self.registers: list[Array | None] = [None] * launch.kernel.linked.registers
+        self.specials: dict[str, Array] = {}
+        self.shared = np.full((self.rows, geometry.ranks * launch.shared_stride), UNWRITTEN, np.uint8)
+        local_bytes = align_up(launch.kernel.linked.local_bytes, 32)
+        self.local = np.full((self.rows, geometry.lanes, local_bytes), UNWRITTEN, np.uint8)
+        self.acquired = np.zeros(self.rows, bool)  # the row may have synchronised with other clusters
+        self.units: dict[type[Unit], Unit] = {}
+        self.watchers: tuple[type[Unit], ...] = ()
+
+        # Each live thread is on one path; a path is a mask under the step that it will run next.
+        self.alive = geometry.present
+        self.ready: dict[int, Mask] = {0: self.alive}
+        self.blocked: dict[int, Mask] = {}
+        self.asleep: dict[int, Mask] = {}
+        self.waits: dict[int, Wait] = {}  # why each blocked path waits
+        self.skipped: dict[int, Mask] = {}  # threads that went past a step at which others wait for them
+
+        self.pc = 0
+        self.steps = 0
+        self.path = self.alive  # the running path
+        self.live_elsewhere = 0  # registers that the other paths still need, as a bit mask
+        self.poll: tuple[int, Wait] | None = None  # the running path has just looked for another's signal
+        self.polls: dict[int, tuple[int, Wait]] = {}  # the last poll of each spinning loop, by its head
+        self.timed_out = False  # nothing else can run, so waits that may time out do
+        self.released = False  # this step has freed blocked paths
+
+    def unit(self, kind: type[U]) -> U:
+        found = self.units.get(kind)
+        if found is None:
+            found = self.units[kind] = kind(self)
+        return found  # type: ignore[return-value]
+
+    def watch(self, kind: type[Unit], on: bool = True) -> None:
+        self.watchers = tuple(other for other in self.watchers if other is not kind) + (kind,) * on
+
+    def write(self, slot: int, lanes: Mask, value: Array) -> None:
+        if lanes is not self.everyone and (lanes is not self.path or self.live_elsewhere >> slot & 1):
+            old = self.registers[slot]
+            if old is not None:
+                value = np.where(lanes, value, old.view(value.dtype))
+        self.registers[slot] = value
+
+    def simplify(self, lanes: Mask) -> Mask | None:
+        """The same mask in its cheapest form, or None if it is empty."""
+        if lanes is self.everyone:
+            return lanes
+        count = np.count_nonzero(lanes)
+        if count == lanes.size:
+            return self.everyone
+        if count == 0:
+            return None
+        if len(lanes) > 1 and count % len(lanes) == 0 and (lanes == lanes[0]).all():
+            return lanes[:1]
+        return lanes
+
+    def common_mask(self, lanes: Mask) -> Array:
+        """`lanes` as one row, forking the batch if rows differ."""
+        if len(lanes) > 1 and (lanes != lanes[0]).any():
+            raise Fork(lanes)
+        return np.asarray(lanes[0])
+
+    def common_lanes(self, lanes: Mask) -> Array:
+        """The indices of `lanes`, forking the batch if rows differ."""
+        return self.geometry.lane if lanes is self.everyone else self.common_mask(lanes).nonzero()[0]
+
+    def common(self, value: Array, lanes: Array) -> Array:
+        """`value` at the given lane indices, forking the batch if rows differ."""
+        chosen = self.at(value, lanes)
+        if len(chosen) > 1 and (chosen != chosen[0]).any():
+            raise Fork(chosen)
+        return np.asarray(chosen[0])
+
+    def at(self, value: Array, lanes: Array) -> Array:
+        """`value` at the given lane indices, with shape (rows or 1, len(lanes))."""
+        if value.shape[1] == 1:
+            return value.repeat(len(lanes), axis=1)
+        return value if len(lanes) == value.shape[1] else value.take(lanes, axis=1)
+
+    def across(self, value: Array) -> Array:
+        """`value` with a column for every lane."""
+        return self.at(value, self.geometry.lane)
+
+    def mask_of(self, lanes: Array) -> Mask:
+        mask = np.zeros((1, self.geometry.lanes), bool)
+        mask[0, lanes] = True
+        return mask
+
+    def fork(self, keys: Array) -> list["Batch"]:
+        groups: dict[bytes, list[int]] = {}
+        for row, key in enumerate(unsigned(keys)):
+            groups.setdefault(key.tobytes(), []).append(row)
+        return [self._select(np.array(rows)) for rows in groups.values()]
+
+    def _select(self, rows: Array) -> "Batch":
+        part = copy.copy(self)
+        part.rows, part.specials, part.waits, part.polls = len(rows), {}, dict(self.waits), dict(self.polls)
+        part.clusters, part.acquired = self.clusters[rows], self.acquired[rows]
+        part.shared, part.local = self.shared[rows], self.local[rows]
+        part.registers = [None if value is None else _rows(value, rows) for value in self.registers]
+        part.units = copy.deepcopy(self.units, {PerRow: rows})  # type: ignore[dict-item]
+        part.alive = _rows(self.alive, rows)
+        part.ready, part.blocked, part.asleep, part.skipped = (
+            {
+                pc: kept
+                for pc, lanes in paths.items()
+                if (kept := self.simplify(_rows(lanes, rows))) is not None
+            }
+            for paths in (self.ready, self.blocked, self.asleep, self.skipped)
+        )
+        return part
+
+    def who(self, thread: int) -> str:
+        """Names thread number `row * lanes + lane`. A bare lane is that lane of the first row."""
+        row, lane = divmod(int(thread), self.geometry.lanes)
+        return self.geometry.thread_name(int(self.clusters[row]), lane)
+
+    def who_all(self, lanes: Mask) -> str:
+        row = int(lanes.any(axis=1).argmax())
+        return self.geometry.threads_name(int(self.clusters[row]), lanes[row].nonzero()[0])
+
+    def fault(self, kind: FaultKind, problem: str, *, also: str = "", pc: int | None = None) -> KernelFault:
+        pc, kernel = self.pc if pc is None else pc, self.launch.kernel
+        report = f"{problem}, in {kernel.entry.name}{self.launch.where(pc)}" + (f"\n{also}" if also else "")
+        return KernelFault(kind, report, kernel.steps[pc].instruction.line)
+
+    def unsupported(self, problem: str) -> Unsupported:
+        line = self.launch.kernel.steps[self.pc].instruction.line
+        return Unsupported(problem, line, self.launch.kernel.module.text(line))
+
+
+def _rows(value: Array, rows: Array) -> Array:
+    return value if len(value) == 1 else value[rows]

@@ -1,0 +1,122 @@
+"""Happens-before within a cluster, as vector clocks.
+
+An agent is a thread or an asynchronous unit. A vector says, for each agent, up to what time its
+accesses are known to be over (row SEEN) and up to what time its writes have passed an async proxy
+fence (row FENCED). Threads that have just synchronised know the same things, so they share a vector.
+"""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from tirx_cuda.emulator.machine.batch import Batch, Unit
+from tirx_cuda.emulator.numerics.arrays import Array
+
+SEEN, FENCED = 0, 1
+_UNITS = 256  # beyond this many, units share a clock, which can only hide a race
+
+
+class Clocks(Unit):
+    """Lanes are given as index arrays."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.lanes = batch.geometry.lanes
+        self.now = 0
+        self.vectors = np.zeros((8, 2, self.lanes + _UNITS), np.int32)
+        self.used = 1
+        self.view = np.zeros(self.lanes, np.intp)  # each thread's row of `vectors`
+        self.proxy_fenced = np.zeros(self.lanes, np.int32)  # when each thread last ran fence.proxy.async
+        self.memory_fenced = np.zeros(self.lanes, np.int32)  # and fence or membar
+        self.flags: Array | None = None  # all that has been released through flags in memory
+        self.spans_blocks = False  # blocks of the cluster have synchronised with each other
+        self.unit_agents: dict[Hashable, int] = {}
+
+    def tick(self) -> int:
+        self.now += 1
+        return self.now
+
+    def agent(self, unit: Hashable) -> int:
+        return self.lanes + self.unit_agents.setdefault(unit, len(self.unit_agents) % _UNITS)
+
+    def empty(self) -> Array:
+        return np.zeros(self.vectors.shape[1:], np.int32)
+
+    def views(self, lanes: Array) -> list[int]:
+        return list(np.bincount(self.view[lanes]).nonzero()[0])
+
+    def knowledge(self, lanes: Array) -> Array:
+        """What any of `lanes` knows of other agents."""
+        return np.asarray(self.vectors[self.views(lanes)].max(axis=0))
+
+    def release(self, lanes: Array) -> Array:
+        """All that `lanes` know and have done."""
+        vector = self.knowledge(lanes)
+        vector[SEEN, lanes] = self.tick()
+        vector[FENCED, lanes] = np.maximum(vector[FENCED, lanes], self.proxy_fenced[lanes])
+        return vector
+
+    def release_fenced(self, lanes: Array) -> Array:
+        """What a relaxed operation of `lanes` releases: only what they did before a fence."""
+        fenced = lanes[self.memory_fenced[lanes] > 0]
+        vector = self.knowledge(fenced) if len(fenced) else self.empty()
+        vector[SEEN, fenced] = np.maximum(vector[SEEN, fenced], self.memory_fenced[fenced])
+        return vector
+
+    def acquire(self, lanes: Array, vector: Array) -> None:
+        self._learn(lanes, lambda known: np.maximum(known, vector))
+
+    def synchronize(self, lanes: Array, extra: Array | None = None) -> Array:
+        """Each of `lanes` learns all that the others know, and `extra`."""
+        vector = self.release(lanes)
+        if extra is not None:
+            np.maximum(vector, extra, out=vector)
+        self._reserve(1)
+        self.view[lanes] = self._add(vector)
+        return vector
+
+    def synchronize_groups(self, lanes: Array, keys: Array) -> None:
+        """Lanes with equal keys synchronise."""
+        for key in np.unique(keys):
+            self.synchronize(lanes[keys == key])
+
+    def proxy_fence(self, lanes: Array) -> None:
+        """A proxy fence covers the thread's own writes, and those of others that it knows of."""
+        self.proxy_fenced[lanes] = self.tick()
+        self._learn(lanes, lambda known: known[[SEEN, SEEN]])
+
+    def publish(self, lanes: Array, releasing: bool) -> None:
+        """A flag is written: with release semantics, or else after whatever fences came before."""
+        if releasing or self.memory_fenced[lanes].any():
+            vector = self.release(lanes) if releasing else self.release_fenced(lanes)
+            self.flags = vector if self.flags is None else np.maximum(self.flags, vector)
+
+    def observe(self, lanes: Array) -> None:
+        """A flag is read."""
+        if self.flags is not None:
+            self.acquire(lanes, self.flags)
+
+    def knows(self, lanes: Array, agents: Array | int, times: Array | int, row: int = SEEN) -> Array:
+        """For each of `lanes`, whether the matching access of another agent is ordered before it."""
+        return np.asarray(self.vectors[self.view[lanes], row, agents] >= times)
+
+    def _learn(self, lanes: Array, update: Callable[[Array], Array]) -> None:
+        self._reserve(len(self.views(lanes)))
+        successor = np.arange(self.used)
+        for view in self.views(lanes):
+            learned = update(self.vectors[view])
+            if (learned != self.vectors[view]).any():
+                successor[view] = self._add(learned)
+        self.view[lanes] = successor[self.view[lanes]]
+
+    def _add(self, vector: Array) -> int:
+        self.vectors[self.used] = vector
+        self.used += 1
+        return self.used - 1
+
+    def _reserve(self, count: int) -> None:
+        """Make room for `count` more vectors, dropping those that no thread has any more."""
+        if self.used + count > len(self.vectors):
+            kept, self.view = np.unique(self.view, return_inverse=True)
+            vectors = np.empty((2 * (len(kept) + count) + 16, *self.vectors.shape[1:]), np.int32)
+            vectors[: len(kept)] = self.vectors[kept]
+            self.vectors, self.used = vectors, len(kept)

@@ -1,0 +1,98 @@
+"""A decoded kernel: a list of steps, in the order in which threads reconverge."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.emulator.faults import FaultKind
+from tirx_cuda.emulator.numerics.arrays import Array
+from tirx_cuda.emulator.ptx import flow
+from tirx_cuda.emulator.ptx.layout import SharedLayout
+from tirx_cuda.emulator.ptx.link import Linked
+from tirx_cuda.emulator.ptx.syntax import Function, Instruction, Module
+
+if TYPE_CHECKING:
+    from tirx_cuda.emulator.machine.batch import Batch
+
+# Booleans of shape (1, lanes) or (rows, lanes). Like registers, masks are never changed in place.
+Mask: TypeAlias = Array
+Reader: TypeAlias = Callable[["Batch"], Array]
+Writer: TypeAlias = Callable[["Batch", Mask, Array], None]
+
+
+@dataclass(frozen=True)
+class Jump:
+    """`lanes` go to the step's target number `target`."""
+
+    lanes: Mask
+    target: int = 0
+
+
+@dataclass(frozen=True)
+class Exit:
+    lanes: Mask
+
+
+@dataclass(frozen=True)
+class Wait:
+    """`lanes` cannot finish the step yet; it will be run again for them."""
+
+    lanes: Mask
+    reason: Callable[[], str]
+    kind: FaultKind = "deadlock"  # if they wait for ever
+    expects: Mask | None = None  # threads that must not skip this step
+    times_out: bool = False
+
+
+# A step runs for the lanes of a mask. Those that its result does not name go on to the next step.
+Outcome: TypeAlias = Sequence[Jump | Exit | Wait] | None
+Run: TypeAlias = Callable[["Batch", Mask], Outcome]
+
+# What an instruction does with an undefined input: passes it on, may discard it, or acts on it.
+Dataflow: TypeAlias = Literal["computes", "selects", "acts"]
+
+
+@dataclass(slots=True)
+class Step:
+    instruction: Instruction
+    run: Run
+    guard: Reader | None
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    dataflow: Dataflow
+    targets: tuple[int, ...]
+    next: int  # -1 if no thread goes on from here
+    exits: bool
+    live: int = 0  # registers that are live on entry, as a bit mask
+    dead: tuple[int, ...] = ()  # registers that this step touches for the last time
+
+    @property
+    def successors(self) -> tuple[int, ...]:
+        return (self.next, *self.targets) if self.next >= 0 else self.targets
+
+
+@dataclass
+class Kernel:
+    module: Module
+    entry: Function
+    arch: Arch
+    linked: Linked
+    shared: SharedLayout
+    constant_bytes: int
+    steps: list[Step]
+    has_async_reads: bool  # some instruction reads shared memory through the async proxy
+    live_peak: int
+    _downstream: dict[int, Container[int]] = field(default_factory=dict)
+
+    def downstream(self, pc: int) -> Container[int]:
+        if pc not in self._downstream:
+            self._downstream[pc] = flow.reachable([step.successors for step in self.steps], pc)
+        return self._downstream[pc]
+
+    def only_exits(self, pc: int) -> bool:
+        """Whether a thread at `pc` exits without doing anything else."""
+        step = self.steps[pc]
+        if step.next < 0 and len(step.targets) == 1:
+            step = self.steps[step.targets[0]]
+        return step.exits and step.guard is None

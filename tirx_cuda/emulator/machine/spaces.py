@@ -1,0 +1,177 @@
+"""Loads, stores and atomic updates in any state space. Values are cells, shaped like registers."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
+from tirx_cuda.emulator.machine.kernel import Mask
+from tirx_cuda.emulator.machine.races import Strength
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+
+# (state space, cells, index into them, the thread that accesses each) -> the values that were there
+Update: TypeAlias = Callable[[str, Array, Array, Array], Array]
+
+
+def load(batch: Batch, space: str, address: Array, lanes: Mask, size: int, strength: Strength) -> Array:
+    if space == "generic":
+        result = None
+        for part_space, part_address, part in _by_space(batch, address, lanes):
+            values = load(batch, part_space, part_address, part, size, strength)
+            result = values if result is None else np.where(part, values, result)
+        assert result is not None
+        return result
+    if space == "shared":
+        footprint = shared_memory.locate(batch, address, lanes, size)
+        return spread(batch, shared_memory.load(batch, footprint, strength), footprint.lanes)
+    if space == "local":
+        threads = threads_of(batch, lanes, batch.rows)
+        cells, index = _local(batch, address, threads, size)
+        return _unflatten(batch, cells.take(index), threads, batch.rows)
+
+    address = _generic(space, address)
+    if address.size == 1 and space != "global":
+        return batch.launch.memory.read(batch, address[0], threads_of(batch, lanes, len(lanes))[:1], size)[
+            None
+        ]
+    rows = max(len(address), len(lanes))
+    threads = threads_of(batch, lanes, rows)
+    values = batch.launch.memory.read(
+        batch, flatten(batch, address, threads, rows), threads, size, batch.rows // rows
+    )
+    return _unflatten(batch, values, threads, rows)
+
+
+def store(batch: Batch, space: str, address: Array, lanes: Mask, values: Array, strength: Strength) -> None:
+    if space == "generic":
+        for part_space, part_address, part in _by_space(batch, address, lanes):
+            store(batch, part_space, part_address, part, values, strength)
+    elif space == "shared":
+        footprint = shared_memory.locate(batch, address, lanes, values.itemsize)
+        shared_memory.store(batch, footprint, batch.at(values, footprint.lanes), strength)
+    else:
+        threads = threads_of(batch, lanes, batch.rows)
+        flat = flatten(batch, values, threads, batch.rows)
+        if space == "local":
+            cells, index = _local(batch, address, threads, values.itemsize)
+            cells[index] = flat
+            batch.launch.changes += 1
+        else:
+            addresses = flatten(batch, _generic(space, address), threads, batch.rows)
+            batch.launch.memory.write(batch, addresses, threads, flat, racy=strength is not Strength.PLAIN)
+
+
+def update(batch: Batch, space: str, address: Array, lanes: Mask, size: int, apply: Update) -> Array:
+    """An atomic read-modify-write; `apply` performs it. Returns the old values."""
+    if space == "generic":
+        result = None
+        for part_space, part_address, part in _by_space(batch, address, lanes):
+            values = update(batch, part_space, part_address, part, size, apply)
+            result = values if result is None else np.where(part, values, result)
+        assert result is not None
+        return result
+    threads = threads_of(batch, lanes, batch.rows)
+    if space == "local":
+        raise batch.fault("out-of-bounds", f"{batch.who(threads[0])} applies an atomic to local memory")
+    if space == "shared":
+        footprint = shared_memory.locate(batch, address, lanes, size)
+        shared_memory.load(batch, footprint, Strength.ATOMIC)
+        if batch.checks:
+            batch.unit(shared_memory.Sanitizer).write(batch, footprint, None, Strength.ATOMIC)
+        cells = batch.shared.view(CELLS[size])
+        index = np.arange(batch.rows)[:, None] * cells.shape[1] + footprint.index
+        old = apply(space, cells.reshape(-1), index.reshape(-1), threads)
+    else:
+        addresses = flatten(batch, _generic(space, address), threads, batch.rows)
+        old = batch.launch.memory.update(
+            batch, addresses, threads, size, lambda cells, index, at: apply(space, cells, index, threads[at])
+        )
+    return _unflatten(batch, old, threads, batch.rows)
+
+
+_first_integers = lru_cache(maxsize=8)(np.arange)
+
+
+def threads_of(batch: Batch, lanes: Mask, rows: int) -> Array:
+    """The numbers (`row * lanes + lane`) of the threads of `lanes` in the first `rows` rows."""
+    if lanes is batch.everyone:
+        return np.asarray(_first_integers(rows * lanes.size))
+    return (lanes if len(lanes) == rows else lanes.repeat(rows, axis=0)).reshape(-1).nonzero()[0]
+
+
+def flatten(batch: Batch, value: Array, threads: Array, rows: int) -> Array:
+    """`value` for each of `threads`."""
+    shape = (rows, batch.geometry.lanes)
+    flat = (value if value.shape == shape else np.broadcast_to(value, shape)).reshape(-1)
+    return flat if len(threads) == len(flat) else flat.take(threads)
+
+
+def _unflatten(batch: Batch, values: Array, threads: Array, rows: int) -> Array:
+    if len(values) < rows * batch.geometry.lanes:
+        values, sparse = np.zeros(rows * batch.geometry.lanes, values.dtype), values
+        values[threads] = sparse
+    return values.reshape(rows, -1)
+
+
+def spread(batch: Batch, values: Array, lanes: Array) -> Array:
+    """From one column for each of the lane indices `lanes` to one for every lane."""
+    if len(lanes) == batch.geometry.lanes:
+        return values
+    full = np.zeros((len(values), batch.geometry.lanes, *values.shape[2:]), values.dtype)
+    full[:, lanes] = values
+    return full
+
+
+def _generic(space: str, address: Array) -> Array:
+    address = address.astype(np.uint64, copy=False)
+    return address + WINDOWS[space] if space in WINDOWS else address
+
+
+def _by_space(batch: Batch, address: Array, lanes: Mask) -> list[tuple[str, Array, Mask]]:
+    """Splits generic addresses. Shared memory comes first, as only it can fork the batch."""
+    parts = []
+    rest: Mask | None = lanes
+    for space in ("shared", "local"):
+        inside = address >> TAG_SHIFT == WINDOWS[space] >> TAG_SHIFT
+        if rest is not None and (part := batch.simplify(rest & inside)) is not None:
+            parts.append((space, address - WINDOWS[space], part))
+            rest = batch.simplify(rest & ~inside)
+    return parts if rest is None else [*parts, ("global", address, rest)]
+
+
+def _local(batch: Batch, address: Array, threads: Array, size: int) -> tuple[Array, Array]:
+    offsets = flatten(batch, address, threads, batch.rows).astype(np.int64)
+    available = batch.launch.kernel.linked.local_bytes
+    outside = (offsets < 0) | (offsets > available - size)
+    if (bad := outside | (offsets & size - 1 != 0)).any():
+        first = bad.argmax()
+        place = f"offset {offsets[first]} of its local memory ({available} bytes)"
+        problem = f"{batch.who(threads[first])} accesses {size} bytes at {place}"
+        raise batch.fault("out-of-bounds" if outside[first] else "misaligned", problem)
+    index = threads * batch.local.shape[2] + offsets >> size.bit_length() - 1
+    return batch.local.reshape(-1).view(CELLS[size]), index
+
+
+def read_bytes(batch: Batch, address: int, thread: int, count: int) -> bytes:
+    """Bytes at one generic address, as one thread sees them; left out of the profile and of race checks."""
+    row, lane = divmod(thread, batch.geometry.lanes)
+    addresses, threads = np.arange(address, address + count, dtype=np.uint64), np.full(count, thread)
+    space = next(
+        (name for name, base in WINDOWS.items() if base >> TAG_SHIFT == address >> TAG_SHIFT), "global"
+    )
+    if space == "shared":
+        return bytes(batch.shared[row, shared_memory.offsets_of(batch, np.full(count, lane), addresses, 1)])
+    if space == "local":
+        start = address - WINDOWS[space]
+        for offset in (start, start + count - 1):
+            _local(batch, np.array([[offset]]), threads[:1], 1)
+        return batch.local[row, lane, start : start + count].tobytes()
+    return batch.launch.memory.read(batch, addresses, threads, 1, repeats=0).tobytes()
+
+
+def is_global(address: int) -> bool:
+    return all(address >> TAG_SHIFT != base >> TAG_SHIFT for base in WINDOWS.values())

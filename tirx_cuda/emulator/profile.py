@@ -1,0 +1,85 @@
+"""What a launch did, in counts. Nothing here is a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    """A line of the program that the PTX was compiled from. `text` is empty unless the source was given."""
+
+    file: str
+    line: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class LineProfile:
+    """The counts of one PTX instruction."""
+
+    line: int
+    text: str
+    opcode: str
+    sources: tuple[SourceLine, ...]  # from `.loc`: the line itself, then each call that inlined it
+    warp_instructions: int
+    global_bytes_read: int
+    global_bytes_written: int
+    global_sectors: int
+    shared_bank_conflicts: int
+
+    @property
+    def innermost(self) -> SourceLine | None:
+        """The source line that the instruction was compiled from."""
+        return self.sources[0] if self.sources else None
+
+    @property
+    def outermost(self) -> SourceLine | None:
+        """The line of the kernel itself, even if the instruction is from an inlined function."""
+        return self.sources[-1] if self.sources else None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The counts of one launch."""
+
+    entry: str
+    ptx: str = field(repr=False)
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    warp_instructions: int  # one for each warp with a lane on the instruction's path, predicated off or not
+    global_bytes_read: int  # summed over threads
+    global_bytes_written: int
+    global_sectors: int  # distinct 32-byte sectors, summed over warp instructions
+    shared_bank_conflicts: int  # wavefronts beyond the fewest possible
+    lines: tuple[LineProfile, ...] = field(repr=False)  # every instruction that was issued, in PTX order
+    output: str = field(default="", repr=False)  # what the kernel printed
+
+    @property
+    def opcodes(self) -> Counter[str]:
+        """Warp instructions by full opcode, such as `ld.global.nc.v4.u32`."""
+        counts: Counter[str] = Counter()
+        for line in self.lines:
+            counts[line.opcode] += line.warp_instructions
+        return counts
+
+
+_recordings: ContextVar[tuple[list[Profile], ...]] = ContextVar("emulator_recordings", default=())
+
+
+@contextmanager
+def record() -> Iterator[list[Profile]]:
+    """Collect the `Profile` of every launch that finishes inside a `with` block. Blocks may nest."""
+    profiles: list[Profile] = []
+    token = _recordings.set((*_recordings.get(), profiles))
+    try:
+        yield profiles
+    finally:
+        _recordings.reset(token)
+
+
+def publish(profile: Profile) -> None:
+    for profiles in _recordings.get():
+        profiles.append(profile)

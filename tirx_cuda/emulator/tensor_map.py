@@ -1,0 +1,243 @@
+"""Tensor maps, the descriptors of TMA copies, with the validity rules of `cuTensorMapEncodeTiled`."""
+
+import operator
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tirx_cuda.emulator.views import View, view_of
+from tirx_cuda.errors import LaunchError
+
+MAX_RANK = 5
+DESCRIPTOR_BYTES = 128
+
+# PTX's element types (ISA, tensormap.replace) in the order of their codes, with their sizes.
+ELEMENT_BYTES = {
+    "u8": 1,
+    "u16": 2,
+    "u32": 4,
+    "s32": 4,
+    "u64": 8,
+    "s64": 8,
+    "f16": 2,
+    "f32": 4,
+    "f32.ftz": 4,
+    "f64": 8,
+    "bf16": 2,
+    "tf32": 4,
+    "tf32.ftz": 4,
+}
+ELEMENT_CODES = list(ELEMENT_BYTES)
+# The members of CUtensorMapDataType, which has an order of its own.
+_DRIVER_TYPES = {
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+    "int32": "s32",
+    "uint64": "u64",
+    "int64": "s64",
+    "float16": "f16",
+    "float32": "f32",
+    "float64": "f64",
+    "bfloat16": "bf16",
+    "float32_ftz": "f32.ftz",
+    "tfloat32": "tf32",
+    "tfloat32_ftz": "tf32.ftz",
+}
+_COPIED_AS = {"int8": "uint8", "bool": "uint8", "int16": "uint16"}
+SWIZZLE_BYTES = (0, 32, 64, 128)
+
+# The real layout is opaque. Ours: field -> (offset, struct code, entries).
+FIELDS = {
+    "global_address": (0, "Q", 1),
+    "global_stride": (8, "Q", MAX_RANK - 1),
+    "global_dim": (40, "Q", MAX_RANK),
+    "box_dim": (80, "I", MAX_RANK),
+    "element_stride": (100, "I", MAX_RANK),
+    "rank": (120, "B", 1),  # less one
+    "elemtype": (121, "B", 1),
+    "interleave_layout": (122, "B", 1),
+    "swizzle_mode": (123, "B", 1),
+    "fill_mode": (124, "B", 1),
+}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """All of a tensor map but its address. Dimension 0 is the innermost."""
+
+    element: str
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of dimensions 1 and up
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    interleave: int
+    swizzle: int  # an index into SWIZZLE_BYTES
+    fill_nan: int
+
+    @property
+    def itemsize(self) -> int:
+        return ELEMENT_BYTES[self.element]
+
+    def objection(self, address: int) -> str | None:
+        """Why the driver would refuse this map, if it would."""
+        rank, inner = len(self.dims), self.box[0] * self.itemsize if self.box else 0
+        unit = 32 if self.interleave == 2 else 16
+        span = SWIZZLE_BYTES[self.swizzle] if self.swizzle in range(4) else 0
+        rules = [
+            (1 <= rank <= MAX_RANK, f"its rank must be 1 to {MAX_RANK}, not {rank}"),
+            (
+                len(self.box) == len(self.element_strides) == rank,
+                f"it needs {rank} box sizes and element strides",
+            ),
+            (len(self.strides) == rank - 1, f"it needs {rank - 1} strides, one for each outer dimension"),
+            (self.interleave in range(3), f"interleave must be 0, 1 or 2, not {self.interleave}"),
+            (self.swizzle in range(4), f"swizzle mode {self.swizzle} is not one of Hopper's, 0 to 3"),
+            (self.fill_nan in range(2), f"oob_fill must be 0 or 1, not {self.fill_nan}"),
+            (rank >= 3 or not self.interleave, "an interleaved map must have rank 3 or more"),
+            (address % unit == 0, f"the tensor's address must be a multiple of {unit}"),
+            (
+                all(1 <= dim <= 2**32 for dim in self.dims),
+                f"each of the sizes {self.dims} must be 1 to 2**32",
+            ),
+            (
+                all(0 <= stride < 2**40 and stride % unit == 0 for stride in self.strides),
+                f"each of the byte strides {self.strides} must be a multiple of {unit} below 2**40",
+            ),
+            (
+                all(1 <= size <= 256 for size in self.box),
+                f"each of the box sizes {self.box} must be 1 to 256",
+            ),
+            (all(1 <= step <= 8 for step in self.element_strides), "each element stride must be 1 to 8"),
+            (self.interleave or inner % 16 == 0, f"the box's rows have {inner} bytes, not a multiple of 16"),
+            (
+                self.interleave or not span or inner <= span,
+                f"the box's rows have {inner} bytes, more than the swizzle's {span}",
+            ),
+            (self.interleave != 2 or span == 32, "a 32-byte interleave needs the 32-byte swizzle"),
+            (not self.fill_nan or "f" in self.element, "only floating-point tensors can be filled with NaN"),
+        ]
+        return next((problem for holds, problem in rules if not holds), None)
+
+    def pack(self, address: int) -> bytes:
+        values: list[Sequence[int]] = [[address], self.strides, self.dims, self.box, self.element_strides]
+        values += [[len(self.dims) - 1], [ELEMENT_CODES.index(self.element)]]
+        values += [[self.interleave], [self.swizzle], [self.fill_nan]]
+        data = bytearray(DESCRIPTOR_BYTES)
+        for (offset, code, _), entries in zip(FIELDS.values(), values, strict=True):
+            struct.pack_into(f"<{len(entries)}{code}", data, offset, *entries)
+        return bytes(data)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> tuple[Self, int] | None:
+        """The tiling and address in a descriptor; None if the bytes cannot be one."""
+        fields = [
+            struct.unpack_from(f"<{count}{code}", data, offset) for offset, code, count in FIELDS.values()
+        ]
+        (address,), strides, dims, box, steps, (outer,), (element,), (interleave,), (swizzle,), (fill,) = (
+            fields
+        )
+        if outer >= MAX_RANK or element >= len(ELEMENT_CODES):
+            return None
+        shape = dims[: outer + 1], strides[:outer], box[: outer + 1], steps[: outer + 1]
+        return cls(ELEMENT_CODES[element], *shape, interleave, swizzle, fill), address
+
+
+class TensorMap:
+    """A TMA descriptor, to pass where a kernel takes a `CUtensorMap` by value.
+
+    Args:
+        tensor: A CPU tensor or NumPy array of 1 to 5 dimensions, the last of them contiguous.
+        box: The shape of one copy, in the tensor's own dimension order.
+        swizzle: The span of the shared-memory swizzle, in bytes: 0, 32, 64 or 128.
+        fill_nan: Whether elements outside the tensor read as NaN instead of zero.
+
+    `TensorMap.encode_tiled` takes the driver's own arguments instead.
+    """
+
+    view: View
+    tiling: Tiling
+
+    def __init__(
+        self, tensor: Any, box: Sequence[int], swizzle: int | None = 0, *, fill_nan: bool = False
+    ) -> None:
+        view = view_of(tensor, "a tensor map's tensor")
+        element = _element(view.dtype)
+        if (swizzle or 0) not in SWIZZLE_BYTES:
+            raise LaunchError(f"a tensor map's swizzle is 0, 32, 64 or 128 bytes, not {swizzle!r}")
+        if view.shape and view.shape[-1] > 1 and view.strides[-1] != ELEMENT_BYTES[element]:
+            raise LaunchError(
+                "a tensor map's last dimension must be contiguous; map the transposed tensor instead"
+            )
+        # The stride of a dimension of length 1 is arbitrary, and never used.
+        strides = tuple(
+            stride * (length > 1) for length, stride in zip(view.shape, view.strides, strict=True)
+        )
+        shape = view.shape[::-1], strides[-2::-1], _integers("box", box)[::-1], (1,) * len(view.shape)
+        self._set(view, Tiling(element, *shape, 0, SWIZZLE_BYTES.index(swizzle or 0), int(fill_nan)))
+
+    @classmethod
+    def encode_tiled(
+        cls,
+        memory: Any,
+        dtype: int | str,
+        dims: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+        element_strides: Sequence[int] | None = None,
+        interleave: int = 0,
+        swizzle: int = 0,
+        l2_promotion: int = 0,
+        oob_fill: int = 0,
+    ) -> Self:
+        """A map from the arguments of `cuTensorMapEncodeTiled`, with the innermost dimension first.
+
+        `memory` is an array that starts at the global address and bounds every copy. `dtype` is a
+        `CUtensorMapDataType` or a name such as "bfloat16". `strides` are in bytes and leave out
+        dimension 0. The last four are the driver's enumerations: swizzle 3 is the 128-byte one.
+        """
+        modes = _integers("modes", (interleave, swizzle, oob_fill, l2_promotion))
+        if modes[3] not in range(4):
+            raise LaunchError(f"invalid tensor map: l2_promotion must be 0 to 3, not {l2_promotion}")
+        sizes = _integers("dims", dims)
+        steps = (
+            (1,) * len(sizes) if element_strides is None else _integers("element_strides", element_strides)
+        )
+        tiling = Tiling(
+            _element(dtype), sizes, _integers("strides", strides), _integers("box", box), steps, *modes[:3]
+        )
+        made = cls.__new__(cls)
+        made._set(view_of(memory, "a tensor map's memory"), tiling)
+        return made
+
+    def _set(self, view: View, tiling: Tiling) -> None:
+        if problem := tiling.objection(0 if view.is_allocation else view.address + view.origin):
+            raise LaunchError(f"invalid tensor map (dimensions are listed innermost first): {problem}")
+        self.view, self.tiling = view, tiling
+
+    def __bytes__(self) -> bytes:
+        """The descriptor, for a struct or a table. List the tensor in the launch's `reachable`."""
+        return self.tiling.pack(self.view.address + self.view.origin)
+
+    def __repr__(self) -> str:
+        tiling = self.tiling
+        shapes = f"shape={tiling.dims[::-1]}, box={tiling.box[::-1]}"
+        return f"TensorMap({tiling.element}, {shapes}, swizzle={SWIZZLE_BYTES[tiling.swizzle]})"
+
+
+def _integers(what: str, values: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(operator.index(value) for value in values)
+    except TypeError:
+        raise LaunchError(f"a tensor map's {what} must be integers, not {values!r}") from None
+
+
+def _element(dtype: int | str) -> str:
+    name = dict(enumerate(_DRIVER_TYPES)).get(dtype) if not isinstance(dtype, str) else dtype.lower()
+    name = "uint8" if name and name.startswith("float8") else _COPIED_AS.get(name or "", name)
+    if name not in _DRIVER_TYPES:
+        raise LaunchError(
+            f"a tensor map cannot have dtype {dtype!r}; it takes {', '.join(_DRIVER_TYPES)} or fp8"
+        )
+    return _DRIVER_TYPES[name]
