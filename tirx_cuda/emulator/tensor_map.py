@@ -130,18 +130,16 @@ class Tiling:
         return bytes(data)
 
     @classmethod
-    def unpack(cls, data: bytes) -> tuple[Self, int] | None:
-        """The tiling and address in a descriptor; None if the bytes cannot be one."""
+    def unpack(cls, data: bytes) -> Self | None:
+        """None if the bytes cannot be a descriptor."""
         fields = [
             struct.unpack_from(f"<{count}{code}", data, offset) for offset, code, count in FIELDS.values()
         ]
-        (address,), strides, dims, box, steps, (outer,), (element,), (interleave,), (swizzle,), (fill,) = (
-            fields
-        )
+        _, strides, dims, box, steps, (outer,), (element,), (interleave,), (swizzle,), (fill,) = fields
         if outer >= MAX_RANK or element >= len(ELEMENT_CODES):
             return None
         shape = dims[: outer + 1], strides[:outer], box[: outer + 1], steps[: outer + 1]
-        return cls(ELEMENT_CODES[element], *shape, interleave, swizzle, fill), address
+        return cls(ELEMENT_CODES[element], *shape, interleave, swizzle, fill)
 
 
 class TensorMap:

@@ -14,20 +14,32 @@ atomic.py       atom and red
 control.py      branches, exit, trap, printf and assert
 warp.py         shuffles, votes and other warp collectives
 barrier.py      block and cluster barriers
+mbarrier.py     mbarrier
+copy.py         cp.async
+bulk.py         bulk copies and reductions, st.async
+tma.py          tensor copies and tensor maps
+matrix.py       mma, ldmatrix, stmatrix and movmatrix
+wgmma.py        warpgroup matrix multiplication
 """
 
 from tirx_cuda.emulator.isa import (  # noqa: F401  (importing a family registers it)
     atomic,
     barrier,
     bits,
+    bulk,
     compare,
     control,
     convert,
+    copy,
     floating,
     integer,
+    matrix,
+    mbarrier,
     memory,
     move,
+    tma,
     warp,
+    wgmma,
 )
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import FORMS, decode

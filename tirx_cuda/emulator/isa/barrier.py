@@ -132,17 +132,11 @@ def _barrier(op: Op) -> Run:
 
     def run(batch: Batch, lanes: Mask) -> Outcome:
         barriers, geometry = batch.unit(_Barriers), batch.geometry
-        if (
-            is_plain
-            and lanes is batch.everyone
-            and (number := reads[0](batch)).size == 1
-            and number < BARRIERS
-        ):
-            if barriers.at[0].max() == _IDLE and not barriers.gatherings:
-                for block in geometry.lane.reshape(geometry.ranks, -1):
-                    _order(batch, block)
-                batch.released = batch.launch.random is not None
-                return None
+        if is_plain and lanes is batch.everyone and barriers.is_idle():
+            for block in geometry.lane.reshape(geometry.ranks, -1):
+                _order(batch, block)
+            batch.released = batch.launch.random is not None
+            return None
 
         here, alive = batch.common_mask(lanes), batch.common_mask(batch.alive)
         arriving = (here & (barriers.at[0] == _IDLE)).nonzero()[0]

@@ -175,7 +175,8 @@ def _hint(op: Op) -> Run:
 
 @form(
     "createpolicy fractional|range [global] "
-    "L2::evict_last|L2::evict_normal|L2::evict_first|L2::evict_unchanged [L2::evict_first|L2::evict_unchanged] b64",
+    "L2::evict_last|L2::evict_normal|L2::evict_first|L2::evict_unchanged "
+    "[L2::evict_first|L2::evict_unchanged] b64",
     "createpolicy cvt L2 b64",
     since="sm_80",
 )

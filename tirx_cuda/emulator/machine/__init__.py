@@ -15,6 +15,7 @@ global_memory.py  buffers, bounds, sectors
 ledger.py         conflicting global writes
 shared_memory.py  shared accesses: bounds, unwritten bytes, proxy fences
 footprint.py      the bytes that one shared access covers, and its bank conflicts
+mbarriers.py      mbarrier objects, and the work that completes on them
 clocks.py         happens-before
 races.py          shared-memory races
 undefined.py      values that a shuffle left undefined

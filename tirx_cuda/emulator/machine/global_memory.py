@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tirx_cuda.emulator.faults import KernelFault
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.ledger import Ledger
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
@@ -112,8 +111,13 @@ class GlobalMemory:
             old[part.positions] = apply(part.buffer.cells(size), part.offsets // size, part.positions)
         return old
 
-    def check_write(self, batch: Batch, addresses: Array, threads: Array, size: int) -> None:
-        self._locate(batch, addresses, threads, size, "writes")
+    def check_alignment(self, batch: Batch, addresses: Array, threads: Array, size: int, verb: str) -> None:
+        if int(np.bitwise_or.reduce(addresses)) % size:
+            first = int((addresses % size != 0).argmax())
+            problem = (
+                f"{batch.who(threads[first])} {verb} {size} bytes at {self.describe(int(addresses[first]))}"
+            )
+            raise batch.fault("misaligned", f"{problem}, whose address is not a multiple of {size}")
 
     def describe(self, address: int) -> str:
         if (buffer := self.buffers.get(address >> TAG_SHIFT)) is not None:
@@ -140,15 +144,7 @@ class GlobalMemory:
         return max(holders, key=lambda buffer: buffer.host + len(buffer.data), default=None)
 
     def _locate(self, batch: Batch, addresses: Array, threads: Array, size: int, verb: str) -> list[_Part]:
-        def fault(kind: str, position: int) -> KernelFault:
-            place = self.describe(int(addresses[position]))
-            problem = f"{batch.who(threads[position])} {verb} {size} bytes at {place}"
-            if kind == "misaligned":
-                return batch.fault("misaligned", f"{problem}, whose address is not a multiple of {size}")
-            return batch.fault("out-of-bounds", problem)
-
-        if int(np.bitwise_or.reduce(addresses)) % size:
-            raise fault("misaligned", int((addresses % size != 0).argmax()))
+        self.check_alignment(batch, addresses, threads, size, verb)
         parts = []
         remaining: Array | slice = slice(None)
         while len(pending := addresses[remaining]):
@@ -156,7 +152,8 @@ class GlobalMemory:
             buffer = self.buffers.get(first >> TAG_SHIFT) if first >> TAG_SHIFT else self._holding(first)
             base = 0 if buffer is None else buffer.base if first >> TAG_SHIFT else buffer.host
             if buffer is None or not 0 <= first - base <= len(buffer.data) - size:
-                raise fault("out-of-bounds", int(np.arange(len(addresses))[remaining][0]))
+                problem = f"{batch.who(threads[remaining][0])} {verb} {size} bytes at {self.describe(first)}"
+                raise batch.fault("out-of-bounds", problem)
             offsets = pending - base  # an address below the base wraps to a huge offset
             if offsets.max() <= len(buffer.data) - size:
                 parts.append(_Part(buffer, offsets.view(np.int64), remaining))

@@ -88,6 +88,11 @@ def describe(batch: Batch, offset: int, lane: int) -> str:
     return _describe_address(batch, rank << RANK_SHIFT | within, int(lane))
 
 
+def swizzled(addresses: Array, span: int, phase: int = 0) -> Array:
+    """The swizzle of TMA and wgmma: address bits 7 and up permute the 16-byte chunks of each span."""
+    return np.asarray(addresses ^ ((addresses >> 7) - phase & span // 16 - 1) << 4)
+
+
 def gather(batch: Batch, footprint: Footprint) -> Array:
     """The cells under a footprint, of shape (rows, accesses), with no checks."""
     return batch.shared.view(CELLS[footprint.size]).take(footprint.index, axis=1)

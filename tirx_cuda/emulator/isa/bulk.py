@@ -1,0 +1,340 @@
+"""Bulk copies and reductions, st.async and red.async (PTX ISA 9.7.9.25.4).
+
+Data bound for shared memory lands when its mbarrier is tested. Data bound for global memory is read
+and written when its bulk group is waited for.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tirx_cuda.emulator.isa.atomic import OPERATIONS, Reduction
+from tirx_cuda.emulator.isa.memory import vector_length
+from tirx_cuda.emulator.isa.op import Op, dtype_of, nothing
+from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
+from tirx_cuda.emulator.machine.clocks import Clocks
+from tirx_cuda.emulator.machine.footprint import Footprint
+from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run
+from tirx_cuda.emulator.machine.mbarriers import Mbarriers
+from tirx_cuda.emulator.machine.races import Access, Races, Strength
+from tirx_cuda.emulator.machine.shared_memory import OFFSET_MASK, RANK_SHIFT, Sanitizer
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array, pack
+from tirx_cuda.emulator.ptx.syntax import Operand
+
+CHUNK = 16
+ON_MBARRIER = "mbarrier::complete_tx::bytes"
+REDUCTIONS = "and|or|xor|add|inc|dec|min|max"
+_REDUCE_TO_GLOBAL = "cp reduce async bulk global shared::cta bulk_group [L2::cache_hint]"
+
+
+@dataclass
+class _Delivery:
+    footprint: Footprint
+    values: PerRow
+    reduction: Reduction | None
+    accesses: list[Access]  # the write; then the read, if the source is in shared memory too
+    bytes: int
+    arrivals: int = 0
+
+    def land(self, batch: Batch, time: int, agent: int) -> None:
+        footprint, values = self.footprint, self.values.data
+        if self.reduction is None:
+            shared_memory.scatter(batch, footprint, values)
+        else:
+            cells = batch.shared.view(CELLS[footprint.size])
+            index = (np.arange(batch.rows)[:, None] * cells.shape[1] + footprint.index).ravel()
+            operands = np.broadcast_to(values, (batch.rows, values.shape[1])).ravel()
+            self.reduction.apply(batch, cells.reshape(-1), index, np.zeros_like(index), [operands])
+        for access in self.accesses:
+            batch.unit(Races).complete(access, time, agent)
+            if access.writes:
+                batch.unit(Sanitizer).landed(footprint, access.pc, 0)
+
+
+def deliver(
+    batch: Batch,
+    footprint: Footprint,
+    values: Array,
+    barrier: int,
+    what: str,
+    reduction: Reduction | None = None,
+    source: Access | None = None,
+) -> None:
+    """Start writing `values` to shared memory, to complete on the mbarrier at address `barrier`."""
+    lane, stride = footprint.lanes[:1], batch.launch.shared_stride
+    ((found, _),) = batch.unit(Mbarriers).find(batch, lane, np.array([barrier], np.uint64))
+    if not found.offset // stride == footprint.start // stride == (footprint.end - 1) // stride:
+        raise batch.fault(
+            "out-of-bounds", f"the {what} of {batch.who(lane[0])} signals an mbarrier of another block"
+        )
+    accesses = [] if source is None else [source]
+    if batch.checks:
+        strength = Strength.ATOMIC if reduction else Strength.PLAIN
+        accesses.insert(0, batch.unit(Sanitizer).write(batch, footprint, values, strength, what))
+    found.in_flight.append(
+        _Delivery(footprint, PerRow(values), reduction, accesses, footprint.index.size * footprint.size)
+    )
+    batch.launch.changes += 1
+
+
+def broadcast(
+    batch: Batch, lane: int, addresses: Array, values: Array, barrier: int, ranks: int | None, what: str
+) -> None:
+    """Deliver 16-byte chunks; with a multicast mask `ranks`, to the same place in each of those blocks."""
+    if ranks is not None and not 0 < ranks < 1 << batch.geometry.ranks:
+        problem = (
+            f"{batch.who(lane)} multicasts to {ranks:#b} in a cluster of {batch.geometry.ranks} block(s)"
+        )
+        raise batch.fault("out-of-bounds", problem)
+    targets = [(addresses, barrier)]
+    if ranks is not None:
+        windows = [rank << RANK_SHIFT for rank in range(batch.geometry.ranks) if ranks >> rank & 1]
+        targets = [(addresses & OFFSET_MASK | window, barrier & OFFSET_MASK | window) for window in windows]
+    for places, signal in targets:
+        deliver(batch, chunks(batch, lane, places), values, signal, what)
+
+
+def chunks(batch: Batch, lane: int, addresses: Array) -> Footprint:
+    return shared_memory.footprint_of(batch, np.full(len(addresses), lane), addresses, CHUNK)
+
+
+@dataclass
+class _Store:
+    pc: int
+    group: int
+    source: Footprint
+    addresses: PerRow  # one for each cell of `size` bytes of the source
+    inside: PerRow  # which of them to write
+    size: int
+    reduction: Reduction | None
+    access: Access | None
+
+
+class Stores(Unit):
+    """Each thread's bulk copies to global memory."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.committed = np.zeros(batch.geometry.lanes, np.int64)
+        self.in_flight: dict[int, list[_Store]] = defaultdict(list)
+
+    def start(
+        self,
+        batch: Batch,
+        source: Footprint,
+        addresses: Array,
+        inside: Array,
+        size: int,
+        reduction: Reduction | None,
+    ) -> None:
+        lane = int(source.lanes[0])
+        access = batch.unit(Sanitizer).read_async_proxy(batch, source, "bulk store") if batch.checks else None
+        store = _Store(
+            batch.pc,
+            int(self.committed[lane]),
+            source,
+            PerRow(addresses),
+            PerRow(inside),
+            size,
+            reduction,
+            access,
+        )
+        self.in_flight[lane].append(store)
+
+    def land(self, batch: Batch, lane: int, oldest: int) -> None:
+        """Perform the lane's copies of groups before `oldest`."""
+        waiting_pc, queue = batch.pc, self.in_flight[lane]
+        while queue and queue[0].group < oldest:
+            store = queue.pop(0)
+            batch.pc = store.pc  # its counts and faults belong to the copy, not to the wait
+            self._perform(batch, lane, store)
+            if store.access is not None:
+                batch.unit(Races).complete(store.access, batch.unit(Clocks).tick())
+        batch.pc = waiting_pc
+
+    def _perform(self, batch: Batch, lane: int, store: _Store) -> None:
+        cells = shared_memory.gather(batch, store.source).view(CELLS[store.size])
+        inside, memory = np.broadcast_to(store.inside.data, cells.shape), batch.launch.memory
+        addresses, values = np.broadcast_to(store.addresses.data, cells.shape)[inside], cells[inside]
+        threads, reduction = inside.nonzero()[0] * batch.geometry.lanes + lane, store.reduction
+        if reduction is None:
+            memory.write(batch, addresses, threads, values)
+            return
+        memory.update(
+            batch,
+            addresses,
+            threads,
+            store.size,
+            lambda target, index, at: reduction.apply(batch, target, index, threads[at], [values[at]]),
+        )
+
+    def finish(self, batch: Batch) -> None:
+        for lane, queue in self.in_flight.items():
+            if queue and batch.checks:
+                problem = (
+                    f"the block of {batch.who(lane)} exits, freeing its shared memory, while this bulk store "
+                    "may still be reading it: commit it and wait with cp.async.bulk.wait_group"
+                )
+                raise batch.fault("race", problem, pc=queue[0].pc)
+            self.land(batch, lane, self.committed[lane] + 1)
+
+
+def per_thread(batch: Batch, lanes: Mask, readers: list[Reader]) -> list[list[int]]:
+    """For each thread: its lane, then the values of `readers`, on which the rows must agree."""
+    index = batch.common_lanes(lanes)
+    columns = [batch.common(read(batch), index).tolist() for read in readers]
+    return [list(values) for values in zip(index.tolist(), *columns, strict=True)]
+
+
+def column(batch: Batch, value: Array, lane: int) -> Array:
+    """One thread's value in each row, of shape (rows or 1, 1)."""
+    return batch.at(value, np.array([lane]))
+
+
+def _span(batch: Batch, lane: int, address: int, size: int) -> Array:
+    """The addresses of the chunks of a shared range."""
+    if size % CHUNK or size == 0:
+        raise batch.fault(
+            "misaligned", f"{batch.who(lane)} copies {size} bytes, which is not a positive multiple of 16"
+        )
+    shared_memory.offsets_of(batch, np.array([lane]), np.array([address], np.uint64), size, align=CHUNK)
+    return np.arange(0, size, CHUNK) + address % 2**32
+
+
+def _reduction(op: Op) -> Reduction | None:
+    return Reduction(op.pick(OPERATIONS), op.type, flushes=op.type == "f32") if op.types else None
+
+
+def multicast_mask(op: Op, operands: list[Operand]) -> list[Reader]:
+    return [op.source(operands[0], "b16", relaxed=True)] if op.has("multicast::cluster") else []
+
+
+@form(
+    f"cp async bulk shared::cta|shared::cluster global {ON_MBARRIER} [multicast::cluster] [L2::cache_hint]",
+    since="sm_90",
+)
+def _load(op: Op) -> Run:
+    target, source, size, barrier, *rest = op.take(
+        4 + op.has("multicast::cluster") + op.has("L2::cache_hint")
+    )
+    origin = op.address(source, "global")
+    readers = [
+        op.address(target, "shared"),
+        op.source(size, "u32"),
+        op.address(barrier, "shared"),
+        *multicast_mask(op, rest),
+    ]
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        for lane, address, length, signal, *ranks in per_thread(batch, lanes, readers):
+            places = _span(batch, lane, address, length)
+            sources = column(batch, origin(batch), lane) + np.arange(0, length, CHUNK, dtype=np.uint64)
+            threads = (np.arange(len(sources)) * batch.geometry.lanes + lane).repeat(len(places))
+            values = batch.launch.memory.read(
+                batch, sources.ravel(), threads, CHUNK, batch.rows // len(sources)
+            )
+            broadcast(
+                batch,
+                lane,
+                places,
+                values.reshape(sources.shape),
+                signal,
+                next(iter(ranks), None),
+                "bulk copy",
+            )
+
+    return run
+
+
+@form(
+    f"cp async bulk shared::cluster shared::cta {ON_MBARRIER}",
+    f"cp reduce async bulk shared::cluster shared::cta {ON_MBARRIER} {REDUCTIONS} b32|b64|u32|u64|s32",
+    since="sm_90",
+)
+def _between_blocks(op: Op) -> Run:
+    target, source, size, barrier = op.take(4)
+    readers = [*(op.address(place, "shared") for place in (target, source, barrier)), op.source(size, "u32")]
+    reduction, op.reads_async_proxy = _reduction(op), True
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        for lane, to, origin, signal, length in per_thread(batch, lanes, readers):
+            read, written = (chunks(batch, lane, _span(batch, lane, at, length)) for at in (origin, to))
+            access = (
+                batch.unit(Sanitizer).read_async_proxy(batch, read, "bulk copy") if batch.checks else None
+            )
+            deliver(batch, written, shared_memory.gather(batch, read), signal, "bulk copy", reduction, access)
+
+    return run
+
+
+@form(
+    "cp async bulk global shared::cta bulk_group [L2::cache_hint]",
+    f"{_REDUCE_TO_GLOBAL} {REDUCTIONS} b32|b64|u32|u64|s32|s64",
+    f"{_REDUCE_TO_GLOBAL} add f32|f64",
+    f"{_REDUCE_TO_GLOBAL} add|min|max [noftz] f16|bf16",
+    since="sm_90",
+)
+def _store(op: Op) -> Run:
+    target, source, size, *_ = op.take(3 + op.has("L2::cache_hint"))
+    destination, readers = (
+        op.address(target, "global"),
+        [op.address(source, "shared"), op.source(size, "u32")],
+    )
+    reduction, op.reads_async_proxy = _reduction(op), True
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        for lane, address, length in per_thread(batch, lanes, readers):
+            read = chunks(batch, lane, _span(batch, lane, address, length))
+            addresses = column(batch, destination(batch), lane) + np.arange(0, length, CHUNK, dtype=np.uint64)
+            batch.unit(Stores).start(batch, read, addresses, np.ones((1, 1), bool), CHUNK, reduction)
+
+    return run
+
+
+@form("cp async bulk commit_group", "cp async bulk wait_group [read]", since="sm_90")
+def _commit_or_wait(op: Op) -> Run:
+    commits = op.has("commit_group")
+    allowed = sum(op.immediate(count) for count in op.take(0 if commits else 1))
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        here, stores = batch.common_mask(lanes), batch.unit(Stores)
+        stores.committed += here & commits
+        for lane in () if commits else stores.in_flight:
+            if here[lane]:
+                stores.land(batch, lane, stores.committed[lane] - allowed)
+
+    return run
+
+
+@form("cp async bulk prefetch L2 global [L2::cache_hint]", since="sm_90")
+def _prefetch(op: Op) -> Run:
+    return nothing
+
+
+@form(
+    f"st async [weak] [cluster] [shared::cluster] {ON_MBARRIER} [v2|v4] b32|b64|u32|u64|s32|s64|f32|f64",
+    f"red async relaxed cluster [shared::cluster] {ON_MBARRIER} {REDUCTIONS} b32|u32|s32|u64",
+    since="sm_90",
+)
+def _store_to_block(op: Op) -> Run:
+    target, source, barrier = op.take(3)
+    address, signal = op.shared_address(target), op.shared_address(barrier)
+    reads, size = (
+        op.sources(source, op.type, vector_length(op)),
+        vector_length(op) * dtype_of(op.type).itemsize,
+    )
+    reduction, what = _reduction(op) if op.name == "red" else None, f"{op.name}.async"
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        index = batch.common_lanes(lanes)
+        places, signals = batch.common(address(batch), index), batch.common(signal(batch), index)
+        values = pack([read(batch) for read in reads])
+        for each in np.unique(signals).tolist():
+            footprint = shared_memory.footprint_of(
+                batch, index[signals == each], places[signals == each], size
+            )
+            deliver(batch, footprint, batch.at(values, footprint.lanes), each, what, reduction)
+
+    return run

@@ -1,0 +1,218 @@
+"""Warp-level matrix instructions: mma, ldmatrix, stmatrix and movmatrix (PTX ISA 9.7.14.5).
+
+Every fragment is made of 8 x 4 tiles of registers: lane `4 * g + t` holds word `t` of row `g`.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.emulator.isa.floating import ROUNDINGS
+from tirx_cuda.emulator.isa.op import Op
+from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.isa.warp import converged
+from tirx_cuda.emulator.machine import shared_memory, spaces
+from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.footprint import Footprint
+from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run
+from tirx_cuda.emulator.numerics import tensor_core
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array, unsigned
+from tirx_cuda.emulator.numerics.formats import FORMATS
+
+ELEMENT_BITS = {
+    "f64": 64,
+    "tf32": 32,
+    "f16": 16,
+    "bf16": 16,
+    "e4m3": 8,
+    "e5m2": 8,
+    "s8": 8,
+    "u8": 8,
+    "s4": 4,
+    "u4": 4,
+}
+_ROW_BYTES = 16
+
+
+def shape_of(op: Op) -> tuple[int, int, int]:
+    m, n, k = next(
+        found for word in op.modifiers if (found := re.fullmatch(r"m(\d+)n(\d+)k(\d+)", word))
+    ).groups()
+    return int(m), int(n), int(k)
+
+
+def decode_elements(words: Array, type_: str) -> Array:
+    """The values packed in `words`, whose last axis must be contiguous."""
+    if type_ in FORMATS:
+        return FORMATS[type_].decode(words.view(FORMATS[type_].storage))
+    octets = words.view(np.int8 if type_[0] == "s" else np.uint8)
+    if ELEMENT_BITS[type_] == 8:
+        return octets
+    return np.stack([octets << 4 >> 4, octets >> 4], axis=-1).reshape(*octets.shape[:-1], -1)
+
+
+def _tiles(batch: Batch, registers: Sequence[Array], lanes: Array) -> list[Array]:
+    """Each register as (rows or 1, warps, 8, 4)."""
+    return [batch.at(unsigned(value), lanes).reshape(len(value), -1, 8, 4) for value in registers]
+
+
+def gather_operand(batch: Batch, registers: Sequence[Array], lanes: Array, down: int, type_: str) -> Array:
+    """A multiplicand, as (rows, warps, 8 * down, K). Its tiles run down first, then along K."""
+    tiles = _tiles(batch, registers, lanes)
+    rows, warps = max(map(len, tiles)), len(lanes) // WARP_SIZE
+    words = np.empty((rows, warps, down, 8, len(tiles) // down, 4), tiles[0].dtype)
+    for position, tile in enumerate(tiles):
+        words[:, :, position % down, :, position // down] = tile
+    return decode_elements(words.reshape(rows, warps, 8 * down, -1), type_)
+
+
+def gather_accumulator(
+    batch: Batch, registers: Sequence[Array], lanes: Array, down: int, type_: str
+) -> Array:
+    """As (rows, warps, 8 * down, N). A thread holds two neighbouring columns of each 8 x 8 block."""
+    tiles, pair = _tiles(batch, registers, lanes), 1 if type_ == "f16" else 2
+    stacked = np.empty((len(tiles), batch.rows, *tiles[0].shape[1:]), tiles[0].dtype)
+    for position, tile in enumerate(tiles):
+        stacked[position] = tile
+    blocks = stacked.reshape(-1, down, pair, *stacked.shape[1:]).transpose(3, 4, 1, 5, 0, 6, 2)
+    words = np.ascontiguousarray(blocks).reshape(batch.rows, len(lanes) // WARP_SIZE, 8 * down, -1)
+    return words.view(np.int32) if type_ == "s32" else decode_elements(words, type_)
+
+
+def scatter_accumulator(batch: Batch, matrix: Array, lanes: Array, type_: str) -> list[Array]:
+    """The registers that `gather_accumulator` would make `matrix` from."""
+    bits, pair = matrix if type_ == "s32" else FORMATS[type_].encode(matrix), 1 if type_ == "f16" else 2
+    rows, warps, height, width = bits.shape
+    words = np.ascontiguousarray(bits).view(CELLS[max(bits.itemsize, 4)])
+    blocks = words.reshape(rows, warps, height // 8, 8, width // 8, 4, pair).transpose(4, 2, 6, 0, 1, 3, 5)
+    return [spaces.spread(batch, register, lanes) for register in blocks.reshape(-1, rows, len(lanes))]
+
+
+def multiplier(op: Op) -> Callable[[Batch, Array, Array, Array], Array]:
+    """(a, b, c) -> a @ b.T + c, in the arithmetic that the instruction's types and the options call for."""
+    result, a_type, b_type = op.types[:3]
+    saturate, rounding = op.has("satfinite"), op.pick(ROUNDINGS, "rn")
+    adder = tensor_core.adder_for(op.arch.capability, a_type, op.name == "wgmma") if result == "f32" else None
+
+    def multiply(batch: Batch, a: Array, b: Array, c: Array) -> Array:
+        if result == "s32":
+            return tensor_core.integer(a, b, c, saturate)
+        if result == "f64":
+            return tensor_core.double(a, b, c, rounding)
+        if not batch.launch.settings.exact:
+            return tensor_core.fast(a, b, c)
+        if adder is None:
+            raise op.unsupported(
+                f"exact mode has no recorded model of this instruction on {op.arch}; pass exact=False"
+            )
+        return tensor_core.exact(adder, a, b, c, FORMATS[a_type], FORMATS[b_type])
+
+    return multiply
+
+
+def accumulator_layout(type_: str, elements: int) -> tuple[str, int]:
+    """The type and the number of the registers that hold a thread's `elements`."""
+    return ("b32", elements // 2) if type_ == "f16" else ("b64" if type_ == "f64" else "b32", elements)
+
+
+_MMA = "mma sync aligned"
+
+
+@form(
+    f"{_MMA} m16n8k8 row col f16|f32 f16 f16 f16|f32",
+    f"{_MMA} m8n8k16 row col [satfinite] s32 s8|u8 s8|u8 s32",
+    f"{_MMA} m8n8k32 row col [satfinite] s32 s4|u4 s4|u4 s32",
+)
+@form(
+    f"{_MMA} m16n8k16 row col f16|f32 f16 f16 f16|f32",
+    f"{_MMA} m16n8k8|m16n8k16 row col f32 bf16 bf16 f32",
+    f"{_MMA} m16n8k4|m16n8k8 row col f32 tf32 tf32 f32",
+    f"{_MMA} m16n8k16|m16n8k32 row col [satfinite] s32 s8|u8 s8|u8 s32",
+    f"{_MMA} m16n8k32|m16n8k64 row col [satfinite] s32 s4|u4 s4|u4 s32",
+    f"{_MMA} m8n8k4 row col [rn|rz|rm|rp] f64 f64 f64 f64",
+    since="sm_80",
+)
+@form(f"{_MMA} m16n8k16|m16n8k32 row col f16|f32 e4m3|e5m2 e4m3|e5m2 f16|f32", since="sm_89")
+@form(f"{_MMA} m16n8k4|m16n8k8|m16n8k16 row col [rn|rz|rm|rp] f64 f64 f64 f64", since="sm_90")
+def _mma(op: Op) -> Run:
+    (m, n, k), (d_type, a_type, b_type, c_type) = shape_of(op), op.types
+    d, a, b, c = op.take(4)
+    word_bits = max(ELEMENT_BITS[a_type], 32)
+    per_tile = WARP_SIZE * word_bits // ELEMENT_BITS[a_type]
+    read_a, read_b = (
+        op.sources(a, f"b{word_bits}", m * k // per_tile),
+        op.sources(b, f"b{word_bits}", n * k // per_tile),
+    )
+    read_c = op.sources(c, *accumulator_layout(c_type, m * n // WARP_SIZE))
+    writes, multiply = op.destinations(d, *accumulator_layout(d_type, m * n // WARP_SIZE)), multiplier(op)
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        index = batch.common_lanes(lanes)
+        result = multiply(
+            batch,
+            gather_operand(batch, [read(batch) for read in read_a], index, m // 8, a_type),
+            gather_operand(batch, [read(batch) for read in read_b], index, 1, b_type),
+            gather_accumulator(batch, [read(batch) for read in read_c], index, m // 8, c_type),
+        )
+        for write, value in zip(writes, scatter_accumulator(batch, result, index, d_type), strict=True):
+            write(batch, lanes, value)
+
+    return converged(run, "mma.sync")
+
+
+def _transposed(tiles: Array) -> Array:
+    """Each 8 x 8 matrix of 16-bit elements, given as 32 words along the last axis."""
+    elements = np.ascontiguousarray(tiles).view(np.uint16).reshape(*tiles.shape[:-1], 8, 8)
+    return np.ascontiguousarray(elements.swapaxes(-1, -2)).reshape(*tiles.shape[:-1], -1).view(np.uint32)
+
+
+def _rows(batch: Batch, address: Reader, index: Array, count: int) -> Footprint:
+    """Lanes 8i to 8i + 7 give the rows of matrix i."""
+    givers = index if count == 4 else index[index % WARP_SIZE < 8 * count]
+    return shared_memory.footprint_of(batch, givers, batch.common(address(batch), givers), _ROW_BYTES)
+
+
+@form("ldmatrix sync aligned m8n8 x1|x2|x4 [trans] [shared|shared::cta] b16")
+def _load_matrix(op: Op) -> Run:
+    (destination, place), count, transposes = op.take(2), int(op.pick(("x1", "x2", "x4"))[1]), op.has("trans")
+    writes, address = op.destinations(destination, "b32", count), op.shared_address(place)
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        index = batch.common_lanes(lanes)
+        cells = shared_memory.load(batch, _rows(batch, address, index, count))
+        tiles = cells.view(np.uint32).reshape(batch.rows, -1, count, WARP_SIZE)
+        tiles = _transposed(tiles) if transposes else tiles
+        for position, write in enumerate(writes):
+            write(batch, lanes, spaces.spread(batch, tiles[:, :, position].reshape(batch.rows, -1), index))
+
+    return converged(run, "ldmatrix")
+
+
+@form("stmatrix sync aligned m8n8 x1|x2|x4 [trans] [shared|shared::cta] b16", since="sm_90")
+def _store_matrix(op: Op) -> Run:
+    (place, source), count, transposes = op.take(2), int(op.pick(("x1", "x2", "x4"))[1]), op.has("trans")
+    reads, address = op.sources(source, "b32", count), op.shared_address(place)
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        index = batch.common_lanes(lanes)
+        tiles = np.empty((batch.rows, len(index) // WARP_SIZE, count, WARP_SIZE), np.uint32)
+        for position, tile in enumerate(_tiles(batch, [read(batch) for read in reads], index)):
+            tiles[:, :, position] = tile.reshape(len(tile), -1, WARP_SIZE)
+        cells = (_transposed(tiles) if transposes else tiles).reshape(batch.rows, -1).view(CELLS[_ROW_BYTES])
+        shared_memory.store(batch, _rows(batch, address, index, count), cells)
+
+    return converged(run, "stmatrix")
+
+
+@form("movmatrix sync aligned m8n8 trans b16")
+def _move_matrix(op: Op) -> Run:
+    destination, source = op.take(2)
+    write, read = op.target(destination, "b32"), op.source(source, "b32")
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        value = batch.across(read(batch))
+        write(batch, lanes, _transposed(value.reshape(len(value), -1, WARP_SIZE)).reshape(value.shape))
+
+    return converged(run, "movmatrix")

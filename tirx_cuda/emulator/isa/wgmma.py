@@ -1,0 +1,264 @@
+"""Warpgroup matrix multiplication (PTX ISA 9.7.15).
+
+The product is computed when it is issued. For the sanitizers it stays in flight, holding its shared
+operands and its registers, until a `wgmma.wait_group` covers it.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+import numpy as np
+
+from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.emulator.isa import matrix
+from tirx_cuda.emulator.isa.op import Op, nothing
+from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.isa.warp import converged
+from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine.batch import Batch, Unit
+from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
+from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run, Step
+from tirx_cuda.emulator.machine.races import Access, Races
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+from tirx_cuda.emulator.ptx.syntax import Group
+
+WARPGROUP = 128
+_WARPS = WARPGROUP // WARP_SIZE
+_CHUNK = 16  # bytes: the unit of every layout and swizzle
+_SWIZZLE_SPANS = (_CHUNK, 128, 64, 32)
+
+
+@lru_cache(maxsize=1024)
+def _chunk_addresses(descriptor: int, extent: int, k_major: bool) -> Array:
+    """Where the chunks of an `extent` x 32-byte operand are (ISA, "Canonical Layouts").
+
+    K-major: shape (extent, 2). Else shape (extent / 8, 16): each chunk is 8 rows of one K column.
+    """
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) * _CHUNK for shift in (0, 16, 32))
+    span, base_offset = _SWIZZLE_SPANS[descriptor >> 62], descriptor >> 49 & 7
+    if k_major:
+        row, k = np.ogrid[:extent, :2]
+        address = start + row // 8 * stride + row % 8 * span + k * (leading if span == _CHUNK else _CHUNK)
+    else:
+        chunk, k = np.ogrid[: extent // 8, :16]
+        across, along_k = (stride, leading) if span == _CHUNK else (leading, stride)
+        atom, within = np.divmod(chunk * _CHUNK, span)
+        address = start + atom * across + within + k // 8 * along_k + k % 8 * span
+    return shared_memory.swizzled(address, span, base_offset)
+
+
+@dataclass(frozen=True)
+class _Hold:
+    """A register that an unfinished wgmma uses."""
+
+    pc: int
+    group: int
+    is_result: bool
+    copied: bool = False  # compilers shuffle live accumulators with mov, which ptxas then removes
+
+
+@dataclass
+class _Warpgroup:
+    fenced: bool = False
+    committed: int = 0
+    reads: list[tuple[int, Access]] = field(default_factory=list)  # each with its group
+    holds: dict[int, _Hold] = field(default_factory=dict)  # by slot
+
+
+class _TensorCores(Unit):
+    def __init__(self, batch: Batch) -> None:
+        self.warpgroups = [_Warpgroup() for _ in range(batch.geometry.lanes // WARPGROUP)]
+
+    def of(self, batch: Batch, lanes: Mask) -> list[tuple[int, _Warpgroup]]:
+        return [
+            (first, self.warpgroups[first // WARPGROUP])
+            for first in batch.common_lanes(lanes)[::WARPGROUP].tolist()
+        ]
+
+    def inspect(self, batch: Batch, step: Step, lanes: Mask) -> None:
+        opcode = step.instruction.opcode
+        if opcode.startswith("wgmma"):
+            return
+        for number, warpgroup in enumerate(self.warpgroups):
+            holds = warpgroup.holds
+            if holds.keys().isdisjoint(step.reads) and holds.keys().isdisjoint(step.writes):
+                continue
+            mine = lanes & (batch.geometry.lane // WARPGROUP == number)
+            if not mine.any():
+                continue
+            results = [slot for slot in step.reads if slot in holds and holds[slot].is_result]
+            if results and opcode.startswith("mov"):
+                holds[results[0]] = replace(holds[results[0]], copied=True)
+                holds.update(dict.fromkeys(step.writes, holds[results[0]]))
+                continue
+            overwritten = [slot for slot in step.writes if slot in holds and not holds[slot].copied]
+            if results or overwritten:
+                _refuse(batch, mine, "read" if results else "overwrite", holds[(results or overwritten)[0]])
+            for slot in step.writes:
+                holds.pop(slot, None)
+
+
+def _refuse(batch: Batch, lanes: Mask, verb: str, hold: _Hold) -> None:
+    role = "an accumulator" if hold.is_result else "an A operand"
+    problem = f"{batch.who_all(lanes)} {verb} {role} of a wgmma before a wgmma.wait_group has covered it"
+    raise batch.fault("race", problem, also=f"The wgmma is{batch.launch.where(hold.pc)}")
+
+
+@dataclass(frozen=True)
+class _SharedOperand:
+    descriptor: Reader
+    extent: int
+    k_major: bool
+    type: str
+
+    def addresses(self, batch: Batch, index: Array) -> list[Array]:
+        """For each warpgroup."""
+        descriptors = batch.common(self.descriptor(batch), index).reshape(-1, WARPGROUP)
+        if (odd := descriptors != descriptors[:, :1]).any():
+            who = batch.who(index[odd.argmax()])
+            raise batch.fault("divergent-sync", f"{who} and its warpgroup give different matrix descriptors")
+        ranks = batch.geometry.rank[index[::WARPGROUP]] << shared_memory.RANK_SHIFT
+        return [
+            _chunk_addresses(descriptor, self.extent, self.k_major) + rank
+            for descriptor, rank in zip(descriptors[:, 0].tolist(), ranks, strict=True)
+        ]
+
+    def fetch(self, batch: Batch, index: Array, addresses: list[Array]) -> Array:
+        """As (rows, warpgroups, extent, K)."""
+        lanes = index[::WARPGROUP].repeat(addresses[0].size)
+        footprint = shared_memory.footprint_of(batch, lanes, np.ravel(addresses), _CHUNK)
+        cells = shared_memory.gather(batch, footprint).reshape(
+            batch.rows, len(addresses), *addresses[0].shape
+        )
+        if not self.k_major:
+            elements = cells.view(CELLS[2]).reshape(*cells.shape, 8).swapaxes(-1, -2)
+            cells = np.ascontiguousarray(elements).reshape(*cells.shape[:2], self.extent, -1)
+        return matrix.decode_elements(cells, self.type)
+
+
+def _issue(
+    batch: Batch, lanes: Mask, chunks: list[list[Array]], results: list[int], inputs: list[int]
+) -> None:
+    """Tell the sanitizers. `chunks` are B's addresses, then A's if it is in shared memory."""
+    for position, (first, warpgroup) in enumerate(batch.unit(_TensorCores).of(batch, lanes)):
+        if not warpgroup.fenced:
+            raise batch.fault(
+                "race", f"{batch.who(first)} issues its first wgmma with no wgmma.fence before it"
+            )
+        holds = warpgroup.holds
+        for slot in inputs:
+            if slot in holds and holds[slot].is_result:
+                _refuse(batch, batch.mask_of(first + np.arange(WARPGROUP)), "read", holds[slot])
+        # Each warp reads all of B, and its own quarter of A.
+        b, *a = (operand[position] for operand in chunks)
+        addresses = np.hstack([np.tile(b.ravel(), (_WARPS, 1)), *(whole.reshape(_WARPS, -1) for whole in a)])
+        readers = (first + WARP_SIZE * np.arange(_WARPS)).repeat(addresses.shape[1])
+        footprint = shared_memory.footprint_of(batch, readers, addresses.ravel(), _CHUNK)
+        access = batch.unit(shared_memory.Sanitizer).read_async_proxy(batch, footprint, "wgmma")
+        warpgroup.reads.append((warpgroup.committed, access))
+        holds.update(dict.fromkeys(inputs, _Hold(batch.pc, warpgroup.committed, is_result=False)))
+        holds.update(dict.fromkeys(results, _Hold(batch.pc, warpgroup.committed, is_result=True)))
+    batch.watch(_TensorCores)
+
+
+_WGMMA = "wgmma mma_async sync aligned"
+
+
+@form(
+    f"{_WGMMA} m64nNk16 f16|f32 f16 f16",
+    f"{_WGMMA} m64nNk16 f32 bf16 bf16",
+    f"{_WGMMA} m64nNk8 f32 tf32 tf32",
+    f"{_WGMMA} m64nNk32 f16|f32 e4m3|e5m2 e4m3|e5m2",
+    f"{_WGMMA} m64nNk32 [satfinite] s32 s8|u8 s8|u8",
+    since="sm_90a",
+)
+def _multiply(op: Op) -> Run:
+    (m, n, _), (d_type, a_type, b_type) = matrix.shape_of(op), op.types
+    if n % 8 or not 8 <= n <= 256:
+        raise op.invalid("the N of a wgmma must be a multiple of 8, up to 256")
+    a_in_registers = len(op.operands) > 1 and isinstance(op.operands[1], Group)
+    scale_count = 0 if d_type == "s32" else 2
+    transpose_count = 2 - a_in_registers if matrix.ELEMENT_BITS[a_type] == 16 else 0
+    d, a, b, scale_d, *constants = op.take(4 + scale_count + transpose_count)
+    negates = [op.immediate(scale, (1, -1)) for scale in constants[:scale_count]].count(-1) == 1
+    *_, a_transposed, b_transposed = [0, 0] + [op.immediate(flag, (0, 1)) for flag in constants[scale_count:]]
+
+    read_a = op.sources(a, "b32", 4) if a_in_registers else []
+    inputs = list(op.reads)
+    shared = [_SharedOperand(op.source(b, "b64"), n, not b_transposed, b_type)]
+    if not a_in_registers:
+        shared.append(_SharedOperand(op.source(a, "b64"), m, not a_transposed, a_type))
+    layout = matrix.accumulator_layout(d_type, m * n // WARPGROUP)
+    read_d, writes = op.sources(d, *layout), op.destinations(d, *layout)
+    accumulates, multiply = op.source(scale_d, "pred"), matrix.multiplier(op)
+    op.reads_async_proxy = True
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        index = batch.common_lanes(lanes)
+        chunks = [operand.addresses(batch, index) for operand in shared]
+        b_values, *a_values = (
+            operand.fetch(batch, index, at) for operand, at in zip(shared, chunks, strict=True)
+        )
+        if batch.checks:
+            _issue(batch, lanes, chunks, op.writes, inputs)
+        if a_in_registers:
+            a_values = [matrix.gather_operand(batch, [read(batch) for read in read_a], index, 2, a_type)]
+        registers, keep = [read(batch) for read in read_d], accumulates(batch)
+        if not keep.all():
+            registers = [value * keep for value in registers]
+
+        def by_warpgroup(values: Array) -> Array:
+            return values.reshape(len(values), -1, m, values.shape[-1])
+
+        before = matrix.gather_accumulator(batch, registers, index, 2, d_type)
+        after = multiply(
+            batch, by_warpgroup(-a_values[0] if negates else a_values[0]), b_values, by_warpgroup(before)
+        )
+        registers = matrix.scatter_accumulator(batch, after.reshape(before.shape), index, d_type)
+        for write, value in zip(writes, registers, strict=True):
+            write(batch, lanes, value)
+
+    return converged(run, "wgmma", WARPGROUP)
+
+
+@form("wgmma fence|commit_group sync aligned", since="sm_90a")
+def _fence_or_commit(op: Op) -> Run:
+    op.take(0)
+    commits = op.has("commit_group")
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        for _, warpgroup in batch.unit(_TensorCores).of(batch, lanes):
+            warpgroup.committed += commits
+            warpgroup.fenced |= not commits
+
+    return converged(run, f"wgmma.{op.modifiers[0]}", WARPGROUP)
+
+
+@form("wgmma wait_group sync aligned", since="sm_90a")
+def _wait(op: Op) -> Run:
+    allowed = op.immediate(op.take(1)[0])
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        cores, clocks = batch.unit(_TensorCores), batch.unit(Clocks)
+        for first, warpgroup in cores.of(batch, lanes):
+            oldest = warpgroup.committed - allowed
+            warpgroup.holds = {slot: hold for slot, hold in warpgroup.holds.items() if hold.group >= oldest}
+            finished = [access for group, access in warpgroup.reads if group < oldest]
+            warpgroup.reads = warpgroup.reads[len(finished) :]
+            if finished:
+                # Any one thread that has waited can vouch for its warpgroup's reads, as CUTLASS relies on.
+                agent, time, vector = clocks.agent(("warpgroup", first)), clocks.tick(), clocks.empty()
+                for access in finished:
+                    batch.unit(Races).complete(access, time, agent)
+                vector[SEEN, agent] = time
+                clocks.acquire(first + np.arange(WARPGROUP), vector)
+        batch.watch(_TensorCores, on=any(warpgroup.holds for warpgroup in cores.warpgroups))
+
+    return converged(run, "wgmma.wait_group", WARPGROUP)
+
+
+@form("setmaxnreg inc|dec sync aligned u32", since="sm_90")
+def _set_register_limit(op: Op) -> Run:
+    """PTX has no limit on registers, so only the rules of use are checked."""
+    op.immediate(op.take(1)[0], range(24, 257, 8))
+    return converged(nothing, "setmaxnreg", WARPGROUP)

@@ -1,0 +1,112 @@
+"""mbarrier objects, and the asynchronous work that completes on them (PTX ISA 9.7.13.15).
+
+Work completes as late as it can: only when a thread tests the barrier, or when the phase must end
+to make room for the next.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine.batch import Batch, Unit
+from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
+from tirx_cuda.emulator.machine.races import Strength
+from tirx_cuda.emulator.numerics.arrays import Array
+
+SIZE = 8
+MAX_COUNT = (1 << 20) - 1
+
+
+class Work(Protocol):
+    """Something in flight, which delivers bytes or arrivals to a barrier when it lands."""
+
+    @property
+    def bytes(self) -> int: ...
+
+    @property
+    def arrivals(self) -> int: ...
+
+    def land(self, batch: Batch, time: int, agent: int) -> None: ...
+
+
+@dataclass
+class Mbarrier:
+    offset: int
+    expected: int
+    pending: int
+    releasing: Array  # what those who arrive in this phase have released
+    released: Array  # the same for all finished phases
+    phase: int = 0
+    bytes: int = 0  # expected and not yet delivered
+    in_flight: deque[Work] = field(default_factory=deque)
+
+    def release(self, vector: Array) -> None:
+        self.releasing = np.maximum(self.releasing, vector)
+
+    def expect(self, batch: Batch, count: int) -> None:
+        self.make_room(batch)
+        self.bytes += count
+        self._advance(batch)
+
+    def arrive(self, batch: Batch, count: int, lane: int) -> None:
+        if count > self.pending:
+            problem = f"{batch.who(lane)} arrives {count} time(s) at {self.describe(batch, lane)}"
+            raise batch.fault("race", f"{problem}: more arrivals than the phase takes")
+        self.pending -= count
+        self._advance(batch)
+
+    def make_room(self, batch: Batch) -> None:
+        if self.pending == 0:
+            self.settle(batch)
+
+    def settle(self, batch: Batch) -> None:
+        """Land just enough work to end the phase, if work is all that it lacks."""
+        clocks, phase = batch.unit(Clocks), self.phase
+        if self.pending > sum(work.arrivals for work in self.in_flight):
+            return
+        while self.in_flight and self.phase == phase:
+            work, agent, time = self.in_flight.popleft(), clocks.agent(self.offset), clocks.tick()
+            work.land(batch, time, agent)
+            self.releasing = self.releasing.copy()
+            self.releasing[SEEN, agent] = time
+            self.bytes -= work.bytes
+            self.pending -= work.arrivals
+            self._advance(batch)
+
+    def _advance(self, batch: Batch) -> None:
+        batch.launch.changes += 1
+        if self.pending <= 0 and self.bytes == 0:
+            self.phase += 1
+            self.pending += self.expected
+            self.released = self.releasing
+
+    def describe(self, batch: Batch, lane: int) -> str:
+        state = f"phase {self.phase} lacks {self.pending} of {self.expected} arrivals and {self.bytes} bytes"
+        return f"the mbarrier at {shared_memory.describe(batch, self.offset, lane)}, whose {state}"
+
+
+class Mbarriers(Unit):
+    def __init__(self, batch: Batch) -> None:
+        self.at: dict[int, Mbarrier] = {}  # by offset in the row
+
+    def find(self, batch: Batch, lanes: Array, addresses: Array) -> Iterator[tuple[Mbarrier, Array]]:
+        """Each barrier that `lanes` name, with the positions among them of those that name it."""
+        footprint = shared_memory.footprint_of(batch, lanes, addresses, SIZE)
+        offsets = (
+            [footprint.start]
+            if footprint.end - footprint.start == SIZE
+            else np.unique(footprint.offsets).tolist()
+        )
+        groups = [(offset, np.flatnonzero(footprint.offsets == offset)) for offset in offsets]
+        for offset, positions in groups:
+            if offset not in self.at:
+                place = shared_memory.describe(batch, offset, lanes[positions[0]])
+                who = batch.who(lanes[positions[0]])
+                raise batch.fault("uninitialized", f"{who} uses {place} with no mbarrier.init before")
+        if batch.checks:
+            batch.unit(shared_memory.Sanitizer).read(batch, footprint, Strength.ATOMIC)
+        return ((self.at[offset], positions) for offset, positions in groups)
