@@ -1,5 +1,27 @@
-"""The `tvm.backends` entry point."""
+"""The `tvm.backends` entry point: everything that the plugin does to TVM starts here.
+
+TVM calls `load` at the end of `import tvm`, which may itself run inside one of our imports. So this
+module imports nothing at its top, and each package that needs TVM imports it before anything else:
+none of our modules is half initialised when `load` runs.
+"""
+
+_started = False
 
 
 def load() -> None:
-    """Called while `import tvm` runs."""
+    """Install the registry, the build hook, our intrinsics and the installed packs, once."""
+    global _started
+    import tvm  # calls this function again, if TVM finds the entry point
+
+    if _started:
+        return
+    _started = True
+    tvm.backend.load("cuda")  # already done, unless TVM_DEVICE_BACKEND_AUTOLOAD=0
+
+    from tirx_cuda import intrinsics
+    from tirx_cuda.compiler import hook
+    from tirx_cuda.registry import packs
+
+    hook.install()
+    intrinsics.register_all()
+    packs.load_all()

@@ -4,6 +4,7 @@ Limits are those of the CUDA Programming Guide's "Technical Specifications per C
 and of `cuda_occupancy.h`.
 """
 
+import re
 from dataclasses import dataclass
 
 from tirx_cuda.errors import ArchError
@@ -57,8 +58,9 @@ class Arch:
         """The most shared memory, in bytes, that a block can opt in to."""
         return self.shared_per_sm - self.reserved_shared
 
-    def has(self, need: "Arch") -> bool:
+    def has(self, need: "str | Arch") -> bool:
         """Whether code that needs `need` can be built for this target (PTX ISA, `.target`)."""
+        need = parse_arch(need)
         if need.suffix == "a":
             return self == need
         if need.suffix == "f" and not (self.suffix and self.capability // 10 == need.capability // 10):
@@ -70,11 +72,13 @@ class Arch:
         warps = -(-threads // WARP_SIZE)
         # Registers are handed to a warp in units of 256, from one of the SM's four partitions.
         per_warp = -(-max(registers, 1) * WARP_SIZE // 256) * 256
+        unit = 128 if self.capability >= 80 else 256  # bytes in which shared memory is handed out
+        per_block = -(-(shared_bytes + self.reserved_shared) // unit) * unit
         blocks = min(
             self.blocks_per_sm,
             self.threads_per_sm // (warps * WARP_SIZE),
             REGISTERS_PER_SM // 4 // per_warp * 4 // warps,
-            self.shared_per_sm // max(shared_bytes + self.reserved_shared, 1),
+            self.shared_per_sm // max(per_block, 1),
         )
         return blocks * warps * WARP_SIZE / self.threads_per_sm
 
@@ -97,3 +101,18 @@ def get_arch(name: str | Arch) -> Arch:
     if not isinstance(name, str) or name not in ARCHS:
         raise ArchError(f"unknown architecture {name!r}; choose one of {', '.join(ARCHS)}")
     return ARCHS[name]
+
+
+def parse_arch(name: str | Arch) -> Arch:
+    """Like `get_arch`, but also for chips that we do not build for, which take the nearest limits.
+
+    An intrinsic may date from `sm_53`, and stock `tvm.compile` may target anything.
+    """
+    match = re.fullmatch(r"sm_([3-9]\d|1\d\d)([af]?)", name) if isinstance(name, str) else None
+    if match is None or name in ARCHS:
+        return get_arch(name)
+    capability = int(match[1])
+    if match[2] not in _suffixes(capability):
+        return get_arch(name)
+    threads, blocks, shared = _LIMITS[min(_LIMITS, key=lambda known: abs(known - capability))]
+    return Arch(capability, match[2], threads, blocks, shared * KIB)

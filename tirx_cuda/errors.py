@@ -4,6 +4,10 @@
 class Error(Exception):
     """Base of every tirx-cuda error."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # An error that has passed through TVM carries a C++ handle, which cannot be pickled.
+        return type(self), self.args, {k: v for k, v in vars(self).items() if not k.startswith("__tvm")}
+
 
 class RegistrationError(Error):
     """An intrinsic's definition is wrong, or its name is taken."""

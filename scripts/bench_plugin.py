@@ -1,0 +1,177 @@
+"""Build time, instruction counts and launch cost, each beside its peer in one run.
+
+.venv/bin/python -m scripts.bench_plugin [build] [kernels] [launch]
+"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from tvm.script import tirx as T
+
+import tirx_cuda as tc
+from scripts import standin
+from scripts.baselines import triton_kernels
+from scripts.baselines.compiled import compile_triton
+from scripts.baselines.workloads import run_inductor, run_triton
+from tirx_cuda import emulator
+from tirx_cuda.arch import get_arch
+from tirx_cuda.compiler import header
+from tirx_cuda.kernels import api, dispatch
+from tirx_cuda.tools.bench import error_of
+from tirx_cuda.tools.cases import CASES
+
+ARCH = get_arch("sm_90a")
+ROWS, WIDTH = 4096, 4096  # Inductor's kernels are specialised to this shape
+ROUNDS = 9
+
+
+@contextlib.contextmanager
+def empty_caches() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        names = ("TIRX_CUDA_CACHE_DIR", "TRITON_CACHE_DIR")
+        with mock.patch.dict(os.environ, dict.fromkeys(names, folder)):
+            yield
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e3
+
+
+def handwritten_rmsnorm() -> Any:
+    """What a user might write: parsed TVMScript, where the library traces its template."""
+
+    @T.prim_func
+    def rmsnorm(x: T.handle, W: T.Buffer((WIDTH,), "bfloat16"), y: T.handle):
+        rows = T.int32()
+        X = T.match_buffer(x, (rows, WIDTH), "bfloat16")
+        Y = T.match_buffer(y, (rows, WIDTH), "bfloat16")
+        T.device_entry()
+        row = T.cta_id([rows])
+        t = T.thread_id([512])
+        v = T.alloc_local((8,), "float32")
+        w = T.alloc_local((8,), "float32")
+        partials = T.alloc_shared((16,), "float32")
+        T.cuda.tc.load_floats(v, X.ptr_to([row, t * 8]))
+        T.cuda.tc.load_floats(w, W.ptr_to([t * 8]))
+        total = T.float32(0)
+        for i in T.unroll(8):
+            total += v[i] * v[i]
+        partials[t // 32] = T.cuda.tc.warp_sum(total)
+        T.cuda.cta_sync()
+        scale = T.rsqrt(T.cuda.tc.warp_sum(partials[t % 16], 16) / WIDTH + 1e-6)
+        for i in T.unroll(8):
+            v[i] *= scale * w[i]
+        T.cuda.tc.store_floats(Y.ptr_to([row, t * 8]), v)
+
+    return rmsnorm
+
+
+def build_times() -> None:
+    x = torch.zeros(2, WIDTH, dtype=torch.bfloat16)
+    function, types, constants, multiples_of_16, options = triton_kernels.KERNELS["rmsnorm"]
+
+    def library() -> None:
+        dispatch._build.cache_clear()
+        api.RMSNORM.kernel_for([x, x[0], x], ARCH)
+
+    def one_round() -> dict[str, float]:
+        times, parsed = {}, handwritten_rmsnorm()
+        with empty_caches():
+            times["triton"] = milliseconds(
+                lambda: compile_triton(function, types, constants, 90, multiples_of_16, **options)
+            )
+            times["parse"] = milliseconds(handwritten_rmsnorm)
+        for name, build in (("library", library), ("tc.build", lambda: tc.build(parsed, ARCH.name))):
+            with empty_caches():
+                times[name], times[f"{name} hit"] = milliseconds(build), milliseconds(build)
+            with empty_caches(), mock.patch.object(header, "trim", lambda source: source):
+                times[f"{name} stock"] = milliseconds(build)
+        return times
+
+    rounds = [one_round() for _ in range(ROUNDS + 1)][1:]  # the first loads each compiler
+    ms = {key: statistics.median(times[key] for times in rounds) for key in rounds[0]}
+    print(f"\nCold build of bf16 RMSNorm to a cubin, median of {ROUNDS}; Triton takes {ms['triton']:.0f} ms")
+    for name in ("library", "tc.build"):
+        cold = ms[name]
+        print(
+            f"  {name:9}{cold:4.0f} ms: {cold / ms['triton']:.2f} of Triton's time, "
+            f"{ms[f'{name} stock'] / cold:.1f}x the stock header's speed; "
+            f"a disk hit is {cold / ms[f'{name} hit']:.0f}x as fast again"
+        )
+    print(f"  The library's time includes tracing. Before tc.build, TVM parses for {ms['parse']:.0f} ms.")
+
+
+def instruction_counts() -> None:
+    print(f"\nWarp instructions for each bf16 row of {WIDTH}, counted by the emulator")
+    torch.manual_seed(0)
+    for name in ("rmsnorm", "softmax", "silu_mul"):
+        case = CASES[name]
+        inputs = [torch.randn(shape).bfloat16() for shape in case.input_shapes(ROWS, WIDTH)]
+        expected = case.reference(*(tensor.double() for tensor in inputs))
+        with emulator.record() as profiles, dispatch.kernels_used() as used:
+            out = case.ours(*inputs, arch=ARCH.name)
+        runs = {
+            "ours": (out, profiles[0]),
+            "Triton": run_triton(name, *inputs),
+            "Inductor": run_inductor(name, *inputs),
+        }
+        for who, (result, _) in runs.items():
+            if error_of(result, expected, case.error_floor) > 2:
+                sys.exit(f"{who}: {name} gives a wrong result")
+        counts = {who: profile.warp_instructions / ROWS for who, (_, profile) in runs.items()}
+        profile, resources = profiles[0], used[0].resources
+        moved = (profile.global_bytes_read + profile.global_bytes_written) / ((len(inputs) + 1) * out.nbytes)
+        occupancy = ARCH.occupancy(resources.threads, resources.registers, resources.shared_bytes)
+        print(
+            f"  {name:9}{counts['ours'] / min(counts['Triton'], counts['Inductor']):.2f} of the better peer "
+            f"({', '.join(f'{who} {count:.0f}' for who, count in counts.items())})\n"
+            f"{'':11}moves each byte {moved:g}x, with {sorted(op for op in profile.opcodes if '.global.' in op and 'cvta' not in op)}\n"
+            f"{'':11}{resources.spill_bytes} bytes spilled, {profile.shared_bank_conflicts} bank conflicts, "
+            f"{occupancy:.0%} occupancy"
+        )
+
+
+def launch_cost() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "scripts.bench_plugin", "launch-on-stand-in"]
+        subprocess.run(command, env=standin.environment(Path(folder)), check=True)
+
+
+def launch_cost_on_standin() -> None:
+    x, up, out, w = (standin.as_cuda(torch.zeros(s).bfloat16()) for s in [(8, WIDTH)] * 3 + [(WIDTH,)])
+    calls = {
+        api.RMSNORM: ("rmsnorm(x, w, 1e-6, out=out)", "bare(x, w, out, 1e-6)", [x, w, out]),
+        api.SOFTMAX: ("softmax(x, out=out)", "bare(x, out)", [x, out]),
+        api.SILU_MUL: ("silu_mul(x, up, out=out)", "bare(x, up, out)", [x, up, out]),
+    }
+    print("\nA warm call on the stand-in driver, output allocation aside")
+    for operation, (*statements, tensors) in calls.items():
+        names = vars(tc.kernels) | {"x": x, "up": up, "out": out, "w": w}
+        names["bare"] = operation.kernel_for(tensors, ARCH)._on_gpu
+        rounds = [
+            [timeit.timeit(s, number=5000, globals=names) / 5e-3 for s in statements] for _ in range(40)
+        ]
+        ours, bare = map(min, zip(*rounds, strict=True))
+        print(
+            f"  {operation.name:9}{ours / bare:.2f}x a bare tvm-ffi call ({ours:.2f} us against {bare:.2f} us)"
+        )
+
+
+PARTS = {"build": build_times, "kernels": instruction_counts, "launch": launch_cost}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        (PARTS | {"launch-on-stand-in": launch_cost_on_standin})[part]()

@@ -1,0 +1,135 @@
+"""A stand-in CUDA driver, so that the real GPU launch path can run on a machine with no GPU.
+
+The loader reads its path when a process starts, so code that needs the stand-in runs in a child process
+with `environment(folder)`.
+"""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+_SOURCE = Path(__file__).with_name("driver.c")
+_Hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
+_CLUSTER_DIMENSION = 4  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """Compile the stand-in into `folder`, and return the environment of a process that loads it."""
+    versions = folder / "cudart.map"
+    versions.write_text("libcudart.so.13 { global: cuda*; };")
+    for name, flags in {
+        "libcuda.so.1": [],
+        "libcudart.so.13": ["-DCUDART", f"-Wl,--version-script={versions}"],
+    }.items():
+        command = [
+            "cc",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            f"-Wl,-soname,{name}",
+            *flags,
+            _SOURCE,
+            "-o",
+            folder / name,
+        ]
+        subprocess.run(command, check=True)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder)}
+
+
+def as_cuda(tensor: Any, device: int = 0) -> Any:
+    """A torch tensor over the same CPU memory that claims to be on a GPU. Only its metadata is usable."""
+    import torch
+
+    capsule = torch.utils.dlpack.to_dlpack(tensor)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    (ctypes.c_int32 * 2).from_address(address + 8)[:] = (2, device)  # DLTensor.device
+    with mock.patch.object(torch.cuda, "_lazy_init"):
+        return torch._C._from_dlpack(capsule)
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int), ("pad", ctypes.c_int), ("value", ctypes.c_uint * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+@dataclass
+class Launch:
+    name: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    cluster: tuple[int, ...] | None
+    shared_bytes: int
+    stream: int
+    device: int
+    arguments: list[Any]
+
+
+@dataclass
+class Driver:
+    """What the runtime asked for. `types` says how to read a kernel's arguments, as a cubin would."""
+
+    types: list[Any] = field(default_factory=list)
+    load_result: int = 0
+    images: list[int] = field(default_factory=list)
+    attributes: list[tuple[int, int]] = field(default_factory=list)
+    tensor_maps: list[dict[str, Any]] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+
+    def answer(self, name: bytes, args: Any) -> int:
+        if name == b"cuModuleLoadData":
+            self.images.append(args[0])
+            return self.load_result
+        if name == b"cuFuncSetAttribute":
+            self.attributes.append((args[1], args[2]))
+        if name == b"cuTensorMapEncodeTiled":
+            rank, longs, ints = args[2], ctypes.c_uint64, ctypes.c_uint32
+            arrays = {"dims": (longs * rank, 4), "strides": (longs * (rank - 1), 5), "box": (ints * rank, 6)}
+            sizes = {key: list(kind.from_address(args[at])) for key, (kind, at) in arrays.items()}
+            self.tensor_maps.append({"type": args[1], "address": args[3], "swizzle": args[7], **sizes})
+        if name == b"cuLaunchKernelEx":
+            self.launches.append(self._launch(_Config.from_address(args[0]), args[1], args[2]))
+        return 0
+
+    def _launch(self, config: _Config, function: int, parameters: int) -> Launch:
+        attributes = {a.id: tuple(a.value[:3]) for a in config.attributes[: config.attribute_count]}
+        places = (ctypes.c_void_p * len(self.types)).from_address(parameters)
+        device = ctypes.c_int()
+        ctypes.CDLL("libcudart.so.13").cudaGetDevice(ctypes.byref(device))
+        return Launch(
+            ctypes.string_at(function).decode(),
+            tuple(config.grid),
+            tuple(config.block),
+            attributes.get(_CLUSTER_DIMENSION),
+            config.shared_bytes,
+            config.stream or 0,
+            device.value,
+            [kind.from_address(place).value for kind, place in zip(self.types, places, strict=True)],
+        )
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Driver]:
+    driver = Driver()
+    hook, slot = _Hook(driver.answer), ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_hook")
+    slot.value = ctypes.cast(hook, ctypes.c_void_p).value
+    try:
+        yield driver
+    finally:
+        slot.value = None

@@ -1,0 +1,189 @@
+import dataclasses
+import json
+import textwrap
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tirx_cuda.cli import tables
+from tirx_cuda.cli.commands import app
+from tirx_cuda.runtime.timing import Timing
+from tirx_cuda.tools import bench
+from tirx_cuda.tools.cases import CASES
+
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="checks the report without a GPU")
+
+
+def run(*args, code=0):
+    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stderr if code == 2 else result.stdout
+
+
+@pytest.fixture
+def file(tmp_path):
+    path = tmp_path / "mine.py"
+    text = '''
+        import torch
+        import tirx_cuda as tc
+        from tvm.script import tirx as T
+
+        print("noise from the file")
+
+        @tc.register_codegen("ptx.cli_negate", arch="sm_80")
+        def negate(x: tc.f32) -> tc.f32:
+            """Flips the [sign]."""
+            return tc.asm("neg.f32 $out, $x;")
+
+        @T.prim_func
+        def transpose(a: T.handle, B: T.Buffer((32, 32), "float32")):
+            n = T.int32()
+            A = T.match_buffer(a, (n, 32), "float32")
+            T.device_entry()
+            T.cta_id([1])
+            t = T.thread_id([32])
+            tile = T.alloc_shared((32, 32), "float32")
+            for i in range(32):
+                tile[i, t] = negate(A[i, t])
+            T.cuda.cta_sync()
+            B[0, t] = tile[t, 0]
+
+        def arguments():
+            return torch.ones(32, 32), torch.ones(32, 32)
+    '''
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+@no_gpu
+def test_bench_labels_counts_as_counts():
+    assert "emulator counts and a roofline bound, not times" in run("bench", "softmax", "--shape", "2x64")
+    (record,) = json.loads(
+        run("bench", "silu_mul", "--shape", "8x4096", "--dtype", "f32", "--arch", "sm_80", "--json")
+    )
+    assert (record["passed"], record["device"], "timing" in record) == (True, "emulator", False)
+    assert record["bytes"] == 3 * 8 * 4096 * 4 == 32 * record["emulator_counts"]["global_sectors"]
+    assert record["roofline"] == {
+        "gpu": "A100 SXM 80GB",
+        "bound_us": pytest.approx(record["bytes"] / 2.039e6),
+    }
+
+
+@pytest.mark.parametrize(
+    "wrong", [lambda x, **options: None, lambda x, arch, out: out.copy_(x.softmax(-1) * 1.03)]
+)
+def test_bench_fails_a_wrong_kernel(monkeypatch, wrong):
+    def ours(x, **options):
+        real.ours(x)
+        wrong(x, **options)
+
+    real = CASES["softmax"]
+    monkeypatch.setitem(CASES, "softmax", dataclasses.replace(real, ours=ours))
+    assert "WRONG" in run("bench", "softmax", "--shape", "2x64", code=1)
+
+
+def test_the_gpu_report_from_known_times(monkeypatch, capsys):
+    times = iter([10.0, 9.0, 30.0, 12.0])  # ours, the copy, eager, compiled
+    monkeypatch.setattr(bench, "time_on_gpu", lambda call, device: (call(), Timing(next(times), 0, 0, 1))[1])
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    record = {
+        "name": "softmax",
+        "shape": {"rows": 2},
+        "passed": True,
+        "registers": 8,
+        "bytes": 25_000_000,
+        "flops": 0,
+    }
+    x = torch.ones(2, 8)
+    record |= bench._times(CASES["softmax"], [x], x.clone(), bench.get_arch("sm_80"), record)
+    tables.bench([record | {"device": "a GPU", "dtype": "float32"}])
+    assert capsys.readouterr().out.splitlines()[-1].split()[4:] == [
+        "10.0",
+        "2500",
+        "90%",
+        "-",
+        "30.0",
+        "12.0",
+    ]
+
+
+def test_ops(file):
+    assert "T.cuda.tc.warp_sum" in run("ops")
+    assert [op["name"] for op in json.loads(run("ops", "NEIGHBOURING", "--json"))][
+        -1
+    ] == "tirx.cuda.tc.warp_sum"
+    assert "T.cuda.fdividef" in run("ops", "fdiv", "--builtins")
+    assert "Flips the [sign]." in run("ops", "cli_neg", "--file", file)
+    shown = json.loads(run("ops", "ptx_cli_negate", "--file", file, "--json"))
+    assert (shown["signature"], shown["arch"], shown["effect"]) == ("(x: f32) -> f32", "sm_80", "pure")
+    assert 'asm("neg.f32 %0, %1;" : "=f"(out) : "f"(x));' in shown["source"]
+    assert "max.NaN" in run("ops", "max_nan")
+    assert "max.NaN" not in run("ops", "max_nan", "--arch", "sm_75")
+
+
+def test_inspect(file):
+    report = json.loads(run("inspect", file, "--arch", "sm_80", "--json"))
+    assert report["resources"]["shared_bytes"] == 4096
+    assert ("__global__" in report["cuda"], ".target sm_80" in report["ptx"], "STG" in report["sass"]) == (
+        True,
+    ) * 3
+    assert run("inspect", f"{file}:transpose", "--arch", "sm_80", "--show", "ptx") == report["ptx"] + "\n"
+    assert "registers" in run("inspect", file)
+
+
+@pytest.mark.parametrize("options", [["--set", "n=32"], ["--inputs", "arguments"]])
+def test_inspect_says_which_line_has_the_conflicts(file, options):
+    lines = json.loads(run("inspect", file, "--profile", *options, "--json"))["profile"]["cuda_lines"]
+    (conflicted,) = [line for line in lines if line["shared_bank_conflicts"]]
+    assert (conflicted["text"][:5], conflicted["shared_bank_conflicts"], conflicted["global_sectors"]) == (
+        "B_ptr",
+        31,
+        4,
+    )
+    (loading,) = [line for line in lines if line["intrinsics"]]
+    assert (loading["intrinsics"], loading["global_sectors"]) == (["tirx.ptx.cli_negate"], 128)
+    assert "[T.ptx.cli_negate]" in run("inspect", file, *options)
+
+
+def test_a_fault_while_profiling_is_a_failed_check(file):
+    assert run("inspect", file, "--set", "n=31", code=1) == ""
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("bench nothing", "choose from rmsnorm"),
+        ("bench softmax --shape 4", "rows x width"),
+        ("bench softmax --shape 0x4", "rows x width"),
+        ("bench --dtype int8", "unknown dtype"),
+        ("bench --arch hopper", "unknown architecture"),
+        ("ops warp_summ", "did you mean warp_sum"),
+        ("inspect absent.py", "no such file"),
+        ("inspect {}:absent", "one of transpose"),
+        ("inspect {} --arch sm_75", "needs sm_80"),
+        ("inspect {} --profile", "--set n=NUMBER"),
+        ("inspect {} --set n=32 --set m=1", "names m"),
+        ("inspect {} --set n", "NAME=NUMBER"),
+        ("inspect {} --inputs absent", "no function called absent"),
+    ],
+)
+def test_bad_input_exits_with_2(file, args, message):
+    assert message in run(*args.format(file).split(), code=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("x = (", "SyntaxError"), ("\n1 / 0", ":2: ZeroDivisionError"), ("", "no @T")]
+)
+def test_a_broken_file(tmp_path, text, message):
+    (tmp_path / "broken.py").write_text(text)
+    assert message in run("inspect", tmp_path / "broken.py", code=2)
+
+
+def test_doctor(monkeypatch, tmp_path):
+    statuses = {result["check"]: result["status"] for result in json.loads(run("doctor", "--json"))}
+    assert statuses.pop("gpu") == ("ok" if torch.cuda.is_available() else "absent")
+    assert set(statuses.values()) == {"ok"}
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path / "file"))
+    assert "failed" in run("doctor", code=1)

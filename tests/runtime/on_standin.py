@@ -1,0 +1,131 @@
+"""TVM's real CUDA runtime against the stand-in driver. `test_gpu.py` runs this in a child process."""
+
+import ctypes
+
+import pytest
+import torch
+import tvm_ffi
+
+import tirx_cuda as tc
+from scripts import standin
+from scripts.standin import as_cuda
+from tests.runtime.programs import axpy, reverse_in_cluster, tma_copy
+from tirx_cuda.kernels.api import RMSNORM
+
+POINTER, INT, FLOAT = ctypes.c_void_p, ctypes.c_int, ctypes.c_float
+MAX_DYNAMIC_SHARED_SIZE = 8
+
+
+@pytest.fixture
+def driver():
+    with standin.watching() as watched:
+        yield watched
+
+
+def test_a_launch_has_our_cubin_and_the_tensors_own_memory(driver):
+    kernel, x, y = tc.build(axpy, "sm_80"), as_cuda(torch.ones(1000)), as_cuda(torch.ones(1000))
+    driver.types = [POINTER, POINTER, FLOAT, INT]
+    kernel(x, y, 0.5)
+    kernel(y, x, 2)
+    (image,) = driver.images
+    assert ctypes.string_at(image, len(kernel.cubin)) == kernel.cubin
+    assert driver.launches == [
+        standin.Launch(
+            "axpy_kernel", (8, 1, 1), (128, 1, 1), None, 0, 0, 0, [a.data_ptr(), b.data_ptr(), alpha, 1000]
+        )
+        for a, b, alpha in ((x, y, 0.5), (y, x, 2.0))
+    ]
+
+
+def test_building_asks_nothing_of_the_driver_or_of_tvms_compiler(driver, monkeypatch):
+    asked = []
+    stock = tvm_ffi.get_global_func("tvm_callback_cuda_compile")
+    tvm_ffi.register_global_func(
+        "tvm_callback_cuda_compile", lambda code: asked.append(code) or b"x", override=True
+    )
+    try:
+        kernel = tc.build(axpy, "sm_86")
+        assert driver.images == []
+        kernel(as_cuda(torch.ones(1)), as_cuda(torch.ones(1)), 1.0)
+        assert asked == []
+        assert tvm_ffi.get_global_func("tvm_callback_cuda_compile")("mine again") == b"x"
+    finally:
+        tvm_ffi.register_global_func("tvm_callback_cuda_compile", stock, override=True)
+
+
+def test_the_current_stream_and_the_tensors_device(driver):
+    x = tvm_ffi.from_dlpack(as_cuda(torch.ones(4), device=1))
+    with tvm_ffi.use_raw_stream(x.device, 0x5EED0):
+        tc.build(axpy)(x, x, 1.0)
+    assert (driver.launches[0].stream, driver.launches[0].device) == (0x5EED0, 1)
+
+
+def test_a_cluster_and_large_shared_memory(driver):
+    tc.build(reverse_in_cluster)(as_cuda(torch.zeros(4, 64, dtype=torch.int32)))
+    (launch,) = driver.launches
+    assert (launch.grid, launch.block, launch.cluster) == ((4, 1, 1), (64, 1, 1), (2, 1, 1))
+    assert launch.shared_bytes == 65536
+    assert (MAX_DYNAMIC_SHARED_SIZE, 65536) in driver.attributes
+
+
+def test_a_tensor_map(driver):
+    a = as_cuda(torch.zeros(16, 64))
+    tc.build(tma_copy)(a, as_cuda(torch.zeros(8, 32)))
+    expected = {
+        "type": 7,
+        "address": a.data_ptr(),
+        "swizzle": 0,
+        "dims": [64, 16],
+        "strides": [256],
+        "box": [32, 8],
+    }
+    assert driver.tensor_maps == [expected]
+
+
+@pytest.mark.parametrize("other", [torch.ones(4), as_cuda(torch.ones(4), 1), as_cuda(torch.ones(5))])
+def test_mismatched_tensors_launch_nothing(driver, other):
+    for pair in ((as_cuda(torch.ones(4)), other), (other, as_cuda(torch.ones(4)))):
+        with pytest.raises(tc.LaunchError):
+            tc.build(axpy)(*pair, 1.0)
+    assert driver.launches == []
+
+
+def test_a_cubin_for_another_gpu(driver):
+    driver.load_result = 209
+    with pytest.raises(tc.DeviceError, match="built for sm_75"):
+        tc.build(axpy, "sm_75")(as_cuda(torch.ones(4)), as_cuda(torch.ones(4)), 1.0)
+
+
+def halves(*shape, offset=0):
+    return as_cuda(torch.zeros(offset + torch.Size(shape).numel(), dtype=torch.float16)[offset:].view(shape))
+
+
+def test_a_warm_library_call_skips_the_checks_but_stays_safe(driver, monkeypatch):
+    x, weight, out = halves(3, 5, 4096), halves(4096).requires_grad_(), halves(3, 5, 4096)
+    driver.types = [POINTER, POINTER, POINTER, ctypes.c_int64, FLOAT]
+    tc.kernels.rmsnorm(x, weight, out=out)
+    with monkeypatch.context() as patch:
+        patch.setattr(RMSNORM, "run", None)
+        assert tc.kernels.rmsnorm(x, weight, 0.25, out=out) is out
+    assert driver.launches[1].grid == (15, 1, 1)
+    assert driver.launches[1].arguments == [out.data_ptr(), weight.data_ptr(), x.data_ptr(), 15, 0.25]
+
+    for bad in (
+        {"weight": halves(4095)},
+        {"out": halves(5, 3, 4096)},
+        {"eps": None},
+        {"weight": torch.ones(4096).half()},
+    ):
+        with pytest.raises(tc.LaunchError, match=f"rmsnorm: {next(iter(bad))}"):
+            tc.kernels.rmsnorm(**{"x": x, "weight": weight, "out": out} | bad)
+    assert len(driver.launches) == 2
+
+    tc.kernels.rmsnorm(x, halves(4096, offset=1), out=out)  # misaligned, so another kernel
+    assert len(driver.images) == 2
+
+
+def test_more_than_2_31_elements(driver):
+    huge = as_cuda(torch.empty(2**20, 4096, dtype=torch.float16))  # its pages are never touched
+    tc.kernels.silu_mul(huge, huge, out=huge)
+    tc.kernels.softmax(huge, out=huge)
+    assert [launch.grid[0] for launch in driver.launches] == [2**32 // 2048, 2**20]

@@ -1,0 +1,72 @@
+"""The GPU launcher: against a stand-in driver everywhere, and for real where there is a GPU."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tirx_cuda as tc
+from scripts import standin
+from tests.runtime.programs import axpy
+from tests.support import ROOT
+from tirx_cuda.tools import bench
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in driver needs a C compiler")
+@pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch needs the real libcudart")
+def test_against_the_stand_in_driver(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/runtime/on_standin.py"]
+    child = subprocess.run(
+        command, cwd=ROOT, env=standin.environment(tmp_path), capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stdout + child.stderr
+
+
+@pytest.mark.gpu
+def test_torchs_current_stream_is_used():
+    kernel, stream = tc.build(axpy), torch.cuda.Stream()
+    x, y = torch.zeros(1 << 20, device="cuda"), torch.zeros(1 << 20, device="cuda")
+    kernel(x, y, 0.0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)  # on any other stream, the kernel would overtake the fill
+        x.fill_(3)
+        kernel(x, y, 2.0)
+    stream.synchronize()
+    assert y.unique().tolist() == [6]
+
+
+@pytest.mark.gpu
+def test_capture_in_a_cuda_graph():
+    kernel, graph = tc.build(axpy), torch.cuda.CUDAGraph()
+    x, y = torch.ones(1000, device="cuda"), torch.zeros(1000, device="cuda")
+    kernel(x, y, 0.0)
+    tc.kernels.softmax(y)
+    with torch.cuda.graph(graph):
+        kernel(x, y, 1.0)
+        shares = tc.kernels.softmax(y)
+    for _ in range(3):
+        graph.replay()
+    assert y.unique().tolist() == [3]
+    torch.testing.assert_close(shares, torch.full_like(y, 1e-3))
+
+
+@pytest.mark.gpu
+def test_benchmark_and_bench():
+    x = torch.ones(1 << 20, device="cuda")
+    y = torch.zeros_like(x)
+    timing = tc.build(axpy).benchmark(x, y, 1.0, repeats=5)
+    assert timing.repeats == 5 <= y[0].item()
+    assert "median_us" in bench.run("rmsnorm", "bf16", "64x4096", None)["timing"]
+
+
+@pytest.mark.gpu
+def test_more_than_2_31_elements():
+    x = torch.zeros(2**19 + 3, 4096, dtype=torch.float16, device="cuda")
+    x[-1] = torch.randn(4096)
+    torch.testing.assert_close(tc.kernels.softmax(x)[-1], x[-1].softmax(-1))
+    torch.testing.assert_close(
+        tc.kernels.silu_mul(x, x)[-1], (torch.nn.functional.silu(x[-1].float()) * x[-1]).half()
+    )

@@ -1,0 +1,58 @@
+import shutil
+import subprocess
+
+import pytest
+
+from tirx_cuda.arch import ARCHS
+from tirx_cuda.compiler import toolkit
+
+CALCULATOR = """
+#include <stdio.h>
+#include <cuda_occupancy.h>
+int main() {
+  cudaOccDeviceProp gpu;
+  cudaOccFuncAttributes kernel;
+  cudaOccDeviceState state;
+  cudaOccResult result;
+  int threads;
+  gpu.maxThreadsPerBlock = kernel.maxThreadsPerBlock = 1024;
+  gpu.regsPerBlock = gpu.regsPerMultiprocessor = 65536;
+  gpu.warpSize = 32;
+  gpu.numSms = 1;
+  while (scanf("%d %d %d %zu %zu %d %d %zu", &gpu.computeMajor, &gpu.computeMinor,
+               &gpu.maxThreadsPerMultiprocessor, &gpu.sharedMemPerMultiprocessor,
+               &gpu.reservedSharedMemPerBlock, &threads, &kernel.numRegs, &kernel.sharedSizeBytes) == 8) {
+    gpu.sharedMemPerBlock = 49152;
+    gpu.sharedMemPerBlockOptin = gpu.sharedMemPerMultiprocessor - gpu.reservedSharedMemPerBlock;
+    if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &gpu, &kernel, &state, threads, 0)) return 1;
+    printf("%d\\n", result.activeBlocksPerMultiprocessor);
+  }
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="NVIDIA's calculator needs a C++ compiler")
+def test_occupancy_agrees_with_nvidias_calculator(tmp_path):
+    (tmp_path / "main.cpp").write_text(CALCULATOR)
+    subprocess.run(["c++", f"-I{toolkit.include_folders()[0]}", "main.cpp"], cwd=tmp_path, check=True)
+    cases = [
+        (arch, threads, registers, shared)
+        for arch in ARCHS.values()
+        for threads in (32, 96, 128, 384, 1024)
+        for registers in (16, 33, 51, 64, 168)
+        for shared in (0, 80, 7200, 20000, 49152)
+    ]
+    text = "".join(
+        f"{a.capability // 10} {a.capability % 10} {a.threads_per_sm} {a.shared_per_sm} "
+        f"{a.reserved_shared} {t} {r} {s}\n"
+        for a, t, r, s in cases
+    )
+    blocks = subprocess.run(
+        [tmp_path / "a.out"], input=text, capture_output=True, text=True, check=True
+    ).stdout
+    for (arch, threads, *rest), count in zip(cases, blocks.split(), strict=True):
+        assert arch.occupancy(threads, *rest) == int(count) * threads / arch.threads_per_sm, (
+            arch.name,
+            threads,
+            rest,
+        )

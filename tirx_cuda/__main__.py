@@ -1,0 +1,3 @@
+from tirx_cuda.cli import main
+
+main()

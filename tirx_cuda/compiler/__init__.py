@@ -1,0 +1,18 @@
+"""From TVMScript to a cubin.
+
+hook.py         what stock `tvm.compile` gains: our first pass, and the wrapped CUDA codegen
+prepare.py      that pass: checks every call of an intrinsic before lowering
+sequencing.py   calls with side effects run exactly once, and in order
+narrow_types.py bf16 and fp8 on targets that lack them
+lower.py        a function to CUDA source and a host function
+header.py       TVM's header without its slow includes
+nvrtc.py        CUDA source to PTX and a cubin
+toolkit.py      NVIDIA's wheels: headers and the disassembler
+cache.py        the disk cache
+fingerprint.py  its keys
+program.py      all of these in order, and their result
+"""
+
+from tirx_cuda import _plugin
+
+_plugin.load()

@@ -1,0 +1,84 @@
+"""Cache keys. Each covers everything that decides its entry, or is refused."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.compiler import nvrtc, toolkit
+from tirx_cuda.registry import compat
+from tirx_cuda.registry.table import CODEGEN_REGISTRY, codegen_of
+from tirx_cuda.registry.unit import Unit
+
+_PACKAGE = Path(__file__).parent.parent
+_WHEELS = ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl", "nvidia-cuda-crt")
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+@functools.cache
+def _installation() -> str:
+    """The tools' versions and our own source, so that an edited checkout never meets a stale entry."""
+    files = sorted(path for path in _PACKAGE.rglob("*.py") if "emulator" not in path.parts[-3:])
+    ours = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+    return _digest(ours, tvm.__version__, tvm_ffi.__version__, *map(toolkit.version, _WHEELS))
+
+
+def of_source(source: str, arch: Arch, fast_math: bool) -> str | None:
+    """For NVRTC's result. Refused if the source includes a file by its path, since that can change."""
+    if _includes_user_file(source):
+        return None
+    return _digest("cubin", _installation(), source, nvrtc.options(source, arch, fast_math))
+
+
+def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
+    """For a whole build, so that a hit skips lowering too.
+
+    Refused if lowering would run other people's Python, whose results only the final source shows.
+    """
+    nodes: list[ir.Expr] = []
+    tvm_ffi.structural_walk(module, ((ir.Call, tirx.TilePrimitiveCall), nodes.append))
+    if _lowering_is_customised() or any(isinstance(node, tirx.TilePrimitiveCall) for node in nodes):
+        return None
+    unit, functions = Unit(arch), []
+    with compat.cuda_target(arch):
+        for call in nodes:
+            if codegen := codegen_of(call):
+                functions.append(codegen.check(call, unit)[1].function)
+            elif isinstance(call.op, ir.Op) and call.op.name not in compat.BUILTIN_OPS:
+                return None
+    text = ir.save_json(module)
+    if None in functions or _includes_user_file(f"{text}{functions}"):
+        return None
+    return _digest("module", _installation(), arch.name, fast_math, text, functions)
+
+
+def of_recipe(recipe: str, arch: Arch) -> str | None:
+    """For one of our own templates, which `recipe` describes in full, so that a hit skips tracing too."""
+    replaced = any(not _is_ours(name) for name in CODEGEN_REGISTRY if name.startswith("tirx.cuda.tc."))
+    if replaced or _lowering_is_customised():
+        return None
+    return _digest("recipe", _installation(), arch.name, recipe)
+
+
+def _is_ours(name: str) -> bool:
+    return CODEGEN_REGISTRY[name].origin.module.startswith("tirx_cuda.")
+
+
+def _lowering_is_customised() -> bool:
+    context = tvm.transform.PassContext.current()
+    has_settings = context.config or context.disabled_pass or context.required_pass or context.instruments
+    postprocessor = tvm_ffi.get_global_func("tvm_callback_cuda_postproc", allow_missing=True)
+    # Lowering may introduce calls of built-ins that the module does not show.
+    overrides = not compat.BUILTIN_OPS.isdisjoint(CODEGEN_REGISTRY) or compat.stock_codegens_changed()
+    return bool(has_settings or context.opt_level != 2 or postprocessor or overrides)
+
+
+def _includes_user_file(text: str) -> bool:
+    return any(mark in text for mark in ('include "', 'include \\"', "include </"))

@@ -1,0 +1,56 @@
+"""What the plugin adds to stock `tvm.compile`. A module with none of our intrinsics passes untouched."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import ir
+
+from tirx_cuda.compiler import narrow_types, sequencing
+from tirx_cuda.compiler.prepare import intrinsic_calls, prepare, refuse_on_host
+from tirx_cuda.registry import compat, table
+from tirx_cuda.registry.unit import Unit
+
+
+def install() -> None:
+    table.take_over_ffi_global()
+    compat.wrap_global("target.build.cuda", _generate)
+    compat.wrap_global("tirx.intrinsics.cuda.header_generator", _header)
+    narrow_types.install()
+    compat.wrap_folding_operators(sequencing.fold_keeping_effects)
+    for name in ("tirx", "s_tir"):
+        compat.PIPELINES[name] = _with_our_pass(compat.PIPELINES[name])
+
+
+def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
+    def make(**options: Any) -> tuple[Any, ...]:
+        stock, *finalisers = factory(**options)
+
+        def run(module: ir.IRModule, _context: Any) -> ir.IRModule:
+            if not (narrow_types.is_marked(module) or intrinsic_calls(module)):
+                return stock(module)
+            with narrow_types.left_to_cuda():
+                module = stock(narrow_types.mark(prepare(module)))
+            refuse_on_host(module)
+            return module
+
+        return tvm.transform.module_pass(compat.crosses_ffi(run), opt_level=0, name="tirx_cuda"), *finalisers
+
+    return make
+
+
+def _generate(stock: Callable[..., Any], module: ir.IRModule, target: tvm.target.Target) -> Any:
+    calls = intrinsic_calls(module)
+    arch = compat.arch_of(target) if calls or narrow_types.is_marked(module) else None
+    if arch is None:
+        return stock(module, target)
+    unit = Unit(arch)
+    for call in calls:
+        unit.expect(call)
+    with target, unit.entered():  # otherwise `Target.current()` is None in a codegen, or an outer target
+        return stock(module, target)
+
+
+def _header(stock: Callable[[Any], str], tags: Any) -> str:
+    unit = Unit.current()
+    return narrow_types.unguard(stock(tags)) + unit.text() if unit else stock(tags)

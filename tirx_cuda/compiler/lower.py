@@ -1,0 +1,112 @@
+"""A module of TVMScript to CUDA source, and to the host code that launches it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.compiler import narrow_types
+from tirx_cuda.errors import BuildError, Error
+from tirx_cuda.registry import compat
+
+DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
+
+_LAUNCH_TAGS = "tirx.kernel_launch_params"
+_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+_callback_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Lowered:
+    source: str
+    launcher: ir.IRModule  # the host functions, and each kernel's signature with no body
+
+
+@dataclass(frozen=True)
+class KernelSignature:
+    """How the host function calls a kernel: its parameters, then a value for each launch tag."""
+
+    parameters: list[tirx.Var]
+    tags: list[str]
+
+    def split(self, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """A call's values as the kernel's arguments, and the launch's sizes by tag."""
+        sized = [tag for tag in self.tags if tag == DYNAMIC_SHARED or not tag.startswith("tirx.")]
+        count = len(self.parameters)
+        return values[:count], dict(zip(sized, values[count:], strict=True))
+
+
+def kernel_signatures(launcher: ir.IRModule) -> dict[str, KernelSignature]:
+    return {
+        str(f.attrs["global_symbol"]): KernelSignature(list(f.params), list(map(str, f.attrs[_LAUNCH_TAGS])))
+        for f in launcher.functions.values()
+        if _LAUNCH_TAGS in f.attrs
+    }
+
+
+def as_module(func: Any) -> ir.IRModule:
+    if isinstance(func, tirx.PrimFunc):
+        name = func.attrs.get("global_symbol") or "main"
+        return ir.IRModule({name: func.with_attr("global_symbol", name)})
+    if isinstance(func, ir.IRModule) and all(isinstance(f, tirx.PrimFunc) for f in func.functions.values()):
+        return func
+    advice = "; call its .specialize(...) first" if hasattr(func, "specialize") else ""
+    raise BuildError(f"expected a @T.prim_func or a module of them, not {type(func).__name__}{advice}")
+
+
+def entry_of(module: ir.IRModule) -> tirx.PrimFunc:
+    """The function that a call of the kernel runs: the only public one, or else `main`."""
+    public = {f.attrs["global_symbol"]: f for f in module.functions.values() if "global_symbol" in f.attrs}
+    if len(public) != 1 and "main" not in public:
+        raise BuildError(f"the module needs one public function, or one called main; it has {sorted(public)}")
+    return public["main"] if "main" in public else next(iter(public.values()))
+
+
+def lower(module: ir.IRModule, arch: Arch) -> Lowered:
+    entry = entry_of(module)
+    pipeline, _, finalise_device = tirx.get_tir_pipeline("s_tir" if entry.attrs.get("s_tir") else "tirx")
+    target = compat.cuda_target(arch).with_host("llvm")
+    try:
+        host, devices = compat.split_host_device_mods(
+            pipeline(tirx.transform.BindTarget(target)(narrow_types.mark(module)))
+        )
+        if [compat.arch_of(bound) for bound in devices] != [arch]:
+            found = ", ".join(str(compat.arch_of(bound) or bound.kind.name) for bound in devices)
+            reason = f"its own target is {found}" if found else "it has no device code (T.device_entry())"
+            raise BuildError(f"cannot build {entry.attrs['global_symbol']} for {arch}: {reason}")
+        ((target, device),) = devices.items()
+        device = finalise_device()(device)
+        with compiled_by(lambda _: b"\0"):  # with a driver present, TVM would compile it a second time
+            source = compat.codegen_build(device, target).inspect_source("cuda")
+    except Error:
+        raise
+    except Exception as error:
+        raise BuildError(f"TVM cannot lower {entry.attrs['global_symbol']} for {arch}: {error}") from error
+    for name, function in device.functions.items():
+        if _LAUNCH_TAGS in function.attrs:
+            host[name] = function.with_body(tirx.Evaluate(0))
+    return Lowered(str(source), host)
+
+
+@contextlib.contextmanager
+def compiled_by(compile_source: Callable[[str], bytes]) -> Iterator[None]:
+    """Answer TVM's request for a cubin ourselves, in this thread alone.
+
+    Programs set this global too, so we take it only for the moment and then give it back.
+    """
+    thread = threading.get_ident()
+
+    def answer(stock: Callable[..., Any], source: str, *rest: Any) -> Any:
+        return compile_source(source) if threading.get_ident() == thread else stock(source, *rest)
+
+    with _callback_lock:
+        stock = compat.wrap_global(_COMPILE_CALLBACK, answer)
+        try:
+            yield
+        finally:
+            tvm_ffi.register_global_func(_COMPILE_CALLBACK, stock, override=True)

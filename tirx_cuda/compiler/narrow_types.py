@@ -1,0 +1,47 @@
+"""bf16 before sm_80 and fp8 before sm_89 are left to CUDA's headers, which implement them in software.
+
+Stock TVM replaces them by float32 and integer arithmetic there. That hands an intrinsic the wrong type,
+widens buffers under its pointers, and converts fp8 wrongly for zero, subnormal and negative numbers.
+Only modules that use our intrinsics, or that `tc.build` compiles, are marked for this.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from tvm import ir
+
+from tirx_cuda.registry import compat
+
+_MARK = "tirx_cuda.narrow_types"
+_GUARD = re.compile(r"#if !defined\(__CUDA_ARCH__\) \|\| .*\n(?=#include <cuda_(?:bf16|fp8)\.h>)")
+
+_active = ContextVar("tirx_cuda_narrow_types", default=False)
+
+
+def install() -> None:
+    for question in ("tvm.support.nvcc.supports_bf16", "tvm.support.nvcc.supports_fp8"):
+        compat.wrap_global(question, lambda stock, version: _active.get() or stock(version))
+
+
+def mark(module: ir.IRModule) -> ir.IRModule:
+    return module.with_attr(_MARK, True)
+
+
+def is_marked(module: ir.IRModule) -> bool:
+    return _MARK in module.attrs
+
+
+@contextlib.contextmanager
+def left_to_cuda() -> Iterator[None]:
+    """TVM's passes take every CUDA target to have both types."""
+    token = _active.set(True)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def unguard(header: str) -> str:
+    return _GUARD.sub("#if 1\n", header)

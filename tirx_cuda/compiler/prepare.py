@@ -1,0 +1,71 @@
+"""The pass that runs before TVM's own, while calls still have their source types and lines."""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tirx_cuda.compiler.sequencing import sequence_effects
+from tirx_cuda.errors import BuildError
+from tirx_cuda.registry import compat
+from tirx_cuda.registry.effects import Effect
+from tirx_cuda.registry.table import codegen_of
+from tirx_cuda.registry.unit import Unit
+
+
+def intrinsic_calls(node: Any) -> list[ir.Call]:
+    """The calls of registered intrinsics under an IR node."""
+    return [call for call in compat.calls_in(node) if codegen_of(call)]
+
+
+def prepare(module: ir.IRModule) -> ir.IRModule:
+    """Check each call against its intrinsic and the target, and pin down those with side effects."""
+    prepared = module.clone()
+    for name, function in module.functions.items():
+        target: Any = function.attrs.get("target") if isinstance(function, tirx.PrimFunc) else None
+        if arch := compat.arch_of(target):
+            with target:
+                prepared[name] = _prepare_function(function, Unit(arch))
+    return prepared
+
+
+def _prepare_function(function: tirx.PrimFunc, unit: Unit) -> tirx.PrimFunc:
+    effectful: dict[int, ir.Call] = {}  # holds the calls, so that their identities stay theirs
+    checked: dict[int, ir.Call] = {}  # one node may stand in several places, and must stay one node
+
+    def check(call: ir.Call, mutator: Any) -> ir.Expr:
+        codegen = codegen_of(call)
+        if codegen is None:
+            return mutator.default_mutate(call)
+        key = compat.identity(call)
+        if key not in checked:
+            checked[key], expansion = codegen.check(mutator.default_mutate(call), unit)
+            if expansion.effect > Effect.PURE or codegen.signature.writes:
+                effectful[compat.identity(checked[key])] = checked[key]
+            elif expansion.function and compat.dtype_of(call) == "bool":
+                checked[key] = _as_comparison(checked[key])
+        return checked[key]
+
+    body = tvm_ffi.structural_mutate(function.body, (ir.Call, compat.crosses_ffi(check)))
+    return function.with_body(sequence_effects(body, set(effectful)) if effectful else body, function.span)
+
+
+def _as_comparison(call: ir.Call) -> ir.Expr:
+    """TVM can print a vector of bools only as the result of a comparison."""
+    return tirx.NE(
+        ir.Call(call.op, call.args, attrs=call.attrs, span=call.span, ret_ty="int32"), tirx.const(0)
+    )
+
+
+def refuse_on_host(module: ir.IRModule) -> None:
+    """After the split, an intrinsic outside CUDA code would fail in LLVM with no word of where."""
+    for function in module.functions.values():
+        target = function.attrs.get("target")
+        if target is not None and target.kind.name != "cuda" and (calls := intrinsic_calls(function)):
+            codegen = codegen_of(calls[0])
+            assert codegen is not None
+            with codegen.named_in_errors(calls[0]):
+                raise BuildError(
+                    f"runs only in CUDA device code, but this call is compiled for {target.kind.name}; "
+                    "build for a CUDA target, and call it after T.device_entry()"
+                )

@@ -1,0 +1,119 @@
+"""A whole build, and its result as plain data that the disk cache can hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tvm import ir, tirx
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.compiler import cache, fingerprint, header, nvrtc
+from tirx_cuda.compiler.lower import DYNAMIC_SHARED, as_module, entry_of, kernel_signatures, lower
+from tirx_cuda.registry.arguments import constant
+from tirx_cuda.registry.compat import calls_in
+
+Entry = TypeVar("Entry", "Program", nvrtc.Compiled)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel takes of an SM. If a function launches several kernels, the most that any takes."""
+
+    registers: int  # for each thread
+    spill_bytes: int  # spill stores and spill loads together
+    shared_bytes: int  # for each block: static, plus dynamic if its size is a constant
+    stack_bytes: int  # local memory for each thread
+    threads: int | None  # in a block, if that is a constant
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    arch: str
+    parameters: list[str]
+    cuda_source: str
+    ptx: str
+    cubin: bytes
+    log: str
+    launcher: str  # `Lowered.launcher` as TVM's JSON
+    threads: int | None
+    dynamic_shared_bytes: int
+
+    @property
+    def resources(self) -> Resources:
+        def most(pattern: str) -> int:
+            return max((sum(map(int, match.groups())) for match in re.finditer(pattern, self.log)), default=0)
+
+        return Resources(
+            registers=most(r"Used (\d+) registers"),
+            spill_bytes=most(r"(\d+) bytes spill stores, (\d+) bytes spill loads"),
+            shared_bytes=most(r"(\d+) bytes smem") + self.dynamic_shared_bytes,
+            stack_bytes=most(r"(\d+) bytes stack frame"),
+            threads=self.threads,
+        )
+
+
+def compile_function(func: Any, arch: Arch, fast_math: bool) -> Program:
+    module = as_module(func)
+    key = fingerprint.of_module(module, arch, fast_math)
+    return _cached(Program, key, lambda: _compile(module, arch, fast_math))
+
+
+def compile_recipe(recipe: str, trace: Callable[[], tirx.PrimFunc], arch: Arch) -> Program:
+    """Build one of our templates. `recipe` must describe in full what `trace` returns."""
+    return _cached(
+        Program, fingerprint.of_recipe(recipe, arch), lambda: _compile(as_module(trace()), arch, False)
+    )
+
+
+def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
+    entry, lowered = entry_of(module), lower(module, arch)
+    source = header.complete(header.trim(lowered.source))
+    key = fingerprint.of_source(source, arch, fast_math)
+    compiled = _cached(nvrtc.Compiled, key, lambda: nvrtc.compile_source(source, arch, fast_math))
+    launches = _launch_sizes(lowered.launcher)
+    blocks = [[size for tag, size in sizes.items() if tag.startswith("threadIdx")] for sizes in launches]
+    is_constant = all(isinstance(size, int) for block in blocks for size in block)
+    shared = [sizes.get(DYNAMIC_SHARED) for sizes in launches]
+    return Program(
+        name=str(entry.attrs["global_symbol"]),
+        arch=arch.name,
+        parameters=[str(parameter.name) for parameter in entry.params],
+        cuda_source=source,
+        ptx=compiled.ptx,
+        cubin=compiled.cubin,
+        log=compiled.log,
+        launcher=ir.save_json(lowered.launcher),
+        threads=max(map(math.prod, blocks), default=None) if is_constant else None,
+        dynamic_shared_bytes=max((size for size in shared if isinstance(size, int)), default=0),
+    )
+
+
+def _launch_sizes(launcher: ir.IRModule) -> list[dict[str, Any]]:
+    """For each launch in the host code, its sizes by tag: ints where they are constants."""
+    kernels, launches = kernel_signatures(launcher), []
+    for call in calls_in(launcher):
+        kernel = (
+            kernels.get(constant(call.args[0]))
+            if call.args and isinstance(call.args[0], ir.StringImm)
+            else None
+        )
+        if kernel is not None:
+            launches.append(kernel.split([constant(arg) for arg in call.args[1:]])[1])
+    return launches
+
+
+def _cached(kind: type[Entry], key: str | None, make: Callable[[], Entry]) -> Entry:
+    if key and (parts := cache.load(key)):
+        return kind(cubin=parts["cubin"], **json.loads(parts["fields.json"]))
+    entry = make()
+    if key:
+        fields = dataclasses.asdict(entry)
+        cache.store(key, {"cubin": fields.pop("cubin"), "fields.json": json.dumps(fields).encode()})
+    return entry

@@ -1,0 +1,96 @@
+"""The library's functions, and the arithmetic of each.
+
+Each first tries a launcher remembered for tensors like these. The host function checks whatever the key
+leaves out; on any failure the call goes through `Operation.run`, which explains what is wrong.
+"""
+
+import math
+from typing import Any
+
+import torch
+from tvm.tirx.script import builder as T
+
+from tirx_cuda.intrinsics.arithmetic import exp2_approx, rcp_approx
+from tirx_cuda.kernels.dispatch import Operation, empty_like
+from tirx_cuda.kernels.rows import Row
+from tirx_cuda.kernels.tile import Expr, Values, apply
+
+
+def _exp(x: Expr, dtype: str) -> Expr:
+    """The approximate instruction errs by far less than a half type's rounding, but not a float32's."""
+    return T.exp(x) if dtype == "float32" else exp2_approx(x * math.log2(math.e))
+
+
+def _reciprocal(x: Expr, dtype: str) -> Expr:
+    return 1.0 / x if dtype == "float32" else rcp_approx(x)
+
+
+def _rmsnorm(row: Row, x: Values, weight: Values, eps: Expr) -> Values:
+    scale = row.keep(T.rsqrt(row.sum(apply(lambda v: v * v, x)) * (1 / row.width) + eps))
+    return apply(lambda v, w: v * scale * w, x, weight)
+
+
+def _softmax(row: Row, x: Values) -> Values:
+    top = row.max(x)
+    weights = apply(lambda v: _exp(v - top, row.dtype), x)
+    scale = row.keep(_reciprocal(row.sum(weights), row.dtype))
+    return apply(lambda v: v * scale, weights)
+
+
+def _silu_mul(spec: Any, gate: Values, up: Values) -> Values:
+    return apply(lambda g, u: g * _reciprocal(1.0 + _exp(-g, spec.dtype), spec.dtype) * u, gate, up)
+
+
+RMSNORM = Operation("rmsnorm", {"x": "full", "weight": "row", "eps": "scalar"}, _rmsnorm, reduces=True)
+SOFTMAX = Operation("softmax", {"x": "full"}, _softmax, reduces=True)
+SILU_MUL = Operation("silu_mul", {"gate": "full", "up": "full"}, _silu_mul, reduces=False)
+
+
+def rmsnorm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float = 1e-6,
+    *,
+    arch: str | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`x * rsqrt(mean(x * x) + eps) * weight` along the last axis, computed in float32."""
+    key = None
+    try:
+        y = empty_like(x) if out is None else out
+        alignment = (x.data_ptr() | weight.data_ptr() | y.data_ptr()) & 15
+        key = (x.shape, x.stride(), x.dtype, weight.dtype, x.get_device(), alignment, arch)
+        RMSNORM.launchers[key](x, weight, y, eps)
+        return y
+    except Exception:
+        pass
+    return RMSNORM.run((x, weight, eps), out, arch, key)
+
+
+def softmax(x: torch.Tensor, *, arch: str | None = None, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Softmax along the last axis, computed in float32."""
+    key = None
+    try:
+        y = empty_like(x) if out is None else out
+        key = (x.shape, x.stride(), x.dtype, x.get_device(), (x.data_ptr() | y.data_ptr()) & 15, arch)
+        SOFTMAX.launchers[key](x, y)
+        return y
+    except Exception:
+        pass
+    return SOFTMAX.run((x,), out, arch, key)
+
+
+def silu_mul(
+    gate: torch.Tensor, up: torch.Tensor, *, arch: str | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`silu(gate) * up`, computed in float32. The two may be halves of one tensor."""
+    key = None
+    try:
+        y = empty_like(gate) if out is None else out
+        alignment = (gate.data_ptr() | up.data_ptr() | y.data_ptr()) & 15
+        key = (gate.shape, gate.stride(), gate.dtype, gate.get_device(), alignment, arch)
+        SILU_MUL.launchers[key](gate, up, y)
+        return y
+    except Exception:
+        pass
+    return SILU_MUL.run((gate, up), out, arch, key)

@@ -1,0 +1,26 @@
+"""From a decorated Python function to a TVM Op and its CUDA source.
+
+table.py      `register_codegen`, the registry and the FFI global
+intrinsic.py  the decorator's result, which kernels call
+codegen.py    the registry's value, which expands a call to C++
+origin.py     where a definition came from
+namespaces.py `T.cuda.x` and `T.ptx.x`
+func_call.py  TVM's own form of a codegen's result
+names.py      the spellings of an op's name
+types.py      operand types: `f32`, `f32[4]`, `ptr`, `inout`
+signature.py  annotations to parameters
+binding.py    a call's arguments to concrete operands
+arguments.py  what a kernel may pass for an operand
+bodies.py     `asm` and `cpp`
+template.py   a PTX template to an `asm` statement
+effects.py    what a body does besides computing its results
+function.py   a body to a C++ function
+adapters.py   that function to the one that TVM calls: flat or vectorised
+unit.py       the sources of one module, shared and ordered
+packs.py      intrinsics from other distributions
+compat.py     every use of TVM's internals
+"""
+
+from tirx_cuda import _plugin
+
+_plugin.load()

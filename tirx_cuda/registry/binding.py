@@ -1,0 +1,140 @@
+"""One specialisation of a typed intrinsic: every type, length and attribute made concrete."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from tvm import ir, tirx
+
+from tirx_cuda.dtypes import DTYPES
+from tirx_cuda.errors import OperandError
+from tirx_cuda.registry.arguments import constant
+from tirx_cuda.registry.compat import dtype_of, split_lanes
+from tirx_cuda.registry.signature import Attribute, Signature, choices_of
+from tirx_cuda.registry.types import Array, Pointer, Scalar, Written
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    type: Scalar | Pointer
+    length: int | None = None  # of a register array
+    reads: bool = True
+    writes: bool = False
+
+    @property
+    def scalar(self) -> Scalar:
+        assert isinstance(self.type, Scalar)
+        return self.type
+
+    @property
+    def elements(self) -> list[str]:
+        """The C++ expression for each of its registers."""
+        return [self.name] if self.length is None else [f"{self.name}[{i}]" for i in range(self.length)]
+
+
+class Placeholder(tirx.Var):  # type: ignore[misc]
+    """What a body receives for a run-time operand. Its `type` is concrete, such as `tc.f16`."""
+
+    def __init__(self, name: str, operand_type: Scalar | Pointer) -> None:
+        if isinstance(operand_type, Scalar):
+            super().__init__(name, operand_type.dtype.tvm)
+        else:
+            element = operand_type.element
+            pointee = ir.PrimType(element.dtype.tvm if isinstance(element, Scalar) else "void")
+            super().__init__(name, ir.PointerType(pointee, operand_type.space or ""))
+        self.type = operand_type
+
+
+@dataclass(frozen=True)
+class Binding:
+    operands: tuple[Operand, ...]  # the run-time parameters, then the results that are written
+    attributes: tuple[tuple[str, Any], ...]
+    value: Scalar | None
+    variables: tuple[tuple[str, str], ...]  # each type variable's name, and its type's
+
+    def placeholders(self) -> dict[str, Any]:
+        """A `Placeholder` for each operand, or a tuple of them for an array."""
+        made = {o.name: tuple(Placeholder(e, o.type) for e in o.elements) for o in self.operands}
+        return {o.name: made[o.name] if o.length else made[o.name][0] for o in self.operands}
+
+    def packed(self) -> Binding | None:
+        """The same operands as f16x2 or bf16x2, if all of them are one half type."""
+        types = {self.value, *(o.type for o in self.operands)}
+        if len(types) > 1 or not self.value or f"{self.value.name}x2" not in DTYPES:
+            return None
+        if any(o.length or o.writes for o in self.operands):
+            return None
+        pair = Scalar(DTYPES[f"{self.value.name}x2"])
+        return replace(self, value=pair, operands=tuple(replace(o, type=pair) for o in self.operands))
+
+
+def bind(
+    signature: Signature, args: Sequence[ir.Expr], variables: Mapping[str, str] | None = None
+) -> Binding:
+    """The specialisation for an IR call's arguments, at any stage of lowering.
+
+    Lowering may narrow an integer argument, so the first pass notes the type `variables` on the call.
+    """
+    if len(args) != len(signature.in_ir):
+        raise OperandError(f"takes {signature}, but the call has {len(args)} arguments")
+    settled = {name: Scalar(DTYPES[dtype]) for name, dtype in (variables or {}).items()}
+
+    def resolve(declared: Any, arg: ir.Expr | None) -> Any:
+        if not isinstance(declared, TypeVar):
+            return declared
+        if declared.__name__ not in settled:
+            found = dtype_of(arg)
+            fits = [c for c in choices_of(declared) if c.dtype.tvm in (found, split_lanes(found)[0])]
+            if not fits:
+                raise OperandError(f"takes {signature}, where {declared.__name__} cannot be {found}")
+            settled[declared.__name__] = fits[0]
+        return settled[declared.__name__]
+
+    operands, attributes = [], []
+    for parameter, arg in zip(signature.in_ir, args, strict=True):
+        name, declared = parameter.name, parameter.type
+        if isinstance(declared, Attribute):
+            attributes.append((name, declared.kind(constant(arg))))
+            continue
+        operand = Operand(name, Pointer())
+        if isinstance(declared, Written):
+            operand, declared = replace(operand, reads=declared.reads, writes=True), declared.target
+        if isinstance(declared, Array):
+            operand, declared = replace(operand, length=len(arg.fields)), declared.element
+        if isinstance(declared, Pointer):
+            declared = replace(declared, element=resolve(declared.element, arg))
+        operands.append(replace(operand, type=resolve(declared, registers(arg)[0])))
+    value = resolve(signature.value, None)
+    return Binding(tuple(operands), tuple(attributes), value, tuple((k, v.name) for k, v in settled.items()))
+
+
+def example_arguments(signature: Signature) -> list[ir.Expr]:
+    """Arguments for one plausible call, to check a new definition and to show its source."""
+    args = []
+    for parameter in signature.in_ir:
+        declared = parameter.type
+        if isinstance(declared, Attribute):
+            python = signature.python.parameters[parameter.name]
+            value = (
+                (*declared.choices, declared.kind(1))[0] if python.default is python.empty else python.default
+            )
+            args.append(ir.StringImm(value) if isinstance(value, str) else tirx.const(value))
+            continue
+        target = declared.target if isinstance(declared, Written) else declared
+        if isinstance(target, Pointer):
+            element = target.element and choices_of(target.element)[0]
+            args.append(Placeholder(parameter.name, replace(target, element=element)))
+        elif isinstance(target, Array):
+            args.append(ir.Tuple([Placeholder(parameter.name, target.element)] * (target.length or 4)))
+        else:
+            one = Placeholder(parameter.name, choices_of(target)[0])
+            args.append(ir.Tuple([one]) if isinstance(declared, Written) else one)
+    return args
+
+
+def registers(arg: ir.Expr) -> list[ir.Expr]:
+    """The scalar expressions in one argument of an IR call."""
+    return list(arg.fields) if isinstance(arg, ir.Tuple) else [arg]

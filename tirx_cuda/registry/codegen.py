@@ -1,0 +1,241 @@
+"""A decorated function as TVM's CUDA codegen meets it: a call's arguments in, C++ out."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import ir, tirx
+
+from tirx_cuda.arch import DEFAULT_ARCH, Arch, parse_arch
+from tirx_cuda.errors import ArchError, BuildError, Error, RegistrationError
+from tirx_cuda.registry import adapters, compat, effects
+from tirx_cuda.registry.adapters import Adapted
+from tirx_cuda.registry.arguments import to_ir
+from tirx_cuda.registry.binding import Binding, bind, example_arguments, registers
+from tirx_cuda.registry.bodies import Body
+from tirx_cuda.registry.compat import dtype_of, split_lanes
+from tirx_cuda.registry.effects import Effect
+from tirx_cuda.registry.func_call import FuncCall
+from tirx_cuda.registry.function import Function, render, settle_effect
+from tirx_cuda.registry.origin import Origin
+from tirx_cuda.registry.signature import Attribute, Signature
+from tirx_cuda.registry.unit import Unit
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """What one call becomes."""
+
+    func_call: FuncCall
+    effect: Effect
+    function: Function | None = None  # from `asm` or `cpp`: the same however the call is lowered
+
+
+@dataclass(eq=False, repr=False)
+class Codegen:
+    """A value of the registry."""
+
+    name: str
+    definition: Callable[..., Any]
+    signature: Signature
+    origin: Origin
+    arch: Arch | None
+    pure: bool | None
+    backend: str
+    effect: Effect = field(init=False)  # holds for every call; one call's may be weaker
+
+    def __post_init__(self) -> None:
+        self.effect = self._check_definition()
+
+    def __repr__(self) -> str:
+        return f"<codegen {self.name}{self.signature}>"
+
+    def check(self, call: ir.Call, unit: Unit) -> tuple[ir.Call, Expansion]:
+        """Verify a call before lowering, however it was made, and note on it what lowering may lose."""
+        with self.named_in_errors(call):
+            args = list(call.args)
+            if self.signature.parameters is not None and split_lanes(dtype_of(call))[1] == 1:
+                self.bind(args)  # counts the arguments
+                args = to_ir(self.signature.in_ir, args)
+            expansion = self._expand(args, unit, call, exact=True)
+            noted = dict(self.bind(args).variables) if self.signature.variables else None
+            return ir.Call(
+                call.op, args, attrs=noted or call.attrs, span=call.span, ret_ty=call.ty
+            ), expansion
+
+    def __call__(self, args: Sequence[ir.Expr]) -> tuple[ir.Call, list[str]]:
+        """TVM's calling convention: the call's arguments in, a `func_call` and header tags out."""
+        unit = Unit.current()
+        call = unit.calls.get((self.name, compat.identity(args))) if unit else None
+        with self.named_in_errors(call):
+            own = unit or Unit(compat.current_arch() or self.example_arch)
+            func_call = self._expand(compat.to_expressions(args), own, call).func_call
+        own.add(self.name, func_call.sources)
+        return func_call.to_ir("" if unit else own.text()), list(func_call.tags)
+
+    def preview(self, args: list[ir.Expr], arch: Arch | None = None) -> Expansion:
+        """A call's expansion outside a build, by default for a target on which the op exists."""
+        arch = arch or self.example_arch
+        with compat.cuda_target(arch):
+            return self._expand(args, Unit(arch), None)
+
+    def example_source(self, arch: Arch) -> str:
+        """The CUDA source of one plausible call."""
+        with self.named_in_errors():
+            args = example_arguments(self.signature)
+            if self.signature.parameters is None:
+                required = (p for p in self.signature.python.parameters.values() if p.default is p.empty)
+                args = [tirx.Var(p.name, "float32") for p in required]
+            return "\n\n".join(self.preview(args, arch).func_call.sources)
+
+    def example_effect(self) -> Effect:
+        """The effect of one plausible call, which says more than `effect` if the body varies."""
+        with contextlib.suppress(Error):
+            if self.signature.is_typed:
+                return self.preview(example_arguments(self.signature)).effect
+        return self.effect
+
+    @property
+    def example_arch(self) -> Arch:
+        """A target on which it exists, for when the true one is not known yet."""
+        default = parse_arch(DEFAULT_ARCH)
+        return default if self.arch is None or default.has(self.arch) else self.arch
+
+    def _expand(
+        self, args: list[ir.Expr], unit: Unit, call: ir.Call | None, exact: bool = False
+    ) -> Expansion:
+        if self.arch and not unit.arch.has(self.arch):
+            later = "" if self.arch.suffix else " or later"
+            raise ArchError(f"needs {self.arch}{later}, but the target is {unit.arch}")
+        if self.signature.parameters is not None:
+            binding = self.bind(args, call)
+            key = (self, binding, repr(binding.attributes))  # 0.0 and -0.0 are equal, but spelled apart
+            if key not in unit.functions:
+                body = self._run_typed(binding, binding.placeholders(), unit.arch)
+                is_typed = isinstance(body, Body)
+                unit.functions[key] = render(self.name, body, binding, self.pure) if is_typed else None
+            if function := unit.functions[key]:
+                return self._expand_typed(function, binding, args, call, exact)
+        return self._expand_func_call(args, unit.arch, call)
+
+    def _expand_typed(
+        self, function: Function, binding: Binding, args: list[ir.Expr], call: ir.Call | None, exact: bool
+    ) -> Expansion:
+        declared = binding.value.dtype.tvm if binding.value else ""
+        lanes = _lanes(args) if self.signature.is_elementwise else 1
+        expected = f"{declared}x{lanes}" if lanes > 1 else declared
+        result = expected if call is None else dtype_of(call)
+        if exact and result != expected:
+            raise BuildError(f"gives {expected or 'no value'}, but the call has type {result or 'void'}")
+        args = self._operands(args)
+        if lanes > 1:
+            types = [operand.scalar.dtype.tvm for operand in binding.operands]
+            adapted = adapters.each_lane(function, types, args, declared, result)
+        else:
+            adapted = adapters.flatten(function, binding, args, result)
+        return Expansion(_func_call(adapted, result), function.effect, function)
+
+    def _expand_func_call(self, args: list[ir.Expr], arch: Arch, call: ir.Call | None) -> Expansion:
+        """A codegen in TVM's own form. If it is pure, vectorised loops apply it to each lane."""
+        element, lanes = split_lanes(dtype_of(call)) if call is not None else ("", 1)
+        by_lane = bool(self.pure) and lanes > 1 and _lanes(args) == lanes
+        scalars = [_one_lane(arg) for arg in args] if by_lane else args
+        func_call = self._run_for_func_call(scalars, arch)
+        effect = settle_effect(effects.of_cpp(func_call.sources[0]), self.pure)
+        returned = func_call.dtype
+        if by_lane and returned == element:
+            vectors = func_call.substitute(scalars, args).args
+            if not all(isinstance(arg, tirx.Var | ir.Constant) for arg in func_call.args):
+                vectors = self._run_for_func_call(args, arch).args  # it computes with its operands
+            function = Function(func_call.name, func_call.sources, effect)
+            types = [dtype_of(arg) for arg in func_call.args]
+            adapted = adapters.each_lane(function, types, vectors, returned, dtype_of(call))
+            return Expansion(_func_call(adapted, dtype_of(call), func_call.tags), effect)
+        if by_lane:  # the kernel's own vectors, which the codegen takes whole
+            func_call = self._run_for_func_call(args, arch)
+        if call is not None and dtype_of(call) not in ("", func_call.dtype):
+            raise BuildError(f"its codegen returned {func_call.dtype or 'void'} for a {dtype_of(call)} op")
+        return Expansion(func_call, effect)
+
+    def _run_for_func_call(self, args: list[ir.Expr], arch: Arch) -> FuncCall:
+        if self.signature.parameters is None:
+            target = {self.signature.arch_parameter: arch} if self.signature.arch_parameter else {}
+            returned = self._run(*args, **target)
+            if isinstance(returned, Body):
+                raise RegistrationError("a tc.asm or tc.cpp body needs typed parameters, as in `x: tc.f32`")
+            return FuncCall.parse(returned)
+        binding = self.bind(args)
+        placeholders = binding.placeholders()
+        func_call = FuncCall.parse(self._run_typed(binding, placeholders, arch))
+        old = [p for held in placeholders.values() for p in (held if isinstance(held, tuple) else [held])]
+        return func_call.substitute(old, [value for arg in self._operands(args) for value in registers(arg)])
+
+    def _run_typed(self, binding: Binding, placeholders: dict[str, Any], arch: Arch) -> Any:
+        values = placeholders | dict(binding.attributes)
+        arguments = {name: values[name] for name in self.signature.python.parameters}
+        if self.signature.arch_parameter:
+            arguments[self.signature.arch_parameter] = arch
+        by_position = [n for n, p in self.signature.python.parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        return self._run(*[arguments.pop(name) for name in by_position], **arguments)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.definition(*args, **kwargs)
+        except Error:
+            raise
+        except Exception as error:
+            raise BuildError(f"its codegen ({self.origin}) raised {type(error).__name__}: {error}") from error
+
+    def bind(self, args: Sequence[ir.Expr], call: ir.Call | None = None) -> Binding:
+        return bind(self.signature, args, compat.string_attrs(call))
+
+    def _operands(self, args: Sequence[ir.Expr]) -> list[ir.Expr]:
+        pairs = zip(self.signature.in_ir, args, strict=True)
+        return [arg for parameter, arg in pairs if not isinstance(parameter.type, Attribute)]
+
+    def _check_definition(self) -> Effect:
+        """Refuse a bad template or a false `pure=True` now, and give an effect that holds for every call."""
+        signature, assumed = self.signature, Effect.PURE if self.pure else Effect.OPAQUE
+        if signature.parameters is None:
+            return assumed
+        binding = self.bind(example_arguments(signature))
+        try:
+            body = self._run_typed(binding, binding.placeholders(), self.example_arch)
+        except RegistrationError:
+            raise
+        except Error:  # it may dislike these arguments, or use a name defined further down
+            return assumed
+        if not isinstance(body, Body):
+            return assumed
+        if self.pure and not (binding.value or any(operand.writes for operand in binding.operands)):
+            raise RegistrationError("is declared pure=True but has no result, so it would never run")
+        effect = render(self.name, body, binding, self.pure).effect
+        return effect if signature.is_fixed else assumed
+
+    @contextlib.contextmanager
+    def named_in_errors(self, call: ir.Call | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            where = compat.location(call)
+            error.args = (f"{self.name}: {error}" + (f"\n --> {where}" if where else ""),)
+            raise
+
+
+def _lanes(args: Sequence[ir.Expr]) -> int:
+    return max((split_lanes(dtype_of(arg))[1] for arg in args if ir.is_prim_expr(arg)), default=1)
+
+
+def _one_lane(arg: ir.Expr) -> ir.Expr:
+    if isinstance(arg, tirx.Broadcast):
+        return arg.value
+    return tirx.Var("lane", split_lanes(dtype_of(arg))[0]) if _lanes([arg]) > 1 else arg
+
+
+def _func_call(adapted: Adapted, result: str, tags: tuple[str, ...] = ()) -> FuncCall:
+    return FuncCall(
+        adapted.name, tuple(adapted.args), adapted.sources, ir.PrimType(result or "void"), adapted.tags + tags
+    )

@@ -1,0 +1,86 @@
+"""An intrinsic as a kernel meets it: something to call in TVMScript."""
+
+import functools
+from typing import Any
+
+from tvm import ir
+
+from tirx_cuda.errors import BuildError, OperandError
+from tirx_cuda.registry import compat
+from tirx_cuda.registry.arguments import to_ir
+from tirx_cuda.registry.binding import example_arguments
+from tirx_cuda.registry.codegen import Codegen
+from tirx_cuda.registry.effects import Effect
+from tirx_cuda.registry.types import Scalar
+
+
+class Intrinsic:
+    """A registered op. A kernel calls this object, or the same one under its name, as `T.cuda.x`."""
+
+    def __init__(self, codegen: Codegen) -> None:
+        functools.update_wrapper(self, codegen.definition, updated=())
+        self._codegen = codegen
+
+    @property
+    def name(self) -> str:
+        """The Op's name, such as `tirx.cuda.x`."""
+        return self._codegen.name
+
+    def __repr__(self) -> str:
+        return f"<intrinsic {self.name}{self._codegen.signature}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tirx_cuda.registry.table import restore
+
+        return restore, (self.name, self._codegen.backend, self._codegen.origin.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        codegen, signature = self._codegen, self._codegen.signature
+        with compat.errors_at_kernel_line(), codegen.named_in_errors():
+            if codegen.backend != "cuda":
+                raise BuildError(
+                    f"is registered for backend {codegen.backend!r}; only CUDA ops can be called"
+                )
+            if self._has_destinations(args):
+                return self._call(to_ir(signature.in_ir, list(args)))
+            values = signature.order(args, kwargs)
+            if signature.parameters is None:
+                return self._call(compat.to_expressions(values))
+            inputs = to_ir(signature.parameters, values)
+            return self._call_for_results(inputs) if signature.results else self._call(inputs)
+
+    def _has_destinations(self, args: tuple[Any, ...]) -> bool:
+        """Whether the results' registers follow the inputs, as they do in a printed script."""
+        signature = self._codegen.signature
+        extra = args[len(signature.parameters or ()) :]
+        return 0 < len(signature.results) == len(extra) and all(
+            isinstance(e, tuple | ir.Tuple) for e in extra
+        )
+
+    def _call(self, args: list[ir.Expr]) -> ir.Call:
+        codegen, signature = self._codegen, self._codegen.signature
+        if not signature.declares_result:  # only the body knows
+            return ir.Call(self.name, args, ret_ty=codegen.preview(args).func_call.type)
+        value = codegen.bind(args).value if signature.variables else signature.value
+        return ir.Call(self.name, args, ret_ty=value.dtype.tvm if isinstance(value, Scalar) else "void")
+
+    def _call_for_results(self, inputs: list[ir.Expr]) -> Any:
+        """Emit the call as a statement that fills fresh registers, and return those."""
+        codegen, results = self._codegen, self._codegen.signature.results
+        context = compat.expression_context()
+        if context == "outside":
+            raise OperandError("returns several values, so it can be called only inside a TVMScript kernel")
+        stand_ins = example_arguments(codegen.signature)[len(inputs) :]
+        operands = codegen.bind([*inputs, *stand_ins]).operands[-len(results) :]
+        buffers = [compat.allocate_registers(o.scalar.dtype.tvm, o.length or 1) for o in operands]
+        args = [*inputs, *to_ir(results, buffers)]
+        # The statement runs once, before the expression that the call stands in.
+        if context == "loop test" or (
+            context == "conditional" and codegen.preview(args).effect > Effect.PURE
+        ):
+            raise OperandError(
+                f"returns several values, so it cannot stand in a {context}; assign them first"
+            )
+        compat.emit(self._call(args))
+        values = [buffer if o.length else buffer[0] for o, buffer in zip(operands, buffers, strict=True)]
+        return values[0] if results[0].name == "out" else tuple(values)

@@ -1,0 +1,224 @@
+"""The registry, and the decorator that fills it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from tirx_cuda.arch import parse_arch
+from tirx_cuda.errors import Error, RegistrationError
+from tirx_cuda.registry import compat, namespaces
+from tirx_cuda.registry.codegen import Codegen
+from tirx_cuda.registry.effects import Effect
+from tirx_cuda.registry.intrinsic import Intrinsic
+from tirx_cuda.registry.names import canonical_name, check_callable
+from tirx_cuda.registry.origin import Origin
+from tirx_cuda.registry.signature import read_signature
+
+Definition = Callable[..., Any]
+
+_lock = threading.RLock()
+_codegens: dict[str, dict[str, Codegen]] = {"cuda": {}}  # by backend, then by canonical name
+_cuda = _codegens["cuda"]
+_watchers: list[Callable[[], None]] = []
+
+
+class _Registry(Mapping[str, Codegen]):
+    """The CUDA codegens registered through tirx-cuda. Read-only; a key may be spelled any way."""
+
+    def __getitem__(self, name: str) -> Codegen:
+        return _cuda[canonical_name(name) if isinstance(name, str) else name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(_cuda))
+
+    def __len__(self) -> int:
+        return len(_cuda)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} codegens>"
+
+
+CODEGEN_REGISTRY: Mapping[str, Codegen] = _Registry()
+
+
+def register_codegen(
+    op: str,
+    backend: str = "cuda",
+    *,
+    arch: str | None = None,
+    pure: bool | None = None,
+    override: bool = False,
+) -> Callable[[Definition], Intrinsic]:
+    """Make the decorated function an intrinsic that TVMScript kernels can call.
+
+    op: its name. `"ptx.tanh_approx"` gives `T.ptx.tanh_approx`.
+    backend: TVM's CUDA codegen sees only `"cuda"`; other backends' codegens are kept apart.
+    arch: the oldest architecture that has it, such as `"sm_80"`.
+    pure: whether its results depend on its operands' values alone. Inferred for a `tc.asm` body; any
+        other is assumed impure unless this says otherwise.
+    override: replace an op of that name, one of TVM's built-ins included.
+    """
+    if callable(op):
+        raise RegistrationError(
+            'register_codegen needs the op\'s name: write @register_codegen("cuda.my_op")'
+        )
+    name = canonical_name(op)
+    check_callable(name)
+    if not (isinstance(backend, str) and backend.isidentifier()) or backend.startswith("sm_"):
+        raise RegistrationError(
+            f'{name}: backend is a name such as "cuda", not {backend!r}; did you mean arch=?'
+        )
+
+    def decorate(definition: Definition) -> Intrinsic:
+        codegen = _define(name, definition, sys._getframe(1), arch, pure, backend)
+        with _lock:
+            _check_free(codegen, override)
+            return _install(codegen)
+
+    return decorate
+
+
+@contextlib.contextmanager
+def override_codegen(
+    op: str, definition: Definition, *, arch: str | None = None, pure: bool | None = None
+) -> Iterator[Intrinsic]:
+    """Replace an op's codegen, in every thread, until the `with` block ends."""
+    name = canonical_name(op)
+    codegen = _define(name, definition, sys._getframe(2), arch, pure, "cuda")
+    with _lock:
+        previous, attribute = _cuda.get(name), namespaces.find(name)
+        if previous is None and _describe_builtin(name) is None:
+            raise RegistrationError(f"there is no op {name} to override; use register_codegen for a new one")
+        _check_free(codegen, override=True)
+        intrinsic = _install(codegen)
+    try:
+        yield intrinsic
+    finally:
+        with _lock:
+            if previous:
+                _install(previous)
+            else:
+                del _cuda[name]
+                _notify()
+            if attribute is not None:
+                namespaces.place(name, attribute)
+
+
+def get_codegen(name: str, backend: str = "cuda") -> Callable[[Any], Any] | None:
+    """An op's codegen, ours or else TVM's, or None. It maps a list of arguments to `(func_call, tags)`."""
+    name = canonical_name(name)
+    ours = _codegens.get(backend, {}).get(name)
+    return ours or (compat.TVM_CODEGENS.get(name) if backend == "cuda" else None)
+
+
+def codegen_of(call: Any) -> Codegen | None:
+    """Our codegen for an IR call, if it has one."""
+    name = getattr(call.op, "name", "")
+    return _cuda.get(name) or (_cuda.get(canonical_name(name)) if name.startswith("tirx.") else None)
+
+
+def on_replacement(callback: Callable[[], None]) -> None:
+    """Call this whenever an existing op changes its meaning, so that kernels kept in memory can go."""
+    _watchers.append(callback)
+
+
+def restore(name: str, backend: str, module: str) -> Intrinsic:
+    """Unpickle an intrinsic. Like a function, it travels by name and its module defines it again."""
+    if name not in _codegens.get(backend, {}):
+        with contextlib.suppress(ImportError, ValueError):
+            importlib.import_module(module)
+    if name not in _codegens.get(backend, {}):
+        raise RegistrationError(f"cannot unpickle {name}: importing {module} does not register it")
+    placed = namespaces.find(name)
+    return (
+        placed if backend == "cuda" and isinstance(placed, Intrinsic) else Intrinsic(_codegens[backend][name])
+    )
+
+
+def take_over_ffi_global() -> None:
+    """Answer TVM's C++ codegen ourselves, and pass on the names that we do not know."""
+
+    def lookup(fall_through: Callable[[str], Any], name: str) -> Any:
+        codegen = CODEGEN_REGISTRY.get(name)
+        return compat.crosses_ffi(codegen) if codegen else fall_through(name)
+
+    compat.wrap_global("tirx.intrinsics.cuda.get_codegen", lookup)
+
+
+def _define(
+    name: str, definition: Definition, caller: FrameType, arch: str | None, pure: bool | None, backend: str
+) -> Codegen:
+    if isinstance(definition, Intrinsic):  # stacked decorators give one definition several names
+        definition = inspect.unwrap(definition, stop=lambda inner: not isinstance(inner, Intrinsic))
+    if not callable(definition):
+        raise RegistrationError(f"{name}: a codegen is a function, not {definition!r}")
+    if not isinstance(pure, bool | None):
+        raise RegistrationError(f"{name}: pure is True, False or None, not {pure!r}")
+    origin = Origin.of(definition, caller.f_code)
+    try:
+        need = None if arch is None else parse_arch(arch)
+        return Codegen(
+            name, definition, read_signature(definition, caller.f_locals), origin, need, pure, backend
+        )
+    except Error as error:
+        error.args = (f"{name} ({origin}): {error}",)
+        raise
+
+
+def _check_free(codegen: Codegen, override: bool) -> None:
+    name = codegen.name
+    existing = _codegens.get(codegen.backend, {}).get(name)
+    if existing:
+        holder = None if codegen.origin.is_rerun_of(existing.origin) else str(existing.origin)
+    else:
+        holder = _describe_builtin(name) if codegen.backend == "cuda" else None
+    if holder and not override:
+        raise RegistrationError(
+            f"{name} is already defined by {holder}, and again by {codegen.origin}; "
+            "choose another name, or pass override=True to replace it"
+        )
+    if codegen.backend == "cuda" and namespaces.is_namespace(namespaces.find(name)):
+        raise RegistrationError(f"{name} is a group of ops; register a name inside it, such as {name}.my_op")
+    if codegen.backend == "cuda" and compat.is_lowered_early(name):
+        raise RegistrationError(f"{name} cannot be overridden: TVM lowers it before any codegen is asked")
+
+
+def _describe_builtin(name: str) -> str | None:
+    """Who holds this name on TVM's side, if anyone does."""
+    if name in compat.TVM_CODEGENS:
+        return f"a built-in of TVM's registry ({Origin.of(compat.TVM_CODEGENS[name])})"
+    attribute = namespaces.find(name)
+    if name in compat.BUILTIN_OPS or getattr(attribute, "__module__", "").startswith("tvm."):
+        return f"TVM's built-in T.{name.removeprefix('tirx.')}"
+    return None
+
+
+def _install(codegen: Codegen) -> Intrinsic:
+    name, intrinsic = codegen.name, Intrinsic(codegen)
+    table = _codegens.setdefault(codegen.backend, {})
+    replaces = name in table or name in compat.TVM_CODEGENS
+    table[name] = codegen
+    # A built-in keeps TVM's Op and its TVMScript wrapper: only the generated code changes.
+    if codegen.backend == "cuda" and name not in compat.BUILTIN_OPS:
+        effect = Effect.OPAQUE if codegen.signature.writes else codegen.effect
+        compat.define_op(
+            name,
+            effect={Effect.PURE: "pure", Effect.READS: "reads"}.get(effect, "opaque"),
+            vectorizable=codegen.signature.is_elementwise and (codegen.pure or codegen.signature.is_typed),
+        )
+        namespaces.place(name, intrinsic)
+    if replaces:
+        _notify()
+    return intrinsic
+
+
+def _notify() -> None:
+    for callback in _watchers:
+        callback()

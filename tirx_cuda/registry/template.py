@@ -1,0 +1,163 @@
+"""A PTX template to a C++ `asm` statement: registers, constraint letters and predicates."""
+
+import json
+import math
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tirx_cuda.errors import RegistrationError
+from tirx_cuda.registry.binding import Operand
+from tirx_cuda.registry.effects import Effect, strip_comments
+from tirx_cuda.registry.types import Pointer, Scalar
+
+_NAME = re.compile(r"\$(?:(?P<dollar>\$)|\{(?P<braced>\w+)\}|(?P<plain>\w*))(?:\[(?P<index>\d+)\])?")
+_UNSIGNED = {8: "unsigned char", 16: "unsigned short", 32: "unsigned", 64: "uint64_t"}
+_LETTERS = {16: "h", 32: "r", 64: "l"}
+
+
+@dataclass(frozen=True)
+class _Carrier:
+    """How a value crosses into `asm`: its constraint letter, and the C++ type that the letter takes."""
+
+    letter: str
+    cuda: str
+    put: str = "{}"
+    take: str = "{}"
+
+
+def _carrier(operand_type: Scalar | Pointer) -> _Carrier:
+    if isinstance(operand_type, Pointer):
+        space = operand_type.space
+        if space == "shared":
+            return _Carrier("r", "unsigned", "unsigned(__cvta_generic_to_shared({}))")
+        return _Carrier("l", "uint64_t", f"__cvta_generic_to_{space}({{}})" if space else "{}")
+    dtype = operand_type.dtype
+    if dtype.kind == "bool":  # no letter takes a predicate; `_predicates` converts inside the PTX
+        return _Carrier("r", "unsigned", "unsigned({})", "{} != 0")
+    if dtype.name in ("f32", "f64"):
+        return _Carrier("f" if dtype.bits == 32 else "d", dtype.cuda)
+    width = max(dtype.bits, 16)  # nor is there a letter for 8 bits; ld, st and cvt take wider registers
+    if dtype.kind != "float":
+        cuda = dtype.cuda if width == dtype.bits else "short"
+        return _Carrier(_LETTERS[width], cuda, "{}" if width == dtype.bits else "short({})")
+    bits = _UNSIGNED[dtype.bits]
+    put, take = f"({_UNSIGNED[width]})tc_bits<{bits}>({{}})", f"tc_bits<{dtype.cuda}>(({bits}){{}})"
+    return _Carrier(_LETTERS[width], _UNSIGNED[width], put, take)
+
+
+@dataclass(frozen=True)
+class _Register:
+    element: str  # its C++ expression
+    operand: Operand
+
+    @property
+    def is_predicate(self) -> bool:
+        return isinstance(self.operand.type, Scalar) and self.operand.type.dtype.kind == "bool"
+
+
+def fill_attributes(template: str, attributes: Mapping[str, Any]) -> str:
+    """Put compile-time attributes in as text, since they may choose the instruction."""
+
+    def fill(match: re.Match[str]) -> str:
+        value = attributes.get(match["braced"] or match["plain"])
+        if value is None:
+            return match[0]
+        if isinstance(value, float) and not math.isfinite(value):
+            return "0d" + struct.pack(">d", value).hex().upper()
+        return str(int(value) if isinstance(value, bool) else value)
+
+    return _NAME.sub(fill, strip_comments(template))
+
+
+def statements(template: str, operands: Sequence[Operand], effect: Effect) -> list[str]:
+    """The C++ that runs `template`, whose attributes are filled in, on variables named as `operands`."""
+    if numbered := re.search(r"(?<!%)%\d+", template):
+        raise RegistrationError(f"the template uses {numbered[0]}; name operands instead, as in $x and $out")
+    template = re.sub(r"%%?", "%%", template)
+    named = {r for match in _NAME.finditer(template) for r in _lookup(match, operands)}
+    everything = [_Register(element, operand) for operand in operands for element in operand.elements]
+    for register in everything:
+        if not register.operand.reads and register not in named:
+            raise RegistrationError(f"the template never writes ${register.element}")
+    outputs = [r for r in everything if r.operand.writes]
+    inputs = [r for r in everything if r in named and not r.operand.writes]
+    numbers = {register: number for number, register in enumerate(outputs + inputs)}
+
+    def spell(match: re.Match[str]) -> str:
+        found = _lookup(match, operands)
+        text = ", ".join(f"tc_p{numbers[r]}" if r.is_predicate else f"%{numbers[r]}" for r in found)
+        is_array = found and found[0].operand.length and _index(match, found[0].operand) is None
+        return f"{{{text}}}" if is_array and not _in_braces(template[: match.start()]) else text or "$"
+
+    lines = _predicates([line.strip() for line in _NAME.sub(spell, template).splitlines()], numbers)
+    if any(re.search(r"\.reg\b|\w:(?!:)", line) for line in lines):
+        lines = ["{", *lines, "}"]  # each inlined copy gets its own registers and labels
+    return _statement([line for line in lines if line], outputs, inputs, effect)
+
+
+def _lookup(match: re.Match[str], operands: Sequence[Operand]) -> list[_Register]:
+    """The registers that one `$name` stands for."""
+    if match["dollar"]:
+        return []
+    name = match["braced"] or match["plain"]
+    by_name = {operand.name: operand for operand in operands}
+    operand = by_name.get(name)
+    if operand is None and re.fullmatch(r"out\d+", name) and "out" in by_name and by_name["out"].length:
+        operand = by_name["out"]  # an array of results answers to $out0 as a tuple does
+    if operand is None:
+        known = ", ".join(f"${known}" for known in by_name) or "none"
+        advice = "; annotate a result, as in `-> tc.f32`" if name == "out" and "out0" not in by_name else ""
+        raise RegistrationError(f"the template names ${name}, but its operands are {known}{advice}")
+    index = _index(match, operand)
+    if index is not None and index >= (operand.length or 0):
+        raise RegistrationError(f"the template names {match[0]}, but ${operand.name} has no such register")
+    return [_Register(e, operand) for e in (operand.elements if index is None else [operand.elements[index]])]
+
+
+def _index(match: re.Match[str], operand: Operand) -> int | None:
+    digits = match["index"] or (match["braced"] or match["plain"]).removeprefix(operand.name)
+    return int(digits) if digits else None
+
+
+def _in_braces(before: str) -> bool:
+    """Whether the text so far ends inside a vector operand, as opposed to a `{ }` scope."""
+    instruction = re.sub(r"^(?:[\s{}]|\w+:(?!:))*", "", before.rpartition(";")[2])
+    return instruction.count("{") > instruction.count("}")
+
+
+def _predicates(lines: list[str], numbers: Mapping[_Register, int]) -> list[str]:
+    before, after = [], []
+    for register, number in numbers.items():
+        if register.is_predicate:
+            before.append(f".reg .pred tc_p{number};")
+            if register.operand.reads:
+                before.append(f"setp.ne.u32 tc_p{number}, %{number}, 0;")
+            if register.operand.writes:
+                after.append(f"selp.u32 %{number}, 1, 0, tc_p{number};")
+    return before + lines + after
+
+
+def _statement(
+    lines: list[str], outputs: list[_Register], inputs: list[_Register], effect: Effect
+) -> list[str]:
+    before, after, written, read = [], [], [], []
+    for number, register in enumerate(outputs):
+        carrier, variable = _carrier(register.operand.type), register.element
+        if carrier.put != "{}":
+            variable = f"tc_r{number}"
+            start = f" = {carrier.put.format(register.element)}" if register.operand.reads else ""
+            before.append(f"{carrier.cuda} {variable}{start};")
+            after.append(f"{register.element} = {carrier.take.format(variable)};")
+        written.append(f'"{"+" if register.operand.reads else "="}{carrier.letter}"({variable})')
+    for register in inputs:
+        carrier = _carrier(register.operand.type)
+        read.append(f'"{carrier.letter}"({carrier.put.format(register.element)})')
+
+    # The colons always stand: without one, `%%` would reach the PTX unchanged.
+    sections = [", ".join(written), ", ".join(read), *(['"memory"'] if effect >= Effect.READS else [])]
+    text = "\n    ".join(json.dumps(f"{line}\n" if len(lines) > 1 else line) for line in lines or [""])
+    keyword = "asm" if effect is Effect.PURE else "asm volatile"
+    return [*before, f"{keyword}({text}{''.join(f' : {s}'.rstrip() for s in sections)});", *after]

@@ -1,0 +1,13 @@
+"""Running a built kernel. TVM's own host function checks the arguments and sizes the launch.
+
+kernel.py    `build` and `Kernel`
+host.py      the host function, compiled by LLVM
+gpu.py       CUDA tensors: TVM's CUDA runtime with our cubin
+emulated.py  CPU tensors: the emulator in place of that runtime
+tensors.py   CPU memory as the host function expects to see it
+timing.py    GPU timing
+"""
+
+from tirx_cuda import _plugin
+
+_plugin.load()

@@ -1,0 +1,113 @@
+"""`build`, and the `Kernel` that it returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tirx_cuda.arch import get_arch
+from tirx_cuda.compiler import toolkit
+from tirx_cuda.compiler.program import Program, Resources, compile_function
+from tirx_cuda.errors import Error, LaunchError
+from tirx_cuda.runtime import emulated, gpu
+from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
+from tirx_cuda.runtime.timing import Timing, time_on_gpu
+
+
+def build(func: Any, arch: str | None = None, fast_math: bool = False) -> Kernel:
+    """Compile a `@T.prim_func`, or a module of them, to a cubin. It needs no GPU, driver or toolkit.
+
+    arch: such as `"sm_80"`. The default is the GPU present, or else `"sm_90a"`.
+    fast_math: allow approximate division and functions, and flush subnormal numbers to zero.
+    """
+    return Kernel(
+        compile_function(func, gpu.default_arch() if arch is None else get_arch(arch), bool(fast_math))
+    )
+
+
+class Kernel:
+    """A compiled function. Call it with its arguments in order.
+
+    CUDA tensors run on their GPU, on torch's current stream. CPU tensors and NumPy arrays run in the
+    emulator. Either way the kernel works on the tensors' own memory.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}({', '.join(self._program.parameters)}) for {self.arch}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self._program,)
+
+    @property
+    def name(self) -> str:
+        return self._program.name
+
+    @property
+    def arch(self) -> str:
+        return self._program.arch
+
+    @property
+    def cuda_source(self) -> str:
+        """Exactly what NVRTC compiled."""
+        return self._program.cuda_source
+
+    @property
+    def ptx(self) -> str:
+        return self._program.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._program.cubin
+
+    @functools.cached_property
+    def sass(self) -> str:
+        return toolkit.disassemble(self.cubin)
+
+    @property
+    def resources(self) -> Resources:
+        return self._program.resources
+
+    def __call__(self, *args: Any) -> None:
+        on_gpu = _is_for_gpu(args)
+        try:
+            (self._on_gpu if on_gpu else self._emulated)(*args)
+        except Error:
+            raise
+        except (TypeError, ValueError, AssertionError, OverflowError) as error:  # the host function's checks
+            raise LaunchError(f"{self.name}: {error}") from None
+        except RuntimeError as error:
+            raise (
+                gpu.explain(error, self._program) if on_gpu else LaunchError(f"{self.name}: {error}")
+            ) from None
+
+    def benchmark(self, *args: Any, repeats: int = 50) -> Timing:
+        """Time calls on the GPU with CUDA events, each with a cold L2 cache."""
+        if not _is_for_gpu(args):
+            raise LaunchError(
+                f"{self.name}: benchmark needs CUDA tensors, since the emulator's time says nothing of a "
+                "GPU's; for counts, call the kernel inside emulator.record()"
+            )
+        index = next(arg for arg in args if is_tensor(arg)).__dlpack_device__()[1]
+        return time_on_gpu(lambda: self(*args), torch.device("cuda", index), repeats)
+
+    @functools.cached_property
+    def _on_gpu(self) -> Callable[..., Any]:
+        return gpu.launcher(self._program)
+
+    @functools.cached_property
+    def _emulated(self) -> Callable[..., Any]:
+        return emulated.launcher(self._program)
+
+
+def _is_for_gpu(args: tuple[Any, ...]) -> bool:
+    """One CUDA tensor decides it; the host function then checks that the others agree."""
+    for arg in args:  # noqa: SIM110 - a generator would cost as much as the launch
+        if is_tensor(arg) and is_on_gpu(arg):
+            return True
+    return False

@@ -1,0 +1,10 @@
+"""The work behind the commands. Each tool returns plain data, which `cli` prints.
+
+bench.py       checks and measures the library's kernels
+cases.py       what it runs, and torch's version of each
+roofline.py    the least time that a reference GPU could take
+catalogue.py   the registered ops
+inspection.py  one kernel's code, resources and profile
+doctor.py      whether this installation works
+user_files.py  loads a user's Python file
+"""

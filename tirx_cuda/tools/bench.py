@@ -1,0 +1,116 @@
+"""Build a library kernel, check it against torch, and time it on a GPU or count its work without one."""
+
+from typing import Any
+
+import torch
+
+from tirx_cuda import emulator
+from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.errors import LaunchError
+from tirx_cuda.kernels.dispatch import DTYPES, kernels_used
+from tirx_cuda.runtime.gpu import default_arch
+from tirx_cuda.runtime.timing import time_on_gpu
+from tirx_cuda.tools.cases import CASES, Case, Shape
+from tirx_cuda.tools.roofline import reference_gpu
+
+_DTYPES = {name: dtype for dtype, name in DTYPES.items()} | {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+# In units of the output type's epsilon. A float32 result also shows the error of float32 arithmetic.
+_TOLERANCE = {torch.float32: 32.0, torch.float16: 2.0, torch.bfloat16: 2.0}
+_MOST_EMULATED_ELEMENTS = 1 << 27
+
+
+def select(names: list[str]) -> list[str]:
+    if unknown := [name for name in names if name not in CASES]:
+        raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(CASES)}")
+    return names or list(CASES)
+
+
+def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) -> dict[str, Any]:
+    if dtype_name not in _DTYPES:
+        raise LaunchError(f"unknown dtype {dtype_name!r}; choose from {', '.join(_DTYPES)}")
+    case, dtype, has_gpu = CASES[name], _DTYPES[dtype_name], torch.cuda.is_available()
+    arch = default_arch() if arch_name is None else get_arch(arch_name)
+    sizes = _sizes(name, shape) if shape else case.on_gpu if has_gpu else case.in_emulator
+    shapes = case.input_shapes(*sizes)
+    if not has_gpu and sum(torch.Size(s).numel() for s in shapes) > _MOST_EMULATED_ELEMENTS:
+        raise LaunchError(f"{name}: {shape} is too large to emulate; choose a smaller --shape")
+    generator = torch.Generator("cuda" if has_gpu else "cpu").manual_seed(0)
+    inputs = [torch.randn(s, generator=generator, device=generator.device).to(dtype) for s in shapes]
+
+    expected = case.reference(*(tensor.double() for tensor in inputs))
+    out = torch.full_like(expected, torch.nan, dtype=dtype, memory_format=torch.contiguous_format)
+    with emulator.record() as profiles, kernels_used() as used:
+        case.ours(*inputs, arch=arch.name, out=out)
+    error = error_of(out, expected, case.error_floor)
+    resources = max((kernel.resources for kernel in used), key=lambda r: r.registers)
+    record = {
+        "name": name,
+        "shape": dict(zip(case.axes, sizes, strict=True)),
+        "dtype": DTYPES[dtype],
+        "arch": arch.name,
+        "device": torch.cuda.get_device_name() if has_gpu else "emulator",
+        "passed": error <= _TOLERANCE[dtype],
+        "error_in_epsilons": error,
+        "registers": resources.registers,
+        "spill_bytes": resources.spill_bytes,
+        "occupancy": arch.occupancy(resources.threads or 1, resources.registers, resources.shared_bytes),
+        "bytes": sum(tensor.nbytes for tensor in (*inputs, out)),
+        "flops": case.flops(*sizes),
+    }
+    if not has_gpu:
+        return record | _counts(profiles, arch, record)
+    return record | (_times(case, inputs, out, arch, record) if record["passed"] else {})
+
+
+def error_of(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> float:
+    """The largest relative error, in epsilons. Values under `floor` times the typical size count as that."""
+    info = torch.finfo(actual.dtype)
+    scale = expected.abs().clamp(min=max(floor * expected.square().mean().sqrt().item(), info.tiny))
+    return ((actual.double() - expected).abs() / scale).nan_to_num(nan=info.max).max().item() / info.eps
+
+
+def _sizes(name: str, shape: str) -> Shape:
+    parts, axes = shape.lower().split("x"), CASES[name].axes
+    if len(parts) != len(axes) or not all(part.isdecimal() and int(part) > 0 for part in parts):
+        example = "x".join(map(str, CASES[name].in_emulator))
+        raise LaunchError(f"{name} takes --shape {' x '.join(axes)}, such as {example}; got {shape!r}")
+    return tuple(map(int, parts))
+
+
+def _counts(profiles: list[emulator.Profile], arch: Arch, record: dict[str, Any]) -> dict[str, Any]:
+    counters = ("warp_instructions", "global_bytes_read", "global_bytes_written", "global_sectors")
+    gpu = reference_gpu(arch)
+    return {
+        "emulator_counts": {
+            c: sum(getattr(p, c) for p in profiles) for c in (*counters, "shared_bank_conflicts")
+        },
+        "roofline": {"gpu": gpu.name, "bound_us": gpu.bound_us(record["bytes"], record["flops"])},
+    }
+
+
+def _times(
+    case: Case, inputs: list[torch.Tensor], out: torch.Tensor, arch: Arch, record: dict[str, Any]
+) -> dict[str, Any]:
+    def median(call: Any) -> float:
+        return time_on_gpu(call, out.device).median_us
+
+    source = torch.zeros(max(record["bytes"] // 2, 1), dtype=torch.uint8, device=out.device)
+    destination = torch.empty_like(source)  # a copy that moves as many bytes as the kernel does
+    ours = median(lambda: case.ours(*inputs, arch=arch.name, out=out))
+    times: dict[str, Any] = {
+        "median_us": ours,
+        "gigabytes_per_second": record["bytes"] / ours / 1e3,
+        "teraflops": record["flops"] / ours / 1e6,
+        "share_of_copy_bandwidth": median(lambda: destination.copy_(source)) / ours,
+        "torch_eager_us": median(lambda: case.reference(*inputs)),
+    }
+    try:
+        compiled = torch.compile(case.reference, dynamic=False)
+        times["torch_compile_us"] = median(lambda: compiled(*inputs))
+    except Exception as error:  # it needs Triton and a C compiler, which we do not
+        times |= {"torch_compile_us": None, "torch_compile_error": str(error).strip().partition("\n")[0]}
+    return {"timing": times}

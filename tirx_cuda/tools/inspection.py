@@ -1,0 +1,141 @@
+"""One kernel in a user's file: its code, its resources, and where its work goes."""
+
+import dataclasses
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from tirx_cuda import emulator
+from tirx_cuda.arch import get_arch
+from tirx_cuda.compiler.lower import as_module, entry_of
+from tirx_cuda.compiler.nvrtc import FILE_NAME
+from tirx_cuda.registry.compat import crosses_ffi, dtype_of
+from tirx_cuda.registry.unit import owner_of_line
+from tirx_cuda.runtime.kernel import Kernel, build
+from tirx_cuda.tools import user_files
+from tirx_cuda.tools.user_files import UserFileError
+
+COUNTERS = ("warp_instructions", "global_sectors", "shared_bank_conflicts")
+
+
+def inspect_kernel(
+    target: str, arch: str | None, fast_math: bool, profile: bool, inputs: str | None, sizes: list[str]
+) -> dict[str, Any]:
+    """`target` is `FILE` or `FILE:NAME`. `inputs` names a function of the file that makes the arguments."""
+    file, _, name = target.rpartition(":") if target.rpartition(":")[2].isidentifier() else ("", "", "")
+    path = Path(file or target)
+    names = user_files.load(path)
+    found = _find(names, name if file else "", path)
+    if isinstance(found, Kernel) and (fast_math or arch not in (None, found.arch)):
+        raise UserFileError(f"{target} is already built, for {found.arch}; name its @T.prim_func instead")
+    kernel = found if isinstance(found, Kernel) else build(found, arch, fast_math)
+    resources = kernel.resources
+    occupancy = resources.threads and get_arch(kernel.arch).occupancy(
+        resources.threads, resources.registers, resources.shared_bytes
+    )
+    report = {
+        "name": kernel.name,
+        "arch": kernel.arch,
+        "resources": dataclasses.asdict(resources) | {"occupancy": occupancy},
+        "cuda": kernel.cuda_source,
+        "ptx": kernel.ptx,
+        "sass": kernel.sass,
+    }
+    if not (profile or inputs or sizes):
+        return report
+    if inputs is None:
+        args = _made_up_arguments(found, _parse_sizes(sizes))
+    elif callable(names.get(inputs)):
+        with user_files.running(path):
+            args = [a.cpu() if isinstance(a, torch.Tensor) else a for a in names[inputs]()]
+    else:
+        raise UserFileError(f"{path} has no function called {inputs}")
+    with emulator.record() as profiles:
+        kernel(*args)
+    return report | {"profile": by_line(profiles, kernel.cuda_source)}
+
+
+def by_line(profiles: list[emulator.Profile], source: str) -> dict[str, Any]:
+    """Counts for each line of the CUDA kernel, inlined code included, and for each line of PTX."""
+    text = source.splitlines()
+    cuda: dict[int, Counter[str]] = {}
+    ptx: dict[int, dict[str, Any]] = {}
+    intrinsics: dict[int, set[str]] = {}
+    for line in (line for profile in profiles for line in profile.lines):
+        counts = {counter: getattr(line, counter) for counter in COUNTERS}
+        numbers = [place.line for place in line.sources if place.file.endswith(FILE_NAME)] or [0]
+        cuda.setdefault(numbers[-1], Counter()).update(counts)
+        intrinsics.setdefault(numbers[-1], set()).update(filter(None, [owner_of_line(source, numbers[0])]))
+        row = ptx.setdefault(line.line, {"line": line.line, "text": line.text, "cuda_line": numbers[-1]})
+        row.update({counter: row.get(counter, 0) + count for counter, count in counts.items()})
+    return {
+        "totals": {counter: sum(getattr(profile, counter) for profile in profiles) for counter in COUNTERS},
+        "cuda_lines": [
+            {
+                "line": n,
+                "text": text[n - 1].strip() if n else "",
+                "intrinsics": sorted(intrinsics[n]),
+                **cuda[n],
+            }
+            for n in sorted(cuda)
+        ],
+        "ptx_lines": list(ptx.values()),
+    }
+
+
+def _find(names: dict[str, Any], name: str, path: Path) -> Any:
+    found = {n: v for n, v in names.items() if isinstance(v, tirx.PrimFunc | ir.IRModule | Kernel)}
+    functions = [n for n, v in found.items() if not isinstance(v, Kernel)] or list(found)
+    if name in found or (not name and len(functions) == 1):
+        return found[name or functions[0]]
+    if not found:
+        raise UserFileError(f"{path} has no @T.prim_func, module or Kernel at its top level")
+    problem = f"has no kernel called {name}" if name else "has several kernels"
+    raise UserFileError(f"{path} {problem}; write {path}:NAME with one of {', '.join(found)}")
+
+
+def _parse_sizes(sizes: list[str]) -> dict[str, float]:
+    try:
+        return {name: float(value) for name, value in (size.split("=") for size in sizes)}
+    except ValueError:
+        raise UserFileError(f"--set takes NAME=NUMBER, not {' '.join(sizes)!r}") from None
+
+
+def _made_up_arguments(found: Any, given: dict[str, float]) -> list[Any]:
+    """Random floats and zero integers, which are valid as indices too."""
+    if isinstance(found, Kernel):
+        raise UserFileError(
+            "to profile a built Kernel, name a function that returns its arguments with --inputs"
+        )
+    unused, analyzer = set(given), tvm.sym.Analyzer()
+
+    def value_of(var: tirx.Var) -> Any:
+        if var.name not in given or not ir.is_prim_expr(var):
+            raise UserFileError(
+                f"the profile needs {var.name}: pass --set {var.name}=NUMBER, or use --inputs"
+            )
+        unused.discard(var.name)
+        return given[var.name] if "float" in dtype_of(var) else int(given[var.name])
+
+    def extent(expr: Any) -> int:
+        fill = crosses_ffi(lambda var: tirx.const(value_of(var), dtype_of(var)))
+        known = tvm_ffi.structural_map(expr, (tirx.Var, fill))
+        return max(0, int(analyzer.simplify(known)))
+
+    generator, args = torch.Generator().manual_seed(0), []
+    for parameter in entry_of(as_module(found)).params:
+        if not tirx.is_buffer_var(parameter):
+            args.append(value_of(parameter))
+            continue
+        shape, dtype = [extent(e) for e in parameter.ty.shape], getattr(torch, str(parameter.ty.dtype), None)
+        if dtype is None:
+            raise UserFileError(f"cannot make up a {parameter.ty.dtype} tensor; use --inputs")
+        args.append((torch.randn(shape, generator=generator) * dtype.is_floating_point).to(dtype))
+    if unused:
+        raise UserFileError(f"--set names {', '.join(sorted(unused))}, which the kernel does not take")
+    return args
