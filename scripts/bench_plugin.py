@@ -5,7 +5,6 @@
 
 import contextlib
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -28,16 +27,18 @@ from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler import header
 from tirx_cuda.kernels import api, dispatch
+from tirx_cuda.registry.function import render
 from tirx_cuda.tools.bench import error_of
 from tirx_cuda.tools.cases import CASES
 
 ARCH = get_arch("sm_90a")
 ROWS, WIDTH = 4096, 4096  # Inductor's kernels are specialised to this shape
-ROUNDS = 9
+ROUNDS = 15
 
 
 @contextlib.contextmanager
 def empty_caches() -> Iterator[None]:
+    render.cache_clear()
     with tempfile.TemporaryDirectory() as folder:
         names = ("TIRX_CUDA_CACHE_DIR", "TRITON_CACHE_DIR")
         with mock.patch.dict(os.environ, dict.fromkeys(names, folder)):
@@ -97,13 +98,13 @@ def build_times() -> None:
         for name, build in (("library", library), ("tc.build", lambda: tc.build(parsed, ARCH.name))):
             with empty_caches():
                 times[name], times[f"{name} hit"] = milliseconds(build), milliseconds(build)
-            with empty_caches(), mock.patch.object(header, "trim", lambda source: source):
+            with empty_caches(), mock.patch.object(header, "candidates", lambda source, arch: [source]):
                 times[f"{name} stock"] = milliseconds(build)
         return times
 
     rounds = [one_round() for _ in range(ROUNDS + 1)][1:]  # the first loads each compiler
-    ms = {key: statistics.median(times[key] for times in rounds) for key in rounds[0]}
-    print(f"\nCold build of bf16 RMSNorm to a cubin, median of {ROUNDS}; Triton takes {ms['triton']:.0f} ms")
+    ms = {key: min(times[key] for times in rounds) for key in rounds[0]}
+    print(f"\nCold build of bf16 RMSNorm to a cubin, best of {ROUNDS}; Triton takes {ms['triton']:.0f} ms")
     for name in ("library", "tc.build"):
         cold = ms[name]
         print(
@@ -134,11 +135,12 @@ def instruction_counts() -> None:
         counts = {who: profile.warp_instructions / ROWS for who, (_, profile) in runs.items()}
         profile, resources = profiles[0], used[0].resources
         moved = (profile.global_bytes_read + profile.global_bytes_written) / ((len(inputs) + 1) * out.nbytes)
+        accesses = sorted(op for op in profile.opcodes if op.startswith(("ld.global", "st.global")))
         occupancy = ARCH.occupancy(resources.threads, resources.registers, resources.shared_bytes)
         print(
             f"  {name:9}{counts['ours'] / min(counts['Triton'], counts['Inductor']):.2f} of the better peer "
             f"({', '.join(f'{who} {count:.0f}' for who, count in counts.items())})\n"
-            f"{'':11}moves each byte {moved:g}x, with {sorted(op for op in profile.opcodes if '.global.' in op and 'cvta' not in op)}\n"
+            f"{'':11}moves each byte {moved:g}x, with {', '.join(accesses)}\n"
             f"{'':11}{resources.spill_bytes} bytes spilled, {profile.shared_bank_conflicts} bank conflicts, "
             f"{occupancy:.0%} occupancy"
         )
@@ -165,9 +167,7 @@ def launch_cost_on_standin() -> None:
             [timeit.timeit(s, number=5000, globals=names) / 5e-3 for s in statements] for _ in range(40)
         ]
         ours, bare = map(min, zip(*rounds, strict=True))
-        print(
-            f"  {operation.name:9}{ours / bare:.2f}x a bare tvm-ffi call ({ours:.2f} us against {bare:.2f} us)"
-        )
+        print(f"  {operation.name:9}{ours / bare:.2f}x a bare tvm-ffi call ({ours:.2f} and {bare:.2f} us)")
 
 
 PARTS = {"build": build_times, "kernels": instruction_counts, "launch": launch_cost}

@@ -131,3 +131,20 @@ def test_bf16_arithmetic_where_the_target_lacks_it():
     torch.testing.assert_close(
         run_map(lambda v: T.max(T.exp(v), v * v), x, arch="sm_75"), x.exp().maximum(x * x)
     )
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_that_are_only_stored_and_cast_need_no_header(dtype, arch):
+    function = map_function(lambda x: T.Cast(dtype, T.Cast("float32", x) * 1.1), dtype)
+    kernel = tc.build(function, arch)
+    assert "16.h>" not in kernel.cuda_source
+    stock_sass = toolkit.disassemble(nvrtc.compile_source(stock_source(function, arch), get_arch(arch)).cubin)
+    assert instructions(kernel.sass) == instructions(stock_sass)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: x * x + x, lambda x: T.Cast("bfloat16", T.Cast("float64", x) / 3.0)]
+)
+def test_any_other_use_of_a_half_gets_its_header(use):
+    assert "cuda_bf16.h" in tc.build(map_function(use, "bfloat16")).cuda_source

@@ -1,10 +1,19 @@
-"""TVM's header as NVRTC wants it."""
+"""TVM's header as NVRTC wants it: complete, and no longer than the module needs.
+
+Parsing headers is most of NVRTC's time: over 90% for libcu++, and then a quarter for `cuda_bf16.h`.
+"""
 
 import re
+from collections.abc import Sequence
 
-_STOCK = re.compile(r"  #include <cuda/std/cstdint>\n.*?  namespace std \{.*?\n  \}\n", re.S)
+from tirx_cuda.arch import Arch
+from tirx_cuda.compiler import narrow_types
+from tirx_cuda.registry import compat
 
-_TRIMMED = """\
+_END = "// end of TVM's header for:"
+
+_LIBCUDACXX = re.compile(r"  #include <cuda/std/cstdint>\n.*?  namespace std \{.*?\n  \}\n", re.S)
+_INSTEAD_OF_LIBCUDACXX = """\
   typedef signed char int8_t;
   typedef short int16_t;
   typedef int int32_t;
@@ -18,29 +27,76 @@ _TRIMMED = """\
     template <class A> constexpr bool is_same_v<A, A> = true;
   }
 """
+_INCLUDE = re.compile(r"#\s*include\s*[<\"](.*?)[>\"]")
+_LIGHT_HEADERS = re.compile(
+    r"cuda(_fp\d+|_bf16)?\.h|cstdint|type_traits|math_constants\.h|sm_61_intrinsics\.h"
+)
+_NAMES_FROM_LIBCUDACXX = (
+    "std::",
+    "namespace std",
+    "namespace cuda",
+    "intptr_t",
+    "intmax_t",
+    *(f"INT{bits}_M" for bits in (8, 16, 32, 64)),
+)
 
+# A half type that can only be stored, and cast to and from float. Anything else fails to compile.
+_STORAGE = """
+struct alignas(2) {name} {{
+  unsigned short bits;
+  {name}() = default;
+  template <class T> {name}(T) = delete;
+  explicit __device__ {name}(float x) {{ asm("cvt.rn.{ptx}.f32 %0, %1;" : "=h"(bits) : "f"(x)); }}
+  explicit __device__ operator float() const {{ float x; asm("{widen}" : "=f"(x) : "h"(bits)); return x; }}
+}};
+typedef {name} {alias};
+"""
+_HALF_TAGS = {"fp16", "bf16"}
+_TAGS_WITHOUT_HALVES = {"math_constants", "warp_shuffle", "cast_smem_ptr_to_int", "elect_one_sync"}
+_HALF_INCLUDES = re.compile(r"#include <cuda_(?:fp16|bf16)\.h>")
+_MORE_THAN_STORAGE = ("half2", "half4", "2half", "bfloat162", "bfloat164", "2bfloat16")
+
+# What a module may use of the host's headers, which NVRTC cannot include.
 _FROM_HOST = {
     "CUtensorMap": "typedef struct alignas(64) CUtensorMap_st { long long words[16]; } CUtensorMap;\n",
     "INFINITY": "#define INFINITY __int_as_float(0x7f800000)\n",
     "NAN": "#define NAN __int_as_float(0x7fffffff)\n",
 }
 
-# Any other name from `std`, and any header that is not known to do without it.
-_NEEDS_STOCK = re.compile(
-    r"\bstd\s*::(?!is_same_v\b)|\busing\s+namespace\s+(?:cuda|std)\b|\b(?:u?int(?:ptr|max)_t|U?INT\d+_M[AI][XN])\b"
-    r"|#\s*include\s*[<\"](?!(?:cuda(?:_fp\d+|_bf16)?\.h|cstdint|type_traits|math_constants\.h|sm_61_intrinsics\.h)>)"
-)
+
+def delimited(header: str, tags: Sequence[str]) -> str:
+    """TVM's header for a module of ours, with a last line by which `candidates` finds it again."""
+    return f"{narrow_types.unguard(header)}\n{_END} {' '.join(sorted(map(str, tags)))}\n"
 
 
-def complete(source: str) -> str:
-    """Add what the module uses of the host's headers, which NVRTC cannot include."""
-    return "".join(text for name, text in _FROM_HOST.items() if re.search(rf"\b{name}\b", source)) + source
+def candidates(source: str, arch: Arch) -> list[str]:
+    """Versions of a module, quickest first. Any that compiles means the same as the last."""
+    header, _, rest = source.partition(_END)
+    tag_line, _, body = rest.partition("\n")
+    tags = set(tag_line.split())
+    versions = [(header, body)]
+    uses_halves = tags & _HALF_TAGS or _HALF_INCLUDES.search(body)
+    bare = _HALF_INCLUDES.sub("", body)
+    is_plain = tags <= _HALF_TAGS | _TAGS_WITHOUT_HALVES and not _INCLUDE.search(bare)
+    if (
+        uses_halves
+        and is_plain
+        and arch.has("sm_80")
+        and not any(word in bare for word in _MORE_THAN_STORAGE)
+    ):
+        versions.insert(0, (compat.stock_header(tags - _HALF_TAGS) + _storage_types(arch), bare))
+    from_host = "".join(text for name, text in _FROM_HOST.items() if name in body)
+    return [from_host + _without_libcudacxx(header, body) + body for header, body in versions]
 
 
-def trim(source: str) -> str:
-    """Drop libcu++, which takes over 90% of NVRTC's time for a few names, unless the module needs more."""
-    stock = _STOCK.search(source)
-    if stock is None:
-        return source
-    before, after = source[: stock.start()], source[stock.end() :]
-    return source if _NEEDS_STOCK.search(before + after) else before + _TRIMMED + after
+def _without_libcudacxx(header: str, body: str) -> str:
+    trimmed = _LIBCUDACXX.sub(_INSTEAD_OF_LIBCUDACXX, header, count=1)
+    is_light = all(_LIGHT_HEADERS.fullmatch(name) for name in _INCLUDE.findall(trimmed + body))
+    return trimmed if is_light and not any(name in body for name in _NAMES_FROM_LIBCUDACXX) else header
+
+
+def _storage_types(arch: Arch) -> str:
+    widen_bf16 = "cvt.f32.bf16 %0, %1;" if arch.has("sm_90") else "mov.b32 %0, {0, %1};"
+    return _STORAGE.format(
+        name="__half", alias="half", ptx="f16", widen="cvt.f32.f16 %0, %1;"
+    ) + _STORAGE.format(name="__nv_bfloat16", alias="nv_bfloat16", ptx="bf16", widen=widen_bf16)

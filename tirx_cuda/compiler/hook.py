@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import ir
 
-from tirx_cuda.compiler import narrow_types, sequencing
+from tirx_cuda.compiler import header, narrow_types, sequencing
 from tirx_cuda.compiler.prepare import intrinsic_calls, prepare, refuse_on_host
 from tirx_cuda.registry import compat, table
 from tirx_cuda.registry.unit import Unit
@@ -53,4 +53,4 @@ def _generate(stock: Callable[..., Any], module: ir.IRModule, target: tvm.target
 
 def _header(stock: Callable[[Any], str], tags: Any) -> str:
     unit = Unit.current()
-    return narrow_types.unguard(stock(tags)) + unit.text() if unit else stock(tags)
+    return header.delimited(stock(tags), tags) + unit.text() if unit else stock(tags)

@@ -1,5 +1,6 @@
 """CUDA source to PTX and a cubin, with no driver and no toolkit."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +17,12 @@ from tirx_cuda.registry.unit import owner_of_line
 FILE_NAME = "kernel.cu"
 
 # `-minimal` leaves these out of NVRTC's built-in header.
-_NEEDS_FULL_HEADER = re.compile(
-    r"\bcuda[A-Z]\w+|\b(?:tex|surf)(?:\dD|Cubemap)|<(?:cuda/|cub/|cooperative_groups)"
-)
+_NEEDS_FULL_HEADER = re.compile(r"cuda[A-Z]|tex\dD|surf\dD|Cubemap|<cuda/|<cub/|<cooperative_groups")
 
 
 @dataclass(frozen=True)
 class Compiled:
+    source: str
     ptx: str
     cubin: bytes
     log: str  # with ptxas's report of each kernel's resources
@@ -51,9 +51,10 @@ def compile_source(source: str, arch: Arch, fast_math: bool = False) -> Compiled
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
         ptx = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+        ptx = ptx.replace(os.path.abspath(FILE_NAME), FILE_NAME)  # there is no such file
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise BuildError(_explain(log or status.name, source, ptx, arch))
-        return Compiled(ptx, _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        return Compiled(source, ptx, _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ from tvm import ir, tirx
 from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import cache, fingerprint, header, nvrtc
 from tirx_cuda.compiler.lower import DYNAMIC_SHARED, as_module, entry_of, kernel_signatures, lower
+from tirx_cuda.errors import BuildError
 from tirx_cuda.registry.arguments import constant
 from tirx_cuda.registry.compat import calls_in
 
@@ -74,10 +77,12 @@ def compile_recipe(recipe: str, trace: Callable[[], tirx.PrimFunc], arch: Arch) 
 
 def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
     entry, lowered = entry_of(module), lower(module, arch)
-    source = header.complete(header.trim(lowered.source))
-    key = fingerprint.of_source(source, arch, fast_math)
-    compiled = _cached(nvrtc.Compiled, key, lambda: nvrtc.compile_source(source, arch, fast_math))
-    launches = _launch_sizes(lowered.launcher)
+    sources = header.candidates(lowered.source, arch)
+    key = fingerprint.of_source(sources[-1], arch, fast_math)
+    with ThreadPoolExecutor(1) as background:  # NVRTC lets go of the GIL
+        saving = background.submit(lambda: (ir.save_json(lowered.launcher), _launch_sizes(lowered.launcher)))
+        compiled = _cached(nvrtc.Compiled, key, lambda: _first_that_compiles(sources, arch, fast_math))
+    launcher, launches = saving.result()
     blocks = [[size for tag, size in sizes.items() if tag.startswith("threadIdx")] for sizes in launches]
     is_constant = all(isinstance(size, int) for block in blocks for size in block)
     shared = [sizes.get(DYNAMIC_SHARED) for sizes in launches]
@@ -85,14 +90,21 @@ def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
         name=str(entry.attrs["global_symbol"]),
         arch=arch.name,
         parameters=[str(parameter.name) for parameter in entry.params],
-        cuda_source=source,
+        cuda_source=compiled.source,
         ptx=compiled.ptx,
         cubin=compiled.cubin,
         log=compiled.log,
-        launcher=ir.save_json(lowered.launcher),
+        launcher=launcher,
         threads=max(map(math.prod, blocks), default=None) if is_constant else None,
         dynamic_shared_bytes=max((size for size in shared if isinstance(size, int)), default=0),
     )
+
+
+def _first_that_compiles(sources: list[str], arch: Arch, fast_math: bool) -> nvrtc.Compiled:
+    for source in sources[:-1]:
+        with contextlib.suppress(BuildError):
+            return nvrtc.compile_source(source, arch, fast_math)
+    return nvrtc.compile_source(sources[-1], arch, fast_math)
 
 
 def _launch_sizes(launcher: ir.IRModule) -> list[dict[str, Any]]:

@@ -73,6 +73,8 @@ class _Sequencer:
     # Statements
 
     def statement(self, stmt: tirx.Stmt, mutator: Any) -> tirx.Stmt:
+        if isinstance(stmt, tirx.SeqStmt):
+            return mutator.default_mutate(stmt)
         calls = self.effects_in(stmt)
         if not calls or (len(calls) == 1 and _is_own_statement(stmt, calls[0])):
             return stmt

@@ -8,13 +8,14 @@ memory.py      vector loads and stores that convert to and from float32
 """
 
 import importlib
+import pkgutil
 
 from tirx_cuda import _plugin
 
 
 def register_all() -> None:
-    for module in ("arithmetic", "warp", "memory"):
-        importlib.import_module(f"{__name__}.{module}")
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
 
 
 _plugin.load()

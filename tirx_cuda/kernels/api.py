@@ -59,7 +59,7 @@ def rmsnorm(
     try:
         y = empty_like(x) if out is None else out
         alignment = (x.data_ptr() | weight.data_ptr() | y.data_ptr()) & 15
-        key = (x.shape, x.stride(), x.dtype, weight.dtype, x.get_device(), alignment, arch)
+        key = (x.shape, x.is_contiguous(), x.dtype, weight.dtype, alignment, arch)
         RMSNORM.launchers[key](x, weight, y, eps)
         return y
     except Exception:
@@ -72,7 +72,7 @@ def softmax(x: torch.Tensor, *, arch: str | None = None, out: torch.Tensor | Non
     key = None
     try:
         y = empty_like(x) if out is None else out
-        key = (x.shape, x.stride(), x.dtype, x.get_device(), (x.data_ptr() | y.data_ptr()) & 15, arch)
+        key = (x.shape, x.is_contiguous(), x.dtype, (x.data_ptr() | y.data_ptr()) & 15, arch)
         SOFTMAX.launchers[key](x, y)
         return y
     except Exception:
@@ -88,7 +88,7 @@ def silu_mul(
     try:
         y = empty_like(gate) if out is None else out
         alignment = (gate.data_ptr() | up.data_ptr() | y.data_ptr()) & 15
-        key = (gate.shape, gate.stride(), gate.dtype, gate.get_device(), alignment, arch)
+        key = (gate.shape, gate.is_contiguous(), gate.dtype, alignment, arch)
         SILU_MUL.launchers[key](gate, up, y)
         return y
     except Exception:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from tvm import ir, tirx
@@ -54,6 +54,10 @@ class Binding:
     attributes: tuple[tuple[str, Any], ...]
     value: Scalar | None
     variables: tuple[tuple[str, str], ...]  # each type variable's name, and its type's
+    spelling: str = field(init=False)  # tells apart attributes that are equal, such as 0.0 and -0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", repr(self.attributes))
 
     def placeholders(self) -> dict[str, Any]:
         """A `Placeholder` for each operand, or a tuple of them for an array."""

@@ -57,8 +57,8 @@ class Codegen:
         """Verify a call before lowering, however it was made, and note on it what lowering may lose."""
         with self.named_in_errors(call):
             args = list(call.args)
-            if self.signature.parameters is not None and split_lanes(dtype_of(call))[1] == 1:
-                self.bind(args)  # counts the arguments
+            is_scalar = split_lanes(dtype_of(call))[1] == 1
+            if self.signature.is_typed and is_scalar and len(args) == len(self.signature.in_ir):
                 args = to_ir(self.signature.in_ir, args)
             expansion = self._expand(args, unit, call, exact=True)
             noted = dict(self.bind(args).variables) if self.signature.variables else None
@@ -112,7 +112,7 @@ class Codegen:
             raise ArchError(f"needs {self.arch}{later}, but the target is {unit.arch}")
         if self.signature.parameters is not None:
             binding = self.bind(args, call)
-            key = (self, binding, repr(binding.attributes))  # 0.0 and -0.0 are equal, but spelled apart
+            key = (self, binding)
             if key not in unit.functions:
                 body = self._run_typed(binding, binding.placeholders(), unit.arch)
                 is_typed = isinstance(body, Body)

@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, TypeVar, cast
@@ -38,6 +38,7 @@ PIPELINES: dict[str, Callable[..., Any]] = compilation_pipeline.PIPELINE_MAP
 BUILTIN_OPS = frozenset(map(str, ir.Op.list_op_names()))
 IF_THEN_ELSE = "prim.if_then_else"
 
+_stock_header = header.header_generator
 _stock_codegens = dict(TVM_CODEGENS)
 _defined: set[str] = set()
 _build = sys.modules["tvm.tirx.build"]  # `tirx.build` is the function, which hides its module
@@ -138,6 +139,10 @@ def arch_of(target: tvm.target.Target | None) -> Arch | None:
 
 def current_arch() -> Arch | None:
     return arch_of(tvm.target.Target.current(allow_none=True))
+
+
+def stock_header(tags: Iterable[str]) -> str:
+    return str(_stock_header(list(tags)))
 
 
 def cuda_runtime_library() -> Path:

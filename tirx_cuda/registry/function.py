@@ -1,5 +1,6 @@
 """A typed body to a C++ device function."""
 
+import functools
 import hashlib
 import json
 import math
@@ -34,6 +35,7 @@ class Function:
     packed: "Function | None" = None
 
 
+@functools.lru_cache(maxsize=1024)  # a build asks twice: before lowering, and after
 def render(op: str, body: Body, binding: Binding, pure: bool | None) -> Function:
     """The function for one specialisation of `op`, whose author declared it `pure` or not."""
     attributes = dict(binding.attributes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
@@ -59,33 +60,33 @@ class Signature:
         )
         return f"({', '.join(inputs)}){arrow}".replace("~", "")
 
-    @property
+    @functools.cached_property
     def is_typed(self) -> bool:
         return self.parameters is not None
 
-    @property
+    @functools.cached_property
     def writes(self) -> bool:
         """Whether a call writes registers of its caller, which TVM must treat as a side effect."""
         return any(isinstance(p.type, Written) for p in self.in_ir)
 
-    @property
+    @functools.cached_property
     def in_ir(self) -> tuple[Parameter, ...]:
         """One parameter for each argument of the IR call: destinations follow the inputs."""
         return (*(self.parameters or ()), *self.results)
 
-    @property
+    @functools.cached_property
     def variables(self) -> set[TypeVar]:
         """The type variables that a call must settle."""
         return {t for p in self.parameters or () if isinstance(t := _element(p.type), TypeVar)}
 
-    @property
+    @functools.cached_property
     def is_fixed(self) -> bool:
         """Whether every call on every architecture gets the same body."""
         return self.parameters is not None and not (
             self.arch_parameter or self.variables or any(_varies(p.type) for p in self.parameters)
         )
 
-    @property
+    @functools.cached_property
     def is_elementwise(self) -> bool:
         """Whether a call could be applied to each lane of a vector."""
         if self.parameters is None:

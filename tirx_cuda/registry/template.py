@@ -5,7 +5,7 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tirx_cuda.errors import RegistrationError
@@ -51,7 +51,7 @@ def _carrier(operand_type: Scalar | Pointer) -> _Carrier:
 @dataclass(frozen=True)
 class _Register:
     element: str  # its C++ expression
-    operand: Operand
+    operand: Operand = field(compare=False)
 
     @property
     def is_predicate(self) -> bool:
@@ -77,7 +77,8 @@ def statements(template: str, operands: Sequence[Operand], effect: Effect) -> li
     if numbered := re.search(r"(?<!%)%\d+", template):
         raise RegistrationError(f"the template uses {numbered[0]}; name operands instead, as in $x and $out")
     template = re.sub(r"%%?", "%%", template)
-    named = {r for match in _NAME.finditer(template) for r in _lookup(match, operands)}
+    lookups = {match[0]: _lookup(match, operands) for match in _NAME.finditer(template)}
+    named = {register for found in lookups.values() for register in found}
     everything = [_Register(element, operand) for operand in operands for element in operand.elements]
     for register in everything:
         if not register.operand.reads and register not in named:
@@ -87,7 +88,7 @@ def statements(template: str, operands: Sequence[Operand], effect: Effect) -> li
     numbers = {register: number for number, register in enumerate(outputs + inputs)}
 
     def spell(match: re.Match[str]) -> str:
-        found = _lookup(match, operands)
+        found = lookups[match[0]]
         text = ", ".join(f"tc_p{numbers[r]}" if r.is_predicate else f"%{numbers[r]}" for r in found)
         is_array = found and found[0].operand.length and _index(match, found[0].operand) is None
         return f"{{{text}}}" if is_array and not _in_braces(template[: match.start()]) else text or "$"

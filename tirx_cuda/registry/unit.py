@@ -125,10 +125,7 @@ def _split(source: str) -> list[str]:
         if braces or conditionals:
             continue
         # A function ends at its brace; a struct or an initialiser goes on to its semicolon.
-        head = _NOT_NAMES.sub("", strip_comments(source[start : match.start()])).partition("{")[0]
-        ends_function = token == "}" and not re.search(
-            r"^\s*(?:typedef|struct|class|union|enum)\b|=\s*$", head
-        )
+        ends_function = token == "}" and _is_function(source[start : match.start()])
         if token == ";" or ends_function or directive.startswith(("endif", "include", "define")):
             pieces.append(source[start : match.end()].strip())
             start = match.end()
@@ -136,7 +133,14 @@ def _split(source: str) -> list[str]:
     return [piece for piece in pieces if piece.strip(";")]
 
 
+def _is_function(text: str) -> bool:
+    head = _NOT_NAMES.sub("", strip_comments(text).partition("{")[0])
+    return not re.search(r"^\s*(?:typedef|struct|class|union|enum)\b|=\s*$", head)
+
+
 def _defined_name(text: str) -> str | None:
-    code = re.sub(r"(?m)^\s*#\s*(?:if|include|pragma).*", "", _NOT_NAMES.sub("", strip_comments(text)))
+    code = re.sub(
+        r"(?m)^\s*#\s*(?:if|include|pragma).*", "", _NOT_NAMES.sub("", strip_comments(text).partition("{")[0])
+    )
     match = _DEFINED.search(code)
     return match and (match[1] or match[2])
