@@ -9,7 +9,7 @@ import numpy as np
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa.bits import LOGIC
 from tirx_cuda.emulator.isa.floating import extremum, format_of
-from tirx_cuda.emulator.isa.memory import SCOPES, SHARED, observe, signal, vector_length
+from tirx_cuda.emulator.isa.memory import SCOPES, SHARED, observe, result_is_used, signal, vector_length
 from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine import spaces
@@ -139,7 +139,7 @@ def _atomic(op: Op) -> Run:
             write(batch, lanes, value)
         signal(batch, lanes, releasing)
         # Only a thread that looks at the result can have synchronised through it.
-        if not set(batch.launch.kernel.steps[batch.pc].dead).issuperset(op.writes):
+        if result_is_used(batch):
             observe(batch, space, address, lanes)
 
     return run

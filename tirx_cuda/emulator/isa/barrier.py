@@ -166,20 +166,33 @@ def _barrier(op: Op) -> Run:
 def _wait(batch: Batch, barriers: _Barriers, staying: Array, alive: Array) -> Outcome:
     if not staying.any():
         return None
-    first, rank = int(staying.argmax()), batch.geometry.rank
+    first, geometry = int(staying.argmax()), batch.geometry
     number, count, _ = barriers.at[:, first]
-    gathering = barriers.gatherings.get((int(rank[first]), int(number)))
-    absent = alive & (barriers.at[0] == _IDLE)
-    if count:
-        absent &= _warps(staying).any(axis=1).repeat(WARP_SIZE)
-    else:
-        absent &= np.isin(rank, rank[staying])
-    if not barriers.counted[first] or gathering is None:
-        reason = f"at barrier {number} for the rest of their warp"
-        return (Wait(staying[None], lambda: reason, "divergent-sync", absent[None]),)
-    expected = count or batch.geometry.block_lanes
-    reason = f"at barrier {number}, which {gathering.arrived} of {expected} threads have reached"
-    return (Wait(staying[None], lambda: reason, "deadlock", absent[None]),)
+    # With a thread count, other warps are free to stay away.
+    bound = (
+        _warps(staying).any(axis=1).repeat(WARP_SIZE)
+        if count
+        else np.isin(geometry.rank, geometry.rank[staying])
+    )
+    absent = (bound & alive & (barriers.at[0] == _IDLE))[None]
+    if not barriers.counted[first]:
+        return (
+            Wait(
+                staying[None],
+                lambda: f"at barrier {number} for the rest of their warp",
+                "divergent-sync",
+                absent,
+            ),
+        )
+
+    def reason() -> str:
+        return ", and ".join(
+            f"at barrier {name}, which {met.arrived} of {met.count or geometry.block_lanes} have reached"
+            for (rank, name), met in barriers.gatherings.items()
+            if rank == geometry.rank[first] and name in barriers.at[0, staying]
+        )
+
+    return (Wait(staying[None], reason, "deadlock", absent),)
 
 
 class _ClusterBarrier(Unit):

@@ -18,7 +18,16 @@ LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor":
 
 @form("and|or|xor pred|b16|b32|b64")
 def _logic(op: Op) -> Run:
-    return op.compute(LOGIC[op.name], op.type, op.type, op.type)
+    run = op.compute(LOGIC[op.name], op.type, op.type, op.type)
+    if op.type != "pred" or op.name == "xor":
+        return run
+    (left, right), decisive = (op.source(operand, "pred") for operand in op.operands[1:]), op.name == "or"
+
+    def trace(batch: Batch, a: Mask, b: Mask) -> list[Mask]:
+        """A defined operand may settle the result alone."""
+        return [a & (b | (right(batch) != decisive)) | b & (left(batch) != decisive)]
+
+    return op.tracing(run, op.operands[1:], trace)
 
 
 @form("not pred|b16|b32|b64", "cnot b16|b32|b64")
@@ -35,7 +44,7 @@ def _lookup(op: Op) -> Run:
     reads = [op.source(operand, "b32") for operand in operands[1:4]]
     table = op.immediate(operands[4], range(256))
     other = op.source(operands[5], "pred") if combine else None
-    op.dataflow = "computes"
+    op.computes = True
 
     def run(batch: Batch, lanes: Mask) -> None:
         a, b, c = (read(batch) for read in reads)

@@ -130,7 +130,10 @@ class Stores(Unit):
         reduction: Reduction | None,
     ) -> None:
         lane = int(source.lanes[0])
-        access = batch.unit(Sanitizer).read_async_proxy(batch, source, "bulk store") if batch.checks else None
+        access = None
+        if batch.checks:
+            needed = inside.max(axis=0).reshape(-1, CHUNK // size).min(axis=1)
+            access = batch.unit(Sanitizer).read_async_proxy(batch, source, "bulk store", needed)
         store = _Store(
             batch.pc,
             int(self.committed[lane]),

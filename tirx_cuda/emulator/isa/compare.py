@@ -55,7 +55,7 @@ def _comparison(op: Op) -> tuple[Callable[[Batch], list[Array]], Callable[[Batch
     logic = LOGIC.get(op.pick(LOGIC))
     operands = op.take(4 if logic else 3)
     left, right = op.source(operands[1], op.type), op.source(operands[2], op.type)
-    op.dataflow = "computes"
+    op.computes = True
 
     def merge(batch: Batch, result: Array) -> Array:
         return logic(result, third(batch)) if logic and third else result
@@ -108,14 +108,11 @@ def _select(op: Op) -> Run:
     def select(a: Array, b: Array, condition: Array) -> Array:
         return np.where(condition, a, b) if condition.size > 1 else a if condition[0, 0] else b
 
-    run = op.compute(select, op.type, op.type, op.type, "pred")
-    op.dataflow = "selects"
-    return run
+    run, condition = op.compute(select, op.type, op.type, op.type, "pred"), op.source(op.operands[3], "pred")
+    return op.tracing(run, op.operands[1:], lambda batch, a, b, c: [np.where(condition(batch), a, b) | c])
 
 
 @form(f"slct {_SCALARS} s32", f"slct [ftz] {_SCALARS} f32")
 def _select_by_sign(op: Op) -> Run:
     value = decoder(op, F32) if op.type == "f32" else np.asarray
-    run = op.compute(lambda a, b, c: np.where(value(c) >= 0, a, b), *[op.types[0]] * 3, op.type)
-    op.dataflow = "selects"
-    return run
+    return op.compute(lambda a, b, c: np.where(value(c) >= 0, a, b), *[op.types[0]] * 3, op.type)

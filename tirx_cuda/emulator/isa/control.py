@@ -82,6 +82,14 @@ def _call(op: Op) -> Run:
     assert isinstance(name, Name)
     assert isinstance(results, Group)
     assert isinstance(arguments, Group)
+    if op.module.functions[name.text].body is not None:
+
+        def too_deep(batch: Batch, lanes: Mask) -> None:
+            raise op.unsupported(
+                f"{batch.who_all(lanes)} call {name.text} at a greater depth than is modelled"
+            )
+
+        return too_deep
     if name.text not in _SYSTEM_CALLS:
         raise op.unsupported(
             f"{name.text} has no body here; the only external calls modelled are printf and assert"

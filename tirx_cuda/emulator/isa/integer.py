@@ -140,7 +140,7 @@ def _with_carry(op: Op) -> Run:
     carry_in = op.source(CARRY, "pred") if op.name.endswith("c") else None
     carry_out = op.target(CARRY, "pred") if op.has("cc") else None
     product, subtracts = _PRODUCTS.get(op.pick(_PRODUCTS)), op.name.startswith("sub")
-    op.dataflow = "computes"
+    op.computes = True
 
     def run(batch: Batch, lanes: Mask) -> None:
         *first, last = (read(batch) for read in reads)

@@ -5,6 +5,8 @@ Every fragment is made of 8 x 4 tiles of registers: lane `4 * g + t` holds word 
 
 import re
 from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +15,12 @@ from tirx_cuda.emulator.isa.floating import ROUNDINGS
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.isa.warp import converged
-from tirx_cuda.emulator.machine import shared_memory, spaces
+from tirx_cuda.emulator.machine import shared_memory, spaces, undefined
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run
 from tirx_cuda.emulator.numerics import tensor_core
-from tirx_cuda.emulator.numerics.arrays import CELLS, Array, unsigned
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array, split, unsigned
 from tirx_cuda.emulator.numerics.formats import FORMATS
 
 ELEMENT_BITS = {
@@ -159,7 +161,22 @@ def _mma(op: Op) -> Run:
         for write, value in zip(writes, scatter_accumulator(batch, result, index, d_type), strict=True):
             write(batch, lanes, value)
 
-    return converged(run, "mma.sync")
+    def trace(batch: Batch, *masks: Mask) -> list[Mask]:
+        """An undefined row of A spoils that row of D, and a column of B that column."""
+        tiles = _tiles(batch, masks, batch.geometry.lane)
+        by_row = [tile.any(axis=3, keepdims=True) for tile in tiles]
+        down, across, first_c = m // 8, len(writes) * 8 // m, len(read_a) + len(read_b)
+        columns: Any = reduce(np.logical_or, by_row[len(read_a) : first_c])
+        columns = columns.reshape(*columns.shape[:2], 1, 4, across, -1).any(axis=5)
+        spoiled = []
+        for position in range(len(writes)):
+            rows = reduce(np.logical_or, by_row[position // across : len(read_a) : down])
+            own = tiles[first_c + position * len(read_c) // len(writes)] != 0
+            mask = rows | columns[..., position % across] | own
+            spoiled.append(mask.reshape(len(mask), -1))
+        return spoiled
+
+    return converged(op.tracing(run, (a, b, c), trace), "mma.sync")
 
 
 def _transposed(tiles: Array) -> Array:
@@ -179,13 +196,20 @@ def _load_matrix(op: Op) -> Run:
     (destination, place), count, transposes = op.take(2), int(op.pick(("x1", "x2", "x4"))[1]), op.has("trans")
     writes, address = op.destinations(destination, "b32", count), op.shared_address(place)
 
+    def registers(batch: Batch, cells: Array, index: Array) -> list[Array]:
+        tiles = cells.view(np.uint32).reshape(len(cells), -1, count, WARP_SIZE)
+        tiles = _transposed(tiles) if transposes else tiles
+        return [spaces.spread(batch, tiles[:, :, i].reshape(len(cells), -1), index) for i in range(count)]
+
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
-        cells = shared_memory.load(batch, _rows(batch, address, index, count))
-        tiles = cells.view(np.uint32).reshape(batch.rows, -1, count, WARP_SIZE)
-        tiles = _transposed(tiles) if transposes else tiles
-        for position, write in enumerate(writes):
-            write(batch, lanes, spaces.spread(batch, tiles[:, :, position].reshape(batch.rows, -1), index))
+        footprint = _rows(batch, address, index, count)
+        values = registers(batch, shared_memory.load(batch, footprint, strict=False), index)
+        for write, value in zip(writes, values, strict=True):
+            write(batch, lanes, value)
+        if found := shared_memory.unwritten(batch, footprint):
+            masks = [flags != 0 for flags in registers(batch, found[0].reshape(1, -1), index)]
+            undefined.mark(batch, op.slots(destination), masks, lanes, found[1])
 
     return converged(run, "ldmatrix")
 
@@ -195,13 +219,21 @@ def _store_matrix(op: Op) -> Run:
     (place, source), count, transposes = op.take(2), int(op.pick(("x1", "x2", "x4"))[1]), op.has("trans")
     reads, address = op.sources(source, "b32", count), op.shared_address(place)
 
+    op.carries = op.slots(source)
+
+    def rows(batch: Batch, registers: Sequence[Array], index: Array) -> Array:
+        tiles = np.empty((batch.rows, len(index) // WARP_SIZE, count, WARP_SIZE), np.uint32)
+        for position, tile in enumerate(_tiles(batch, registers, index)):
+            tiles[:, :, position] = tile.reshape(len(tile), -1, WARP_SIZE)
+        return (_transposed(tiles) if transposes else tiles).reshape(batch.rows, -1).view(CELLS[_ROW_BYTES])
+
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
-        tiles = np.empty((batch.rows, len(index) // WARP_SIZE, count, WARP_SIZE), np.uint32)
-        for position, tile in enumerate(_tiles(batch, [read(batch) for read in reads], index)):
-            tiles[:, :, position] = tile.reshape(len(tile), -1, WARP_SIZE)
-        cells = (_transposed(tiles) if transposes else tiles).reshape(batch.rows, -1).view(CELLS[_ROW_BYTES])
-        shared_memory.store(batch, _rows(batch, address, index, count), cells)
+        footprint = _rows(batch, address, index, count)
+        shared_memory.store(batch, footprint, rows(batch, [read(batch) for read in reads], index))
+        if found := undefined.carried(batch, op.carries):
+            flags = rows(batch, [mask * np.uint32(0x10001) for mask in found[0]], index)
+            shared_memory.spoil(batch, footprint, split(flags, np.uint16).max(axis=0) > 0, found[1])
 
     return converged(run, "stmatrix")
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import spaces
+from tirx_cuda.emulator.machine import shared_memory, spaces, undefined
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
@@ -59,6 +59,11 @@ def _strength(op: Op) -> Strength:
     return Strength.VOLATILE if op.has("volatile") else Strength.PLAIN
 
 
+def result_is_used(batch: Batch) -> bool:
+    step = batch.launch.kernel.steps[batch.pc]
+    return any(slot not in step.dead for slot in step.writes)
+
+
 def observe(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
     """After reading what may be another thread's signal: acquire, and let others run if this loops."""
     row, lane = np.argwhere(lanes)[0]
@@ -95,6 +100,8 @@ def _load(op: Op) -> Run:
     writes = op.destinations(destination, op.type, vector_length(op), relaxed=True)
     locate = op.address(place, space)
 
+    results = op.slots(destination)
+
     def run(batch: Batch, lanes: Mask) -> None:
         address = locate(batch)
         cells = spaces.load(batch, space, address, lanes, size, strength)
@@ -103,7 +110,21 @@ def _load(op: Op) -> Run:
         if strength is not Strength.PLAIN:
             observe(batch, space, address, lanes)
 
-    return run
+    def run_shared(batch: Batch, lanes: Mask) -> None:
+        """Follows unwritten bytes into the registers, unless there is nothing to follow."""
+        footprint = shared_memory.locate(batch, locate(batch), lanes, size)
+        cells = shared_memory.load(batch, footprint, strict=not result_is_used(batch))
+        for write, value in zip(
+            writes, unpack(spaces.spread(batch, cells, footprint.lanes), dtype), strict=True
+        ):
+            write(batch, lanes, value)
+        if found := shared_memory.unwritten(batch, footprint):
+            parts = np.asarray(found[0].reshape(-1, len(writes), dtype.itemsize).any(axis=2)).T
+            undefined.mark(
+                batch, results, list(spaces.spread(batch, parts, footprint.lanes)[:, None]), lanes, found[1]
+            )
+
+    return run_shared if space == "shared" and strength is Strength.PLAIN else run
 
 
 @form(
@@ -112,17 +133,21 @@ def _load(op: Op) -> Run:
 )
 def _store(op: Op) -> Run:
     place, source, *_ = op.take(2 + op.has("L2::cache_hint"))
-    (space, _size), strength, releasing = _access(op, place), _strength(op), op.has("release")
+    (space, size), strength, releasing = _access(op, place), _strength(op), op.has("release")
     if SINK in op.vector(source, vector_length(op)):
         raise op.unsupported("a store that skips elements of its vector is not modelled")
     reads, locate = op.sources(source, op.type, vector_length(op), relaxed=True), op.address(place, space)
-    if space == "local":
-        op.dataflow = "selects"  # a spill or an argument is not yet a use
+    if space == "shared":
+        op.carries = op.slots(source)
 
     def run(batch: Batch, lanes: Mask) -> None:
         spaces.store(batch, space, locate(batch), lanes, pack([read(batch) for read in reads]), strength)
         if strength is not Strength.PLAIN:
             signal(batch, lanes, releasing)
+        if found := undefined.carried(batch, op.carries):
+            footprint = shared_memory.locate(batch, locate(batch), lanes, size)
+            parts = [batch.at(mask, footprint.lanes).any(axis=0) for mask in found[0]]
+            shared_memory.spoil(batch, footprint, np.stack(parts, axis=1), found[1])
 
     return run
 

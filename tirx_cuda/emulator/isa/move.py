@@ -25,7 +25,7 @@ def _move(op: Op) -> Run:
     count = len(vector.items)
     if count not in (2, 4) or (part := f"b{TYPE_BITS[op.type] // count}") not in TYPE_BITS:
         raise op.invalid(f"a .{op.type} cannot be made of {count} parts")
-    op.dataflow = "computes"
+    op.computes = True
     if vector is source:
         write, reads = op.target(destination, op.type), op.sources(source, part, count)
         return lambda batch, lanes: write(batch, lanes, pack([read(batch) for read in reads]))
@@ -46,7 +46,7 @@ def _move(op: Op) -> Run:
 def _move_vector(op: Op) -> Run:
     (destination, source), count = op.take(2), int(op.pick(("v2", "v4"))[1])
     writes, reads = op.destinations(destination, op.type, count), op.sources(source, op.type, count)
-    op.dataflow = "computes"
+    op.computes = True
 
     def run(batch: Batch, lanes: Mask) -> None:
         for write, value in zip(writes, [read(batch) for read in reads], strict=True):

@@ -12,9 +12,10 @@ import numpy as np
 from tirx_cuda.arch import Arch
 from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.isa import special
+from tirx_cuda.emulator.machine import undefined
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.global_memory import WINDOWS
-from tirx_cuda.emulator.machine.kernel import Dataflow, Mask, Reader, Run, Step, Writer
+from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Reader, Run, Step, Writer
 from tirx_cuda.emulator.machine.shared_memory import RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, DType
 from tirx_cuda.emulator.ptx.link import number_bits
@@ -72,7 +73,8 @@ class Op:
         self.reads: list[int] = []
         self.writes: list[int] = []
         self.targets: list[int] = []
-        self.dataflow: Dataflow = "acts"
+        self.computes = False
+        self.carries: list[int] = []
         self.falls_through = True
         self.exits = False
         self.reads_async_proxy = False
@@ -80,10 +82,8 @@ class Op:
     def step(self, run: Run) -> Step:
         guard = self.source(self.instruction.guard, "pred") if self.instruction.guard else None
         following = self.index + 1 if self.falls_through or guard else -1
-        uses = tuple(self.reads), tuple(self.writes)
-        return Step(
-            self.instruction, run, guard, *uses, self.dataflow, tuple(self.targets), following, self.exits
-        )
+        uses = tuple(self.reads), tuple(self.writes), self.computes, tuple(self.carries)
+        return Step(self.instruction, run, guard, *uses, tuple(self.targets), following, self.exits)
 
     # Modifiers
 
@@ -166,7 +166,7 @@ class Op:
                 return lambda batch: start(batch) + plus(batch)
             case Name(text) if (register := special.find(text)) is not None and dtype.kind != "c":
                 return lambda batch: register(batch).astype(dtype, copy=False)
-            case Name(text) if special.is_unmodelled(text) or text in self.module.functions:
+            case Name(text) if special.is_unmodelled(text):
                 raise self.unsupported(f"the value of {text} is not modelled")
         raise self._misfit(operand, f"a .{type_} operand")
 
@@ -221,6 +221,33 @@ class Op:
     def destinations(self, operand: Operand, type_: str, length: int, relaxed: bool = False) -> list[Writer]:
         return [self.target(item, type_, relaxed) for item in self.vector(operand, length)]
 
+    def slots(self, *operands: Operand) -> list[int]:
+        """The slot of each register in `operands`, with -1 for a constant or the sink."""
+        items = [
+            item
+            for operand in operands
+            for item in (operand.items if isinstance(operand, Group) else [operand])
+        ]
+        bare = [item.operand if isinstance(item, Not) else item for item in items]
+        return [item.slot if isinstance(item, Register) else -1 for item in bare]
+
+    def tracing(self, run: Run, inputs: Sequence[Operand], trace: Callable[..., Sequence[Mask]]) -> Run:
+        """Adds a rule finer than "any undefined input spoils every result".
+
+        `trace(batch, *undefined lanes of each input register)` gives those of each result register.
+        """
+        self.carries, results = self.slots(*inputs), self.slots(self.operands[0])
+
+        def traced(batch: Batch, lanes: Mask) -> Outcome:
+            if not batch.watchers or (found := undefined.carried(batch, self.carries)) is None:
+                return run(batch, lanes)
+            masks = trace(batch, *found[0])
+            run(batch, lanes)
+            undefined.mark(batch, results, masks, lanes, found[1])
+            return None
+
+        return traced
+
     def address(self, operand: Operand, space: str) -> Reader:
         """Reads `[base + offset]` as an address in `space`, which may be "generic"."""
         if not isinstance(operand, Address):
@@ -244,7 +271,7 @@ class Op:
         reads = [
             self.source(operand, type_, relaxed) for operand, type_ in zip(operands, inputs, strict=True)
         ]
-        self.dataflow = "computes"
+        self.computes = True
         return lambda batch, lanes: write(batch, lanes, function(*[read(batch) for read in reads]))
 
 

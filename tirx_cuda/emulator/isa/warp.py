@@ -12,13 +12,13 @@ from tirx_cuda.emulator.isa.bits import LOGIC
 from tirx_cuda.emulator.isa.floating import extremum
 from tirx_cuda.emulator.isa.op import SINK, Op
 from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.machine import undefined
 from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Reader, Run, Wait, Writer
-from tirx_cuda.emulator.machine.undefined import Undefined
+from tirx_cuda.emulator.machine.kernel import NO_LANES, Mask, Outcome, Reader, Run, Wait, Writer
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.numerics.formats import F32
-from tirx_cuda.emulator.ptx.syntax import Operand, Register
+from tirx_cuda.emulator.ptx.syntax import Operand
 
 FULL = 0xFFFFFFFF
 _LANE_IN_WARP = np.arange(WARP_SIZE, dtype=np.uint32)
@@ -92,7 +92,6 @@ def _collective(
 ) -> Run:
     """Runs `exchange` for each group of threads once all its members that have not exited are there."""
     read_members, opcode = op.source(members, "b32"), op.instruction.opcode
-    op.dataflow = "selects"
 
     def run(batch: Batch, lanes: Mask) -> Outcome:
         named, inputs = read_members(batch), [read(batch) for read in reads]
@@ -158,28 +157,43 @@ def _shuffle(op: Op) -> Run:
     result, in_range = op.pair(destination)
     mode = op.pick(_SOURCE_LANES)
 
-    def exchange(
-        batch: Batch, lanes: Mask, group: Array, value: Array, b: Array, c: Array
-    ) -> Sequence[Array]:
+    op.carries, results = op.slots(operands[0]), op.slots(result)
+
+    def exchange(batch: Batch, lanes: Mask, group: Array, *inputs: Array) -> Sequence[Array]:
+        value, b, c, spoiled = inputs
         everyone = batch.geometry.lane[None]
         lane, segment = everyone & 31, c >> 8 & 31
         source, bound = _SOURCE_LANES[mode](lane, b & 31, segment), lane & segment | c & 31 & ~segment
         valid = source >= bound if mode == "up" else source <= bound
         source = np.where(valid, source, lane)
-        if value.shape[1] > 1:
-            index = everyone - lane + source
-            value = (
-                value.take(index[0], axis=1) if len(index) == 1 else np.take_along_axis(value, index, axis=1)
+        index = everyone - lane + source
+        absent = NO_LANES if group.size == 1 and group[0, 0] == FULL else group >> source & 1 == 0
+        return _permuted(value, index), valid, _permuted(spoiled, index), absent
+
+    def read_undefined(batch: Batch) -> Mask:
+        found = undefined.carried(batch, op.carries)
+        return found[0][0] if found else NO_LANES
+
+    def pass_on_undefined(batch: Batch, lanes: Mask, spoiled: Mask) -> None:
+        if found := undefined.carried(batch, op.carries):
+            undefined.mark(batch, results, [spoiled], lanes, found[1])
+
+    def note_absent(batch: Batch, lanes: Mask, absent: Mask) -> None:
+        if batch.checks and absent.size > 1 and (lanes & absent).any():
+            problem = f"{batch.who_all(lanes & absent)} shuffle from a thread that is not taking part"
+            undefined.mark(
+                batch, results, [absent], lanes, undefined.Origin("divergent-sync", problem, batch.pc)
             )
-        complete = group.size == 1 and group[0, 0] == FULL
-        return value, valid, np.zeros((1, 1), bool) if complete else group >> source & 1 == 0
 
-    def note_undefined(batch: Batch, lanes: Mask, absent: Array) -> None:
-        if batch.checks and isinstance(result, Register) and absent.size > 1 and (lanes & absent).any():
-            batch.unit(Undefined).mark(batch, result.slot, lanes & absent, batch.pc)
+    reads = [*(op.source(operand, "s32") for operand in operands), read_undefined]
+    writes = [op.target(result, "b32"), op.target(in_range, "pred"), pass_on_undefined, note_absent]
+    return _collective(op, members, reads, writes, exchange)
 
-    writes = [op.target(result, "b32"), op.target(in_range, "pred"), note_undefined]
-    return _collective(op, members, [op.source(operand, "s32") for operand in operands], writes, exchange)
+
+def _permuted(value: Array, index: Array) -> Array:
+    if value.shape[1] == 1:
+        return value
+    return value.take(index[0], axis=1) if len(index) == 1 else np.take_along_axis(value, index, axis=1)
 
 
 _VOTES: dict[str, Callable[[Array, Array], Array]] = {

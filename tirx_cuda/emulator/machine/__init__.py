@@ -18,5 +18,5 @@ footprint.py      the bytes that one shared access covers, and its bank conflict
 mbarriers.py      mbarrier objects, and the work that completes on them
 clocks.py         happens-before
 races.py          shared-memory races
-undefined.py      values that a shuffle left undefined
+undefined.py      follows undefined values to where they matter
 """

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Self, TypeAlias
@@ -120,7 +120,7 @@ def _brief(index: list[int], extents: Dim3) -> str:
 
 def _dim3(what: str, shape: int | Sequence[int], limits: Dim3) -> Dim3:
     try:
-        sizes = [operator.index(size) for size in (shape if hasattr(shape, "__len__") else [shape])]  # type: ignore[union-attr]
+        sizes = [operator.index(size) for size in (shape if isinstance(shape, Iterable) else [shape])]
     except TypeError:
         sizes = []
     if not 1 <= len(sizes) <= 3:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.emulator.faults import FaultKind
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 # Booleans of shape (1, lanes) or (rows, lanes). Like registers, masks are never changed in place.
 Mask: TypeAlias = Array
+NO_LANES: Mask = np.zeros((1, 1), bool)
 Reader: TypeAlias = Callable[["Batch"], Array]
 Writer: TypeAlias = Callable[["Batch", Mask, Array], None]
 
@@ -49,9 +52,6 @@ class Wait:
 Outcome: TypeAlias = Sequence[Jump | Exit | Wait] | None
 Run: TypeAlias = Callable[["Batch", Mask], Outcome]
 
-# What an instruction does with an undefined input: passes it on, may discard it, or acts on it.
-Dataflow: TypeAlias = Literal["computes", "selects", "acts"]
-
 
 @dataclass(slots=True)
 class Step:
@@ -60,7 +60,8 @@ class Step:
     guard: Reader | None
     reads: tuple[int, ...]
     writes: tuple[int, ...]
-    dataflow: Dataflow
+    computes: bool  # its only effect is on `writes`, so an undefined input just makes those undefined
+    carries: tuple[int, ...]  # inputs whose undefined lanes `run` follows itself
     targets: tuple[int, ...]
     next: int  # -1 if no thread goes on from here
     exits: bool

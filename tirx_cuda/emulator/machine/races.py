@@ -127,7 +127,7 @@ class Races(Unit):
         finished = earlier.time != IN_FLIGHT
         if finished and earlier.agent is None:
             unordered &= lanes != others
-        if finished and earlier.writes and unordered.any():
+        if finished and earlier.writes and earlier.strength is not Strength.ATOMIC and unordered.any():
             if changed is not None:
                 # Writing the value that is already there is no race.
                 at = (offsets - now.offsets[mine])[:, None] + np.arange(min(now.size, before.size))

@@ -12,8 +12,9 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.faults import KernelFault
+from tirx_cuda.emulator.machine import shared_memory
 from tirx_cuda.emulator.machine.batch import Batch, Fork
-from tirx_cuda.emulator.machine.kernel import Exit, Jump, Mask, Outcome, Step, Wait
+from tirx_cuda.emulator.machine.kernel import NO_LANES, Exit, Jump, Mask, Outcome, Step, Wait
 
 _SPINS_PER_TURN = 64  # before other batches get a turn
 
@@ -68,15 +69,13 @@ def _advance(batch: Batch) -> None:
     while pc < limit:
         step, batch.pc = steps[pc], pc
         lanes = path if step.guard is None else _guarded(batch, path, step.guard(batch))
-        outcome = None
-        if lanes is not None:
-            try:
-                for watcher in batch.watchers:
-                    batch.units[watcher].inspect(batch, step, lanes)
-                outcome = step.run(batch, lanes)
-            except Fork:
-                _join(batch, batch.ready, pc, path)
-                raise
+        for watcher in batch.watchers:
+            batch.units[watcher].inspect(batch, step, NO_LANES if lanes is None else lanes)
+        try:
+            outcome = None if lanes is None else step.run(batch, lanes)
+        except Fork:
+            _join(batch, batch.ready, pc, path)
+            raise
         if outcome is not None or batch.released or step.next <= pc:
             _dispatch(batch, step, path, outcome)
             if batch.steps > budget:
@@ -164,11 +163,13 @@ def _exit(batch: Batch, lanes: Mask) -> None:
     for pc, skipped in batch.skipped.items():
         if pc in batch.blocked and (skipped & lanes).any():
             problem = (
-                f"{batch.who_all(batch.blocked[pc])} wait {batch.waits[pc].reason()}, "
+                f"{batch.who_all(batch.blocked[pc])} must wait {batch.waits[pc].reason()}, "
                 f"but {batch.who_all(skipped & lanes)} branched around it and ran on"
             )
             raise batch.fault("divergent-sync", problem, pc=pc)
     batch.alive = batch.alive & ~lanes
+    if batch.checks and batch.geometry.ranks > 1:
+        shared_memory.check_exit(batch)
 
 
 def _note_skipped(batch: Batch, expected: Mask) -> None:
@@ -210,15 +211,17 @@ def _snapshot(batch: Batch) -> Any:
 def deadlock(batch: Batch) -> KernelFault:
     """The report for a batch in which no thread can go on: who waits on what."""
     stuck = [(pc, lanes, batch.waits[pc]) for pc, lanes in batch.blocked.items()]
-    stuck += [(at, batch.asleep[pc], wait) for pc, (at, wait) in batch.polls.items() if pc in batch.asleep]
-    stuck.sort(key=lambda item: (item[2].kind == "deadlock", item[0]))
+    # A wait for a signal is likelier to be the cause than the barriers that it holds up.
+    stuck.sort(key=lambda item: (not item[2].times_out, item[2].kind == "deadlock", item[0]))
+    stuck[:0] = [(at, batch.asleep[pc], wait) for pc, (at, wait) in batch.polls.items() if pc in batch.asleep]
     (pc, lanes, wait), *others = stuck
     also = [
-        f"{batch.who_all(who)} wait {why.reason()}{batch.launch.where(at)}" for at, who, why in others[:8]
+        f"{batch.who_all(who)} will wait {why.reason()}{batch.launch.where(at)}"
+        for at, who, why in others[:8]
     ]
     if (exited := batch.simplify(batch.geometry.present & ~batch.alive)) is not None:
-        also.append(f"{batch.who_all(exited)} have exited")
-    problem = f"{batch.who_all(lanes)} wait for ever {wait.reason()}"
+        also.append(f"{batch.who_all(exited)} exited earlier")
+    problem = f"{batch.who_all(lanes)} will wait for ever {wait.reason()}"
     return batch.fault(wait.kind, problem, also="\n".join(also), pc=pc)
 
 

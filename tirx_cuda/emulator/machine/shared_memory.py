@@ -11,15 +11,18 @@ import numpy as np
 
 from tirx_cuda.emulator.faults import FaultKind, KernelFault
 from tirx_cuda.emulator.machine.batch import Batch, Unit
-from tirx_cuda.emulator.machine.clocks import FENCED, Clocks
+from tirx_cuda.emulator.machine.clocks import FENCED, SEEN, Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.races import IN_FLIGHT, Access, Race, Races, Strength
+from tirx_cuda.emulator.machine.undefined import Origin
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, differs, split
+from tirx_cuda.emulator.ptx.layout import readable
 
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 _MAX_CACHED_FOOTPRINTS = 2048
+_UNWRITTEN, _SPOILED = 1, 2
 
 
 def locate(batch: Batch, address: Array, lanes: Mask, size: int) -> Footprint:
@@ -77,7 +80,7 @@ def _describe_address(batch: Batch, address: int, lane: int) -> str:
     nearest = int(distance.argmin())
     size = ends[nearest] - starts[nearest]
     hint = "; is shared_bytes missing?" if size == 0 else ""
-    place = f"offset {within - starts[nearest]} of shared {names[nearest]} ({size} bytes{hint})"
+    place = f"offset {within - starts[nearest]} of shared {readable(names[nearest])} ({size} bytes{hint})"
     if rank != batch.geometry.rank[lane]:
         place += f" in {batch.geometry.block_name(int(batch.clusters[0]), rank)}"
     return place
@@ -103,11 +106,27 @@ def scatter(batch: Batch, footprint: Footprint, values: Array) -> None:
     batch.launch.changes += 1
 
 
-def load(batch: Batch, footprint: Footprint, strength: Strength = Strength.PLAIN) -> Array:
+def load(
+    batch: Batch, footprint: Footprint, strength: Strength = Strength.PLAIN, strict: bool = True
+) -> Array:
+    """Unless `strict`, it is the caller who must follow up `unwritten`."""
     batch.launch.counters.conflicts[batch.pc] += footprint.bank_conflicts * batch.rows
     if batch.checks:
-        batch.unit(Sanitizer).read(batch, footprint, strength)
+        batch.unit(Sanitizer).read(batch, footprint, strength, needed=strict)
     return gather(batch, footprint)
+
+
+def unwritten(batch: Batch, footprint: Footprint) -> tuple[Array, Origin] | None:
+    """If any are, which bytes of each access are undefined, and why."""
+    return batch.unit(Sanitizer).unwritten(batch, footprint) if batch.checks else None
+
+
+def spoil(batch: Batch, footprint: Footprint, where: Array, origin: Origin) -> None:
+    """Undefined values have just been stored; `where` has a column for each equal part of an access."""
+    sanitizer = batch.unit(Sanitizer)
+    offsets = footprint.offsets[:, None] + np.arange(footprint.size)
+    sanitizer.state[offsets[where.repeat(footprint.size // where.shape[1], axis=1)]] = _SPOILED
+    sanitizer.spoiled_by = origin
 
 
 def store(batch: Batch, footprint: Footprint, values: Array, strength: Strength = Strength.PLAIN) -> None:
@@ -117,32 +136,75 @@ def store(batch: Batch, footprint: Footprint, values: Array, strength: Strength 
     scatter(batch, footprint, values)
 
 
+def _exited_blocks(batch: Batch) -> Array:
+    return np.asarray(~batch.alive.any(axis=0).reshape(batch.geometry.ranks, -1).any(axis=1))
+
+
+def check_exit(batch: Batch) -> None:
+    """A block's shared memory goes when it exits, so other blocks must be known to be done with it."""
+    clocks, races, geometry = batch.unit(Clocks), batch.unit(Races), batch.geometry
+    for rank in np.flatnonzero(_exited_blocks(batch)).tolist():
+        known = clocks.knowledge(geometry.lanes_of(rank))[SEEN]
+        for access in (*races.reads.accesses.values(), *races.writes.accesses.values()):
+            if access.what or access.strength is not Strength.PLAIN:
+                continue
+            lanes, offsets = access.footprint.lanes, access.footprint.offsets
+            remote = (offsets // batch.launch.shared_stride == rank) & (geometry.rank[lanes] != rank)
+            if (late := remote & (known[lanes] < access.time)).any():
+                raise _too_late(batch, lanes[late.argmax()], offsets[late.argmax()], access.pc)
+
+
+def _too_late(batch: Batch, lane: int, offset: int, pc: int) -> KernelFault:
+    problem = (
+        f"{batch.who(lane)} accesses {describe(batch, offset, lane)}, a block that may have exited by then"
+    )
+    return batch.fault("race", problem, also="End the kernel with a cluster barrier.", pc=pc)
+
+
 class Sanitizer(Unit):
     """Checks and records accesses. An asynchronous one has a `what`, and stays in flight until completed."""
 
     def __init__(self, batch: Batch) -> None:
         size = batch.shared.shape[1]
-        self.written = np.zeros(size, np.uint8)
+        self.state = np.full(size, _UNWRITTEN, np.uint8)  # of each byte; 0 once it is defined
+        self.spoiled_by: Origin | None = None
         # For each word that a thread wrote last: who, when and at which step. Time 0: no fence is due.
         self.unfenced = np.zeros((3, size // 4), np.int32) if batch.launch.kernel.has_async_reads else None
 
     def read(
-        self, batch: Batch, footprint: Footprint, strength: Strength = Strength.PLAIN, what: str = ""
+        self,
+        batch: Batch,
+        footprint: Footprint,
+        strength: Strength,
+        what: str = "",
+        needed: Array | bool = True,
     ) -> Access:
+        """`needed` selects the accesses that must find their bytes written."""
         access = self._check(batch, footprint, False, strength, what, None)
-        flags = self.written.view(CELLS[footprint.size]).take(footprint.index).view(np.uint8)
-        if not flags.all():
-            first, byte = divmod(int(flags.argmin()), footprint.size)
-            lane = footprint.lanes[first]
-            place = describe(batch, footprint.offsets[first] + byte, lane)
-            raise batch.fault(
-                "uninitialized", f"{_subject(batch, lane, what)} reads {place}, which nothing has written"
-            )
+        if needed is not False and (found := self.unwritten(batch, footprint, what, needed)):
+            raise batch.fault(found[1].kind, found[1].problem, pc=found[1].pc)
         return access
 
-    def read_async_proxy(self, batch: Batch, footprint: Footprint, what: str) -> Access:
+    def unwritten(
+        self, batch: Batch, footprint: Footprint, what: str = "", among: Array | bool = True
+    ) -> tuple[Array, Origin] | None:
+        state = self.state.view(CELLS[footprint.size]).take(footprint.index).view(np.uint8)
+        if not state.any():
+            return None
+        state = state.reshape(-1, footprint.size) * np.reshape(among, (-1, 1))
+        if not (state == _UNWRITTEN).any():
+            return (state != 0, self.spoiled_by) if self.spoiled_by and state.any() else None
+        first, byte = np.argwhere(state == _UNWRITTEN)[0]
+        lane = footprint.lanes[first]
+        place = describe(batch, footprint.offsets[first] + byte, lane)
+        problem = f"{_subject(batch, lane, what)} reads {place}, which nothing has written"
+        return state != 0, Origin("uninitialized", problem, batch.pc)
+
+    def read_async_proxy(
+        self, batch: Batch, footprint: Footprint, what: str, needed: Array | bool = True
+    ) -> Access:
         """A read by wgmma or a bulk copy, which sees ordinary writes only after a proxy fence."""
-        access = self.read(batch, footprint, what=what)
+        access = self.read(batch, footprint, Strength.PLAIN, what, needed)
         assert self.unfenced is not None
         words = footprint.word_index
         times = self.unfenced[1].take(words)
@@ -199,8 +261,7 @@ class Sanitizer(Unit):
 
     def landed(self, footprint: Footprint, pc: int, time: int) -> None:
         """A write has reached memory. `time` is 0 if it came through the async proxy."""
-        ones = np.ones(footprint.size, np.uint8).view(CELLS[footprint.size])
-        self.written.view(ones.dtype)[footprint.index] = ones[0]
+        self.state.view(CELLS[footprint.size])[footprint.index] = np.zeros((), CELLS[footprint.size])
         if self.unfenced is not None:
             words = footprint.word_index
             self.unfenced[1, words] = time
@@ -217,6 +278,12 @@ class Sanitizer(Unit):
         what: str,
         changed: Callable[[], Array] | None,
     ) -> Access:
+        if batch.geometry.ranks > 1 and batch.alive is not batch.geometry.present:
+            gone = _exited_blocks(batch)[footprint.offsets // batch.launch.shared_stride]
+            if gone.any():
+                raise _too_late(
+                    batch, footprint.lanes[gone.argmax()], footprint.offsets[gone.argmax()], batch.pc
+                )
         clocks, races = batch.unit(Clocks), batch.unit(Races)
         access = Access(
             footprint, batch.pc, IN_FLIGHT if what else clocks.tick(), writes, strength, what=what

@@ -1,43 +1,74 @@
-"""Follows values that a shuffle took from a thread that was not taking part.
+"""Follows undefined values: unwritten shared memory, and what a shuffle took from an absent thread.
 
-Correct kernels often make such values and then discard them, so only acting on one is a fault.
+Correct kernels make such values and then discard them (CUB's merge sort reads one element past its
+keys; CUTLASS multiplies the rows past a matrix's edge). So the fault is raised only when one is
+stored to global memory, or decides an address or a branch.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tirx_cuda.emulator.faults import FaultKind
 from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
-from tirx_cuda.emulator.machine.kernel import Mask, Step
+from tirx_cuda.emulator.machine.kernel import NO_LANES, Mask, Step
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: FaultKind
+    problem: str
+    pc: int
 
 
 class Undefined(Unit):
     def __init__(self, batch: Batch) -> None:
-        self.registers: dict[int, tuple[PerRow, int]] = {}  # slot: the lanes affected, and the shuffle's step
+        self.registers: dict[int, tuple[PerRow, Origin]] = {}  # by slot: the lanes affected, and why
+        self.inputs: dict[int, tuple[PerRow, Origin]] = {}  # the same for the running step's inputs
+        self.dying: tuple[int, ...] = ()
 
-    def mark(self, batch: Batch, slot: int, lanes: Mask, origin: int) -> None:
-        if slot in self.registers:
-            lanes = lanes | self.registers[slot][0].data
-        self.registers[slot] = (PerRow(lanes), origin)
-        batch.watch(Undefined)
+    def mark(self, batch: Batch, slot: int, lanes: Mask, origin: Origin) -> None:
+        if lanes.any():
+            earlier = self.registers.get(slot)
+            self.registers[slot] = (PerRow(lanes if earlier is None else lanes | earlier[0].data), origin)
+            batch.watch(Undefined)
 
     def inspect(self, batch: Batch, step: Step, lanes: Mask) -> None:
-        inputs = [self.registers[slot] for slot in step.reads if slot in self.registers]
+        for slot in self.dying:
+            if batch.registers[slot] is None:
+                self.registers.pop(slot, None)
+        self.dying = step.dead
+        self.inputs = {slot: self.registers[slot] for slot in step.reads if slot in self.registers}
+        if not self.registers:
+            batch.watch(Undefined, on=False)
+
         for slot in step.writes:
             if slot in self.registers:
                 affected, origin = self.registers.pop(slot)
-                if (rest := affected.data & ~lanes).any():
-                    self.registers[slot] = (PerRow(rest), origin)
-        for affected, origin in inputs if step.dataflow != "selects" else ():
-            # A guard decides for every lane of the path, not only for those that it lets through.
-            used = affected.data & (batch.path if step.targets and step.guard else lanes)
-            if not used.any():
+                self.mark(batch, slot, affected.data & ~lanes, origin)
+        for slot, (affected, origin) in self.inputs.items():
+            # A guard is read last, and decides for the whole path.
+            is_guard = step.guard is not None and slot == step.reads[-1]
+            used = affected.data & (batch.path if is_guard else lanes)
+            if (slot in step.carries and not is_guard) or not used.any():
                 continue
-            if step.dataflow == "acts":
-                problem = f"{batch.who_all(used)} use a value shuffled from a thread that was not taking part"
-                raise batch.fault(
-                    "divergent-sync", problem, also=f"The shuffle is{batch.launch.where(origin)}"
-                )
-            for slot in step.writes:
-                self.mark(batch, slot, used, origin)
-        for slot in step.dead:
-            if not batch.live_elsewhere >> slot & 1:
-                self.registers.pop(slot, None)
-        if not self.registers:
-            batch.watch(Undefined, on=False)
+            if not step.computes:
+                also = f"The value is then used by {batch.who_all(used)}{batch.launch.where(batch.pc)}"
+                raise batch.fault(origin.kind, origin.problem, also=also, pc=origin.pc)
+            for target in step.writes:
+                self.mark(batch, target, used, origin)
+
+
+def carried(batch: Batch, slots: Sequence[int]) -> tuple[list[Mask], Origin] | None:
+    """For an instruction that follows `slots` itself: the undefined lanes of each, if there are any."""
+    if Undefined not in batch.watchers:
+        return None
+    found = [batch.unit(Undefined).inputs.get(slot) for slot in slots]
+    origin = next((entry[1] for entry in found if entry), None)
+    return ([entry[0].data if entry else NO_LANES for entry in found], origin) if origin else None
+
+
+def mark(batch: Batch, slots: Sequence[int], masks: Sequence[Mask], lanes: Mask, origin: Origin) -> None:
+    """After writing `slots` for `lanes`: the values are undefined where `masks` say."""
+    for slot, mask in zip(slots, masks, strict=True):
+        if slot >= 0:
+            batch.unit(Undefined).mark(batch, slot, mask & lanes, origin)

@@ -1,5 +1,6 @@
 """Gives shared and constant variables their addresses."""
 
+import re
 from dataclasses import dataclass
 
 from tirx_cuda.emulator.ptx.link import align_up
@@ -17,6 +18,15 @@ class SharedLayout:
     static_bytes: int  # as ptxas counts them: without the guards
     dynamic_start: int
     dynamic_name: str
+
+
+def readable(name: str) -> str:
+    """`tile` for `_ZZ6kernelE4tile`: the mangled name of a function's static ends with its own."""
+    for found in reversed(list(re.finditer(r"E(\d+)", name)) if name.startswith("_ZZ") else []):
+        own, suffix = name[found.end() :][: int(found[1])], name[found.end() :][int(found[1]) :]
+        if len(own) == int(found[1]) and re.fullmatch(r"(_+\d+_?)?", suffix):
+            return own
+    return name
 
 
 def lay_out_shared(symbols: list[Symbol]) -> SharedLayout:

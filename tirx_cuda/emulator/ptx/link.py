@@ -1,11 +1,14 @@
 """Turns an entry and the functions that it calls into one list of instructions with no names left.
 
 Calls are inlined, so a thread's whole control state is one program counter. A call's `.param`
-variables live in local memory, as the ABI allows.
+variables live in local memory, as the ABI allows. Recursion is unrolled to a bounded depth; a thread
+that goes deeper is refused when it gets there.
 """
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.ptx.syntax import (
@@ -31,6 +34,7 @@ from tirx_cuda.emulator.ptx.syntax import (
 CARRY = Register(0, 1, "CC.CF")
 MAX_INSTRUCTIONS = 1_000_000
 MAX_CALL_DEPTH = 32
+MAX_RECURSIVE_COPIES = 256
 
 
 @dataclass
@@ -56,6 +60,7 @@ class _Frame:
     callers: tuple[str, ...]
     end: Label | None  # where `ret` goes; None in the kernel itself
     site: Instruction | None
+    copies: int = MAX_RECURSIVE_COPIES  # how many more recursion may make below this one
 
 
 def link(module: Module, entry: Function) -> Linked:
@@ -127,10 +132,15 @@ class _Linker:
         line = instruction.line
         if len(self.out.instructions) > MAX_INSTRUCTIONS:
             problem = f"the kernel has over {MAX_INSTRUCTIONS} instructions once its calls are inlined"
-            raise Unsupported(problem, line, self.module.text(line))
+            raise self._unsupported(problem, line)
         resolved = replace(
             instruction,
-            operands=tuple(self._resolve(operand, scope, line) for operand in instruction.operands),
+            operands=tuple(
+                operand
+                if _is_call(instruction) and self._names_function(operand)
+                else self._resolve(operand, scope, line)
+                for operand in instruction.operands
+            ),
             guard=instruction.guard and self._resolve(instruction.guard, scope, line),
             location=instruction.location + (frame.site.location if frame.site else ()),
         )
@@ -142,30 +152,79 @@ class _Linker:
         else:
             self.out.instructions.append(resolved)
 
+    def _names_function(self, operand: Operand) -> bool:
+        return isinstance(operand, Name) and operand.text in self.module.functions
+
+    def _unsupported(self, problem: str, line: int) -> Unsupported:
+        return Unsupported(problem, line, self.module.text(line))
+
     def _call(self, call: Instruction, frame: _Frame) -> None:
-        """Rewrite a call as `call function, (results), (arguments)` or inline it."""
-        line, operands = call.line, list(call.operands)
-        results = operands.pop(0) if operands and isinstance(operands[0], Group) else Group("(", ())
-        callee = operands.pop(0) if operands else None
-        arguments = operands.pop(0) if operands and isinstance(operands[0], Group) else Group("(", ())
-        assert isinstance(results, Group)
-        assert isinstance(arguments, Group)
+        """Inline a call, or leave it as `call name, (results), (arguments)` for the decoder."""
+        results, callee, arguments = _parts_of_call(call)
         if isinstance(callee, Register):
-            raise Unsupported(
-                "calls through a function pointer are not modelled", line, self.module.text(line)
-            )
+            self._indirect_call(call, frame)
+            return
         function = self.module.functions.get(callee.text) if isinstance(callee, Name) else None
         if function is None or function.is_entry:
-            raise self._invalid("the target of this call is not a declared .func", line)
-        if (len(results.items), len(arguments.items)) != (len(function.results), len(function.parameters)):
-            raise self._invalid(f"this call does not match the signature of {function.name}", line)
-        if function.body is None:
-            self.out.instructions.append(replace(call, operands=(Name(function.name), results, arguments)))
-            return
-        if function.name in frame.callers or len(frame.callers) > MAX_CALL_DEPTH:
-            problem = f"recursive or very deep calls (here of {function.name}) are not modelled"
-            raise Unsupported(problem, line, self.module.text(line))
-        self._inline(call, function, results.items + arguments.items, frame)
+            raise self._invalid("the target of this call is not a declared .func", call.line)
+        if (len(results), len(arguments)) != (len(function.results), len(function.parameters)):
+            raise self._invalid(f"this call does not match the signature of {function.name}", call.line)
+        if function.name in frame.callers:
+            # Each further copy shares what is left with the others that the caller may make.
+            calls = [
+                _parts_of_call(i)[1]
+                for i in _instructions(self.module.functions[frame.callers[-1]].body)
+                if _is_call(i)
+            ]
+            frame = replace(frame, copies=frame.copies // max(calls.count(callee), 1))
+        if function.body is None or not frame.copies or len(frame.callers) > MAX_CALL_DEPTH:
+            operands = (Name(function.name), Group("(", results), Group("(", arguments))
+            self.out.instructions.append(replace(call, operands=operands))
+        else:
+            self._inline(call, function, results + arguments, frame)
+
+    def _indirect_call(self, call: Instruction, frame: _Frame) -> None:
+        """Try each function whose address is ever taken and whose signature fits."""
+        results, pointer, arguments = _parts_of_call(call)
+        out, done = self.out.instructions, Label("done")
+        matches = self._register(Declaration("", "reg", "pred", call.line), "")
+
+        def emit(opcode: str, *operands: Operand, guard: Operand | None = None) -> None:
+            out.append(Instruction(opcode, operands, guard, call.line, call.location, implicit=True))
+
+        if call.guard:
+            emit("bra", done, guard=Not(call.guard))
+        for name in self._address_taken:
+            function, other = self.module.functions[name], Label("other")
+            if function.body and (len(function.results), len(function.parameters)) == (
+                len(results),
+                len(arguments),
+            ):
+                emit("setp.eq.u64", matches, pointer, self._function_address(name))
+                emit("bra", other, guard=Not(matches))
+                operands = (Group("(", results), Name(name), Group("(", arguments))
+                self._call(replace(call, operands=operands, guard=None), frame)
+                emit("bra", done)
+                other.index = len(out)
+        emit("trap")
+        done.index = len(out)
+
+    @cached_property
+    def _address_taken(self) -> list[str]:
+        functions = self.module.functions
+        used = [value for variable in self.module.variables for value in variable.initializer]
+        for function in functions.values():
+            used += [x for i in _instructions(function.body) if not _is_call(i) for x in i.operands]
+        return sorted(
+            {
+                x.text
+                for x in used
+                if isinstance(x, Name) and x.text in functions and not functions[x.text].is_entry
+            }
+        )
+
+    def _function_address(self, name: str) -> Number:
+        return Number(16 * (1 + list(self.module.functions).index(name)))
 
     def _inline(
         self, call: Instruction, function: Function, actuals: tuple[Operand, ...], frame: _Frame
@@ -182,7 +241,7 @@ class _Linker:
             if formal.space == "param":
                 if not isinstance(actual, Symbol):
                     problem = "passing a register or a constant for a .param parameter is not modelled"
-                    raise Unsupported(problem, call.line, self.module.text(call.line))
+                    raise self._unsupported(problem, call.line)
                 scope.bound[formal.name] = actual
                 continue
             register = scope.bound[formal.name] = self._register(formal, formal.name)
@@ -194,7 +253,9 @@ class _Linker:
             else:
                 out.append(move)
 
-        self._block(function.body or Block(), scope, _Frame((*frame.callers, function.name), end, call))
+        self._block(
+            function.body or Block(), scope, _Frame((*frame.callers, function.name), end, call, frame.copies)
+        )
         end.index = len(out)
         out += copies_back
         after.index = len(out)
@@ -225,6 +286,8 @@ class _Linker:
                 bound = self._register(declaration, name) if is_register else self._static(declaration, scope)
                 return scope.bound.setdefault(name, bound)
             scope = scope.parent
+        if name in self.module.functions:
+            return self._function_address(name)
         stem, dot, component = name.rpartition(".")
         if dot and len(component) == 1 and isinstance(vector := self._lookup(stem, innermost, line), Group):
             position = max("xyzw".find(component), "rgba".find(component))
@@ -268,10 +331,32 @@ class _Linker:
             case Sum(Symbol() as target, offset) if width == 8:
                 symbol.pointers.append((position * width, target, offset))
             case _:
-                raise Unsupported(
-                    f"this initializer of {symbol.name} is not modelled", line, self.module.text(line)
-                )
+                raise self._unsupported(f"this initializer of {symbol.name} is not modelled", line)
         return bytes(width)
+
+
+def _is_call(instruction: Instruction) -> bool:
+    return instruction.opcode.split(".")[0] == "call"
+
+
+def _instructions(block: Block | None) -> Iterator[Instruction]:
+    for statement in block.statements if block else ():
+        if isinstance(statement, Block):
+            yield from _instructions(statement)
+        elif isinstance(statement, Instruction):
+            yield statement
+
+
+def _parts_of_call(call: Instruction) -> tuple[tuple[Operand, ...], Operand, tuple[Operand, ...]]:
+    """Results, callee and arguments; either list may be left out."""
+    match call.operands:
+        case (Group("(", results), callee, Group("(", arguments), *_):
+            return results, callee, arguments
+        case (Group("(", results), callee, *_):
+            return results, callee, ()
+        case (callee, Group("(", arguments), *_):
+            return (), callee, arguments
+    return (), next(iter(call.operands), Name("_")), ()
 
 
 def number_bits(number: Number, type_: str) -> int | None:
