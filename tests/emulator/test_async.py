@@ -326,6 +326,16 @@ class TestClusters:
         out = np.zeros(128, "i4")
         assert words in fault(kind, run, self.NEIGHBOURS, out, grid=4, cluster=cluster, define=f"BUG={bug}")
 
+    def test_another_block_s_address_needs_the_cluster_window(self):
+        source = """KERNEL k() {
+          __shared__ int s;
+          cluster_sync();
+          asm volatile("st." WINDOW ".u32 [%0], 1;" :: "r"(shared(in_block(&s, 0))));
+          cluster_sync();
+        }"""
+        run(source, grid=2, cluster=2, define='WINDOW="shared::cluster"')
+        fault("out-of-bounds", run, source, grid=2, cluster=2, define='WINDOW="shared::cta"')
+
     def test_indices(self):
         source = """KERNEL k(int* out) {
           out += 3 * (blockIdx.y * gridDim.x + bid);

@@ -146,6 +146,15 @@ def test_assert_and_trap():
     assert "executed trap" in fault("trap", run, source, 99)
 
 
+def test_a_long_run_that_is_no_hang_finishes():
+    out = np.zeros(5, "i4")
+    source = (
+        "KERNEL k(int* out) { int x = bid; for (int i = 0; i < 3000; ++i) x = x * 3 % 1009; out[bid] = x; }"
+    )
+    run(source, out, grid=5, max_steps=50_000)
+    assert out.tolist() == [block * 3**3000 % 1009 for block in range(5)]
+
+
 def test_the_clock_advances():
     out = np.zeros(1, "i8")
     run(

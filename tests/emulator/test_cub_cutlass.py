@@ -26,10 +26,10 @@ def nvcc(*arguments):
 
 
 @cache
-def cub(arch):
+def ptx_of(name, arch):
     with tempfile.TemporaryDirectory() as folder:
-        nvcc("-ptx", f"-arch={arch}", "-o", f"{folder}/cub.ptx", SOURCES / "cub_blocks.cu")
-        return Path(folder, "cub.ptx").read_text()
+        nvcc("-ptx", f"-arch={arch}", "-o", f"{folder}/out.ptx", SOURCES / f"{name}.cu")
+        return Path(folder, "out.ptx").read_text()
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
@@ -43,14 +43,14 @@ class TestCub:
         x = np.random.default_rng(0).integers(-1000, 1000, (5, threads)).astype(dtype)
         for valid in (threads, 77):
             out = np.zeros(5, dtype)
-            emulator.launch(cub(arch), entry, 5, threads, [x, out, valid], seed=seed)
+            emulator.launch(ptx_of("cub_blocks", arch), entry, 5, threads, [x, out, valid], seed=seed)
             np.testing.assert_array_equal(out, x[:, :valid].sum(axis=1))
 
     @pytest.mark.parametrize(("entry", "dtype"), [("scan_warps", "i4"), ("scan_raking", "f8")])
     def test_scan(self, arch, seed, entry, dtype):
         x = np.random.default_rng(0).integers(-1000, 1000, (5, 512)).astype(dtype)
         out = np.zeros_like(x)
-        emulator.launch(cub(arch), entry, 5, 128, [x, out], seed=seed)
+        emulator.launch(ptx_of("cub_blocks", arch), entry, 5, 128, [x, out], seed=seed)
         np.testing.assert_array_equal(out, x.cumsum(axis=1))
 
     @pytest.mark.parametrize(
@@ -59,8 +59,22 @@ class TestCub:
     def test_sort(self, arch, seed, entry, dtype):
         x = np.random.default_rng(0).integers(-(2**31), 2**31, (3, 512)).astype(dtype)
         out = np.zeros_like(x)
-        emulator.launch(cub(arch), entry, 3, 128, [x, out], seed=seed)
+        emulator.launch(ptx_of("cub_blocks", arch), entry, 3, 128, [x, out], seed=seed)
         np.testing.assert_array_equal(out, np.sort(x, axis=1))
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize(
+    ("entry", "arch"),
+    [(entry, arch) for entry in ("with_barrier", "with_pipeline") for arch in ("sm_75", "sm_80", "sm_90a")]
+    + [("with_cluster", "sm_90a")],
+)
+def test_libcudacxx_and_cooperative_groups(entry, arch, seed):
+    x, out = np.random.default_rng(0).integers(0, 1000, (4, 5 * 128), "i4"), np.zeros(4, "i4")
+    emulator.launch(ptx_of("staged_sums", arch), entry, 4, 128, [x, out, 5], seed=seed)
+    np.testing.assert_array_equal(
+        out, x.sum(axis=1)[[1, 0, 3, 2] if entry == "with_cluster" else slice(None)]
+    )
 
 
 def build_cutlass(name, arch, folder):

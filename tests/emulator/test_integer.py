@@ -166,6 +166,25 @@ CASES = {
     "prmt.b32.b4e": ("u4", "u4 u4 u4", lambda a, b, c: permute(a, b, [(c % 4 - i) % 8 for i in range(4)])),
     "prmt.b32.ecl": ("u4", "u4 u4 u4", lambda a, b, c: permute(a, b, [max(i, c % 4) for i in range(4)])),
     "prmt.b32.ecr": ("u4", "u4 u4 u4", lambda a, b, c: permute(a, b, [min(i, c % 4) for i in range(4)])),
+    "vabsdiff4.u32.u32.u32.add": (
+        "u4",
+        "u4 u4 u4",
+        lambda a, b, c: (
+            c + sum(abs(x - y) for x, y in zip(parts(a, 8, False), parts(b, 8, False), strict=True))
+        ),
+    ),
+    "vadd2.s32.s32.s32.sat": (
+        "u4",
+        "u4 u4 u4",
+        lambda a, b, _: halves(lambda x, y: clamp(x + y, -32768, 32767), a, b),
+    ),
+    "vavrg2.s32.s32.s32": (
+        "u4",
+        "u4 u4 u4",
+        lambda a, b, _: halves(lambda x, y: x + y - quotient(x + y, 2), a, b),
+    ),
+    "vset2.s32.s32.lt": ("u4", "u4 u4 u4", lambda a, b, _: halves(int.__lt__, a, b)),
+    "vsub.s32.u32.s32.sat": ("i4", "u4 i4", lambda a, b: clamp(a - b)),
     "slct.u32.s32": ("u4", "u4 u4 i4", lambda a, b, c: a if c >= 0 else b),
     "set.lt.u32.s32": ("u4", "i4 i4", lambda a, b: -(a < b)),
     "set.hs.f32.u64": ("u4", "u8 u8", lambda a, b: 0x3F800000 * (a >= b)),

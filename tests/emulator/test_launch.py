@@ -175,7 +175,7 @@ class TestProfile:
         ("start", "stride", "sectors"), [(0, 1, 4), (1, 1, 5), (0, 0, 1), (0, 2, 8), (0, 8, 32), (31, -1, 4)]
     )
     def test_sectors(self, start, stride, sectors):
-        x, y = np.zeros(256, "f4"), np.zeros(32, "f4")
+        x, y = torch.zeros(256).numpy(), np.zeros(32, "f4")
         profile = run(COPY, x[start::-1] if stride < 0 else x[start:], y, stride, 1, grid=3)
         assert profile.global_sectors == 3 * (sectors + 4)
         assert profile.global_bytes_read == profile.global_bytes_written == 3 * 128

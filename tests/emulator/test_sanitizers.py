@@ -80,6 +80,29 @@ CASES = {
         T ^ 1,
         "__shared__ volatile int s[64]; s[tid] = tid; if (!BUG) __syncwarp(); out[tid] = s[tid ^ 1];",
     ),
+    "a shuffle publishes no write": (
+        "race",
+        "wrote, with no barrier",
+        T ^ 1,
+        """__shared__ volatile int s[64]; s[tid] = tid;
+        int other = __shfl_xor_sync(~0u, tid, 1); if (!BUG) __syncwarp(); out[tid] = s[other];""",
+    ),
+    "a shuffle ends only its own warp's reads": (
+        "race",
+        "read, with no barrier",
+        2,
+        """__shared__ volatile int s[2]; s[tid / 32] = 1; __syncthreads(); int v = s[tid / 32 ^ BUG];
+        v += __shfl_xor_sync(~0u, v, 1); if (tid % 32 == 0) s[tid / 32] = v; out[tid] = v;""",
+    ),
+    "one lane frees a buffer for its warp": (
+        "race",
+        "read, with no barrier",
+        T < 32,
+        """__shared__ volatile int s; __shared__ u64 bar;
+        if (tid == 0) { s = 1; bar_init(&bar, 1); } __syncthreads();
+        if (tid < 32) { out[tid] = BUG ? s : __any_sync(~0u, s); if (tid == 0) bar_arrive(&bar); }
+        if (tid == 32) { bar_wait(&bar, 0); s = 2; }""",
+    ),
     "syncwarp with half a mask": (
         "race",
         "no barrier",

@@ -13,6 +13,11 @@ from tirx_cuda.emulator.ptx.parser import parse
 from tirx_cuda.emulator.ptx.syntax import Module
 from tirx_cuda.errors import LaunchError
 
+_ATTRIBUTES = {
+    *("maxntid", "reqntid", "reqnctapercluster", "explicitcluster", "maxclusterrank"),  # limit the launch
+    *("maxnreg", "minnctapersm", "maxnctapersm"),  # only guide ptxas
+}
+
 
 @lru_cache(maxsize=64)
 def decode(ptx: str, entry: str) -> Kernel:
@@ -21,6 +26,10 @@ def decode(ptx: str, entry: str) -> Kernel:
     if function is None or not function.is_entry or function.body is None:
         entries = [name for name, found in module.functions.items() if found.is_entry and found.body]
         raise LaunchError(f"the PTX has no entry {entry!r}; it has: {', '.join(entries) or 'none'}")
+    if unknown := function.attributes.keys() - _ATTRIBUTES:
+        raise Unsupported(
+            f"the directive .{min(unknown)} is not modelled", function.line, module.text(function.line)
+        )
     arch, linked = _target(module), link(module, function)
     shared, constant_bytes = lay_out_shared(linked.symbols), lay_out_constants(linked.symbols)
     ops = [isa.Op(module, arch, linked.instructions, index) for index in range(len(linked.instructions))]

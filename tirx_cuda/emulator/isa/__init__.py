@@ -5,6 +5,7 @@ op.py           one instruction being decoded: its modifiers, and readers and wr
 special.py      special registers
 integer.py      integer arithmetic
 bits.py         logic, shifts and bit fields
+video.py        byte and half-word arithmetic
 floating.py     floating-point arithmetic
 compare.py      comparison and selection
 convert.py      cvt
@@ -38,6 +39,7 @@ from tirx_cuda.emulator.isa import (  # noqa: F401  (importing a family register
     memory,
     move,
     tma,
+    video,
     warp,
     wgmma,
 )

@@ -14,7 +14,7 @@ from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa.floating import ROUNDINGS
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.isa.warp import converged
+from tirx_cuda.emulator.isa.warp import converged, note_convergence
 from tirx_cuda.emulator.machine import shared_memory, spaces, undefined
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.footprint import Footprint
@@ -205,6 +205,7 @@ def _load_matrix(op: Op) -> Run:
         index = batch.common_lanes(lanes)
         footprint = _rows(batch, address, index, count)
         values = registers(batch, shared_memory.load(batch, footprint, strict=False), index)
+        note_convergence(batch, lanes)
         for write, value in zip(writes, values, strict=True):
             write(batch, lanes, value)
         if found := shared_memory.unwritten(batch, footprint):

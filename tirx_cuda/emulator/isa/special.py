@@ -78,9 +78,14 @@ _UNMODELLED = re.compile(
 )
 
 
+def _clock(shift: int, batch: Batch) -> Array:
+    batch.launch.changes += 1  # a loop that watches the time is not stuck
+    return np.full((1, 1), batch.steps >> shift)
+
+
 def find(name: str) -> Reader | None:
     if name in CLOCKS:
-        return lambda batch: np.full((1, 1), batch.steps >> CLOCKS[name])
+        return partial(_clock, CLOCKS[name])
     if name not in FIXED:
         return None
 

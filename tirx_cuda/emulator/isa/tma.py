@@ -211,7 +211,7 @@ def _prefetch(op: Op) -> Run:
     return nothing
 
 
-@form(f"tensormap replace tile {'|'.join(FIELDS)} [global|shared::cta] b1024 b32|b64", since="sm_90")
+@form(f"tensormap replace tile {'|'.join(FIELDS)} [global|shared|shared::cta] b1024 b32|b64", since="sm_90")
 def _replace(op: Op) -> Run:
     offset, code, entries = FIELDS[op.pick(FIELDS)]
     place, *ordinal, value = op.take(3 if entries > 1 else 2)

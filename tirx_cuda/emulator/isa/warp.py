@@ -16,6 +16,7 @@ from tirx_cuda.emulator.machine import undefined
 from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import NO_LANES, Mask, Outcome, Reader, Run, Wait, Writer
+from tirx_cuda.emulator.machine.races import Races
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.numerics.formats import F32
 from tirx_cuda.emulator.ptx.syntax import Operand
@@ -43,6 +44,11 @@ def _peers(batch: Batch, value: Array) -> Array:
     """For each lane, its warp's 32 values along a new last axis."""
     warps = batch.across(value).reshape(len(value), -1, WARP_SIZE)
     return warps.repeat(WARP_SIZE, axis=1)
+
+
+def note_convergence(batch: Batch, lanes: Mask) -> None:
+    if batch.checks:
+        batch.unit(Races).converge(batch.unit(Clocks), lanes)
 
 
 def converged(run: Run, what: str, width: int = WARP_SIZE) -> Run:
@@ -106,6 +112,8 @@ def _collective(
             group = named & ballot(batch, batch.alive)
             if opcode in meetings or (lanes & (group & ~ballot(batch, lanes) != 0)).any():
                 return meet(batch, lanes, named, inputs)
+        if named.size == 1 and named[0, 0] == FULL:
+            note_convergence(batch, lanes)
         for write, value in zip(writes, exchange(batch, lanes, group, *inputs), strict=True):
             write(batch, lanes, value)
         return None

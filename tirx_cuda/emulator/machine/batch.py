@@ -45,6 +45,7 @@ class Launch:
     random: np.random.Generator | None
     output: list[str] = field(default_factory=list)
     changes: int = 0  # goes up whenever something happens that a polling thread might notice
+    scouted: bool = False  # one cluster of a long-running batch has been sent ahead
     cache: dict[Any, Any] = field(default_factory=dict)
 
     @property

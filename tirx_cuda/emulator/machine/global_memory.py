@@ -155,6 +155,8 @@ class GlobalMemory:
                 problem = f"{batch.who(threads[remaining][0])} {verb} {size} bytes at {self.describe(first)}"
                 raise batch.fault("out-of-bounds", problem)
             offsets = pending - base  # an address below the base wraps to a huge offset
+            if (buffer.base - base) % size:
+                self.check_alignment(batch, offsets + buffer.base, threads[remaining], size, verb)
             if offsets.max() <= len(buffer.data) - size:
                 parts.append(_Part(buffer, offsets.view(np.int64), remaining))
                 break

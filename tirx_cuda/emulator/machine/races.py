@@ -1,17 +1,22 @@
 """Finds shared-memory races: accesses that overlap, conflict, and are not ordered by happens-before."""
 
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Self
 
 import numpy as np
 
+from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.machine.batch import Batch, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics.arrays import Array
 
+_PAGE_BYTES = 256
+_MAX_CONVERGENCES = 2048
 IN_FLIGHT = 2**31 - 1  # the time of an asynchronous access that nobody has waited for
 
 
@@ -51,23 +56,36 @@ class Race:
 
 
 class _Log:
+    """Small accesses are filed by page, so that a thread walking an array does not search them all."""
+
     def __init__(self) -> None:
-        self.accesses: dict[object, Access] = {}
+        self.pages: dict[int | None, dict[object, Access]] = defaultdict(dict)  # None: those that span pages
         self.words = 0  # covers all of them
 
+    def __iter__(self) -> Iterator[Access]:
+        return (access for page in self.pages.values() for access in page.values())
+
     def add(self, access: Access) -> None:
-        self.accesses[access.key] = access
+        self.pages[_page(access.footprint)][access.key] = access
         self.words |= access.footprint.words
 
+    def remove(self, access: Access) -> None:
+        del self.pages[_page(access.footprint)][access.key]
+
     def near(self, footprint: Footprint) -> list[Access]:
-        start, end, words = footprint.start, footprint.end, footprint.words
+        start, end, words, page = footprint.start, footprint.end, footprint.words, _page(footprint)
         if not words & self.words:
             return []
         return [
             access
-            for access in self.accesses.values()
+            for access in (self if page is None else (*self.pages[page].values(), *self.pages[None].values()))
             if (other := access.footprint).start < end and start < other.end and other.words & words
         ]
+
+
+def _page(footprint: Footprint) -> int | None:
+    page = footprint.start // _PAGE_BYTES
+    return page if (footprint.end - 1) // _PAGE_BYTES == page else None
 
 
 class Races(Unit):
@@ -76,6 +94,27 @@ class Races(Unit):
     def __init__(self, batch: Batch) -> None:
         self.reads = _Log()
         self.writes = _Log()
+        self.convergences: deque[tuple[int, Array]] = deque(maxlen=_MAX_CONVERGENCES)  # when, and which lanes
+
+    def converge(self, clocks: Clocks, lanes: Mask) -> None:
+        """Whole warps have run a shuffle, a vote or an ldmatrix together.
+
+        That publishes no write. But their earlier reads are over, so one lane can then free the buffer.
+        """
+        if self.reads.words:
+            self.convergences.append((clocks.tick(), lanes[0] if len(lanes) == 1 else lanes.min(axis=0)))
+
+    def _over_by_convergence(self, clocks: Clocks, time: int, readers: Array, writers: Array) -> Array:
+        met = np.full(len(readers), IN_FLIGHT)  # when each reader's warp first converged after the read
+        for when, lanes in self.convergences:
+            if when > time:
+                met = np.where(lanes[readers], np.minimum(met, when), met)
+                if met.max() < IN_FLIGHT:
+                    break
+        warps = readers // WARP_SIZE
+        witnesses = warps[:, None] * WARP_SIZE + np.arange(WARP_SIZE)
+        heard = clocks.knows(writers[:, None], witnesses, met[:, None]).any(axis=1)
+        return np.asarray(heard | (met < IN_FLIGHT) & (writers // WARP_SIZE == warps))
 
     def record(self, access: Access) -> None:
         (self.writes if access.writes else self.reads).add(access)
@@ -85,7 +124,7 @@ class Races(Unit):
     ) -> Access:
         """An access in flight is over (only `part` of it, if given). Returns what is still in flight."""
         log = self.writes if access.writes else self.reads
-        del log.accesses[access.key]
+        log.remove(access)
         done = access.footprint if part is None else access.footprint.subset(part)
         log.add(replace(access, footprint=done, time=time, agent=agent))
         if part is not None and not part.all():
@@ -96,8 +135,9 @@ class Races(Unit):
     def forget(self, vector: Array) -> None:
         """Every thread of the cluster has just learned `vector`, at a barrier."""
         logs, self.reads, self.writes = (self.reads, self.writes), _Log(), _Log()
+        self.convergences.clear()
         for log in logs:
-            for access in log.accesses.values():
+            for access in log:
                 if access.time == IN_FLIGHT or (access.agent and vector[SEEN, access.agent] < access.time):
                     self.record(access)
 
@@ -127,6 +167,8 @@ class Races(Unit):
         finished = earlier.time != IN_FLIGHT
         if finished and earlier.agent is None:
             unordered &= lanes != others
+            if not earlier.writes and self.convergences and unordered.any():
+                unordered &= ~self._over_by_convergence(clocks, earlier.time, others, lanes)
         if finished and earlier.writes and earlier.strength is not Strength.ATOMIC and unordered.any():
             if changed is not None:
                 # Writing the value that is already there is no race.

@@ -16,6 +16,7 @@ from tirx_cuda.emulator.machine import shared_memory
 from tirx_cuda.emulator.machine.batch import Batch, Fork
 from tirx_cuda.emulator.machine.kernel import NO_LANES, Exit, Jump, Mask, Outcome, Step, Wait
 
+_SCOUTING_SHARE = 16
 _SPINS_PER_TURN = 64  # before other batches get a turn
 
 
@@ -44,8 +45,10 @@ def run(batch: Batch) -> Status:
             # Brent's cycle search: a state that comes round again will do so for ever.
             spins += 1
             state = _snapshot(batch)
-            if state == seen or spins > _SPINS_PER_TURN:
+            if batch.acquired.any() and (state == seen or spins > _SPINS_PER_TURN):
                 return Status.STUCK if state == seen else Status.SPINNING
+            if state == seen:  # it has not looked at global memory, so no other batch can help
+                raise deadlock(batch)
             if spins.bit_count() == 1:
                 seen = state
         batch.timed_out, progress = stalled, batch.steps
@@ -80,6 +83,10 @@ def _advance(batch: Batch) -> None:
             _dispatch(batch, step, path, outcome)
             if batch.steps > budget:
                 raise _out_of_steps(batch, path)
+            if batch.steps > budget // _SCOUTING_SHARE and batch.rows > 1 and not launch.scouted:
+                # This may be a hang, which one row alone finds several times sooner.
+                launch.scouted = True
+                raise Fork(np.arange(batch.rows)[:, None] == path.any(axis=1).argmax())
             return
         issued[pc] += warps
         batch.steps += 1

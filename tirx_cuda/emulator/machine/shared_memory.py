@@ -145,13 +145,27 @@ def check_exit(batch: Batch) -> None:
     clocks, races, geometry = batch.unit(Clocks), batch.unit(Races), batch.geometry
     for rank in np.flatnonzero(_exited_blocks(batch)).tolist():
         known = clocks.knowledge(geometry.lanes_of(rank))[SEEN]
-        for access in (*races.reads.accesses.values(), *races.writes.accesses.values()):
+        for access in (*races.reads, *races.writes):
             if access.what or access.strength is not Strength.PLAIN:
                 continue
             lanes, offsets = access.footprint.lanes, access.footprint.offsets
             remote = (offsets // batch.launch.shared_stride == rank) & (geometry.rank[lanes] != rank)
             if (late := remote & (known[lanes] < access.time)).any():
                 raise _too_late(batch, lanes[late.argmax()], offsets[late.argmax()], access.pc)
+
+
+def _check_remote(batch: Batch, footprint: Footprint) -> None:
+    owners = footprint.offsets // batch.launch.shared_stride
+    remote = owners != batch.geometry.rank[footprint.lanes]
+    if not remote.any():
+        return
+    opcode = batch.launch.kernel.steps[batch.pc].instruction.opcode
+    if "shared" in opcode and "shared::cluster" not in opcode:
+        lane, offset = footprint.lanes[remote.argmax()], footprint.offsets[remote.argmax()]
+        problem = f"{batch.who(lane)} accesses {describe(batch, offset, lane)}, which takes .shared::cluster"
+        raise batch.fault("out-of-bounds", problem)
+    if (gone := _exited_blocks(batch)[owners]).any():
+        raise _too_late(batch, footprint.lanes[gone.argmax()], footprint.offsets[gone.argmax()], batch.pc)
 
 
 def _too_late(batch: Batch, lane: int, offset: int, pc: int) -> KernelFault:
@@ -278,12 +292,8 @@ class Sanitizer(Unit):
         what: str,
         changed: Callable[[], Array] | None,
     ) -> Access:
-        if batch.geometry.ranks > 1 and batch.alive is not batch.geometry.present:
-            gone = _exited_blocks(batch)[footprint.offsets // batch.launch.shared_stride]
-            if gone.any():
-                raise _too_late(
-                    batch, footprint.lanes[gone.argmax()], footprint.offsets[gone.argmax()], batch.pc
-                )
+        if batch.geometry.ranks > 1:
+            _check_remote(batch, footprint)
         clocks, races = batch.unit(Clocks), batch.unit(Races)
         access = Access(
             footprint, batch.pc, IN_FLIGHT if what else clocks.tick(), writes, strength, what=what

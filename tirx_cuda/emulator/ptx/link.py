@@ -32,7 +32,7 @@ from tirx_cuda.emulator.ptx.syntax import (
 )
 
 CARRY = Register(0, 1, "CC.CF")
-MAX_INSTRUCTIONS = 1_000_000
+MAX_INSTRUCTIONS = 300_000
 MAX_CALL_DEPTH = 32
 MAX_RECURSIVE_COPIES = 256
 
@@ -288,7 +288,7 @@ class _Linker:
             scope = scope.parent
         if name in self.module.functions:
             return self._function_address(name)
-        stem, dot, component = name.rpartition(".")
+        stem, dot, component = name.partition(".")
         if dot and len(component) == 1 and isinstance(vector := self._lookup(stem, innermost, line), Group):
             position = max("xyzw".find(component), "rgba".find(component))
             if 0 <= position < len(vector.items):
