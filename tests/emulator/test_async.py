@@ -57,6 +57,17 @@ class TestCpAsync:
     def test_a_wait_covers_only_the_thread_s_own_copies(self):
         assert "no barrier" in fault("race", self.launch, "PENDING=0 STAGE=0 OTHER=1")
 
+    def test_the_source_may_be_overwritten_only_after_the_wait(self):
+        source = """KERNEL k(int* x) {
+          __shared__ int s[32];
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+                       :: "r"(shared(s + tid)), "l"(x + tid) : "memory");
+          if (tid < WAITERS) asm volatile("cp.async.wait_all;" ::: "memory");
+          if (tid < 16) x[tid] = 0;
+        }"""
+        run(source, numbers(32), define="WAITERS=16")
+        assert "thread 15 of block 0 writes" in fault("race", run, source, numbers(32), define="WAITERS=15")
+
     def test_a_short_source_is_padded_with_zeros_and_not_read_past(self):
         source = """KERNEL k(const u8* in, uint4* out, int n) {
           __shared__ uint4 s[32];
@@ -155,6 +166,7 @@ class TestBulkStores:
         asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 256;"
                      :: "l"(out), "r"(shared(s)) : "memory");
         if (BUG == 2) s[5] = 0;
+        if (BUG == 4) out[64] = out[9];
         if (BUG != 3) bulk_wait();
       }
     }"""
@@ -165,7 +177,13 @@ class TestBulkStores:
         np.testing.assert_array_equal(out, 1 + 5 * np.arange(64))
 
     @pytest.mark.parametrize(
-        ("bug", "words"), [(1, "no fence.proxy.async"), (2, "may still be reading"), (3, "exits")]
+        ("bug", "words"),
+        [
+            (1, "no fence.proxy.async"),
+            (2, "may still be reading"),
+            (3, "exits"),
+            (4, "reads offset 36 of argument 0"),
+        ],
     )
     def test_faults(self, bug, words):
         assert words in fault("race", run, self.SOURCE, np.ones(64, "f4"), block=64, define=f"BUG={bug}")

@@ -141,22 +141,24 @@ def test_options_nest_and_a_keyword_wins():
 
 
 def test_memory_does_not_grow_with_the_grid():
+    source = """KERNEL k(int* out) {
+      __shared__ int s[256];
+      s[tid] = bid;
+      __syncthreads();
+      out[bid * 256 + tid] = s[255 - tid];
+    }"""
+
     def peak(grid):
         tracemalloc.start()
-        run(
-            "KERNEL k(int* n) { __shared__ int s[256]; s[tid] = bid; __syncthreads(); atomicMax(n, s[0]); }",
-            top,
-            grid=grid,
-            block=256,
-        )
+        run(source, out, grid=grid, block=256)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
 
-    top = np.zeros(1, "i4")
+    out = np.zeros((20_000, 256), "i4")
     peak(1)
-    assert peak(4000) < 1.5 * peak(200)
-    assert top[0] == 3999
+    assert peak(20_000) < 1.5 * peak(2000)
+    assert (np.arange(20_000) == out.T).all()
 
 
 class TestProfile:

@@ -324,6 +324,14 @@ class TestGlobalWrites:
         assert f"thread 8 of block {last} and thread 0 of block 0 write different values" in report
         assert "offset 32 of argument 1 'b'" in report
 
+    def test_a_conflict_with_a_page_filled_long_before(self):
+        source = """KERNEL k(int* out, int last) {
+          out[bid * 256 + tid] = 1;
+          if (bid == last && tid == 0) reinterpret_cast<u8*>(out + 30 * 256 + 5)[1] = 9;
+        }"""
+        report = fault("race", run, source, np.zeros(4000 * 256, "i4"), 3999, grid=4000, block=256)
+        assert "thread 0 of block 3999 and thread 5 of block 30" in report
+
     def test_in_one_instruction(self):
         fault("race", run, "KERNEL k(int* out) { out[tid] = bid; }", np.zeros(32, "i4"), grid=2)
         run("KERNEL k(int* out) { out[tid] = tid; }", np.zeros(32, "i4"), grid=2)

@@ -96,11 +96,9 @@ def mma(a, b, c, types, modifiers="", **options):
 )
 def test_mma_layouts(m, k, types):
     random = np.random.default_rng(0)
-    a, b, c = (
-        random.integers(-7, 8, (3, m, k)),
-        random.integers(0, 8, (3, k, 8)),
-        random.integers(-99, 99, (3, m, 8)),
-    )
+    a = random.integers(-7, 8, (3, m, k))
+    b = random.integers(0, 8, (3, k, 8))
+    c = random.integers(-99, 99, (3, m, 8))
     np.testing.assert_array_equal(mma(a, b, c, types), a @ b + c)
 
 
@@ -121,7 +119,15 @@ def test_exact_mode_truncates_where_fast_mode_rounds():
         mma(a, b, c, "f32.bf16.bf16", target="sm_80", exact=True)[0, :3, 0], [1, np.inf, np.nan]
     )
     with pytest.raises(emulator.Unsupported, match="no recorded model"):
-        mma(a, b, c, "f16.f16.f16", target="sm_90", exact=True)
+        mma(a, b, c, "f32.f16.f16", target="sm_120", exact=True)
+
+
+def test_exact_mode_rounds_a_half_accumulator_after_each_group():
+    """Two terms of a little under half an ulp: an A100 adds 8 products at a time, an H100 16."""
+    a, b, c = np.zeros((1, 16, 16)), np.ones((1, 16, 8)), np.ones((1, 16, 8))
+    a[..., [0, 8]] = 3 * 2.0**-13
+    assert (mma(a, b, c, "f16.f16.f16", target="sm_80", exact=True) == 1).all()
+    assert (mma(a, b, c, "f16.f16.f16", target="sm_90", exact=True) == 1 + 2.0**-10).all()
 
 
 def recorded(name):

@@ -77,10 +77,8 @@ def dot(
     ],
 )
 def test_dot(capability, dtype, result, m, n, bk, transposes, warps):
-    a, b = (
-        small_integers(m, 4 * bk, dtype=dtype, bound=2),
-        small_integers(4 * bk, n, 1, dtype=dtype, bound=2)[..., 0],
-    )
+    a = small_integers(m, 4 * bk, dtype=dtype, bound=2)
+    b = small_integers(4 * bk, n, 1, dtype=dtype, bound=2)[..., 0]
     c = torch.empty(m, n, dtype=result)
     stored = [x.T.contiguous() if flag else x for x, flag in zip((a, b), transposes, strict=True)]
     shape = {"M": m, "N": n, "K": 4 * bk, "BK": bk, "TA": transposes[0], "TB": transposes[1]}
@@ -123,10 +121,8 @@ def persistent_matmul(a, b, c, K, tiles_down, tiles_across):
 
 @pytest.mark.parametrize("ctas", [1, 2])
 def test_persistent_matmul_in_blocks_and_in_clusters(ctas):
-    a, b = (
-        small_integers(384, 256, dtype=torch.float16, bound=2),
-        small_integers(256, 256, dtype=torch.float16, bound=2),
-    )
+    a = small_integers(384, 256, dtype=torch.float16, bound=2)
+    b = small_integers(256, 256, dtype=torch.float16, bound=2)
     c = torch.empty(384, 256, dtype=torch.float16)
     types = ["tensordesc<fp16[128,64]>"] * 2 + ["tensordesc<fp16[128,128]>"] + ["i32"] * 3
     kernel = compile_triton(persistent_matmul, types, {}, num_warps=4, num_ctas=ctas)
@@ -213,10 +209,8 @@ def scatter(keys, values, sums, maxima, counts, lock, locked_total, N: tl.conste
 @both_targets
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int64])
 def test_atomics_and_a_spin_lock(capability, dtype):
-    keys, values = (
-        small_integers(5, 256, dtype=torch.int32, bound=15) + 15,
-        small_integers(5, 256, 1, dtype=dtype)[..., 0],
-    )
+    keys = small_integers(5, 256, dtype=torch.int32, bound=15) + 15
+    values = small_integers(5, 256, 1, dtype=dtype)[..., 0]
     sums, maxima, total = torch.zeros(32, dtype=dtype), torch.full((32,), -9.0), torch.zeros(256, dtype=dtype)
     counts, lock = torch.zeros(32, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
     launch(scatter, (5,), [keys, values, sums, maxima, counts, lock, total], capability, N=256)

@@ -79,8 +79,8 @@ def _encode(memory: GlobalMemory, value: Any, declaration: Declaration, name: st
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     size = declaration.size
-    if isinstance(value, np.generic) and value.dtype.kind in "fV" and value.itemsize == size and not is_float:
-        return value.tobytes()
+    if isinstance(value, np.generic) and value.dtype.kind in "fV" and value.itemsize == size <= 2:
+        return value.tobytes()  # CUDA declares half and fp8 parameters as plain bytes
     if isinstance(value, numbers.Integral | np.bool_) and not is_float and size <= 16:
         if not -(1 << 8 * size) // 2 <= int(value) < 1 << 8 * size:
             raise LaunchError(f"{name} is {_spell(declaration)}, which cannot hold {value}")

@@ -31,7 +31,8 @@ def decode(ptx: str, entry: str) -> Kernel:
             f"the directive .{min(unknown)} is not modelled", function.line, module.text(function.line)
         )
     arch, linked = _target(module), link(module, function)
-    shared, constant_bytes = lay_out_shared(linked.symbols), lay_out_constants(linked.symbols)
+    shared = lay_out_shared(linked.symbols)
+    constant_bytes = lay_out_constants(linked.symbols)
     ops = [isa.Op(module, arch, linked.instructions, index) for index in range(len(linked.instructions))]
     steps = _in_convergence_order([isa.decode(op) for op in ops])
     live_peak = _add_liveness(steps)

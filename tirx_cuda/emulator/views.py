@@ -46,12 +46,10 @@ def view_of(tensor: Any, name: str) -> View:
     if isinstance(tensor, np.ndarray):
         if tensor.dtype.hasobject or not tensor.dtype.isnative:
             raise LaunchError(f"{name} has dtype {tensor.dtype}, which a GPU cannot read")
-        address, writable, itemsize, strides = (
-            _address(tensor),
-            tensor.flags.writeable,
-            tensor.itemsize,
-            tensor.strides,
-        )
+        address = _address(tensor)
+        writable = tensor.flags.writeable
+        itemsize = tensor.itemsize
+        strides = tensor.strides
         owner = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
         is_allocation = owner.flags.owndata and _address(owner) == address
     else:
@@ -63,7 +61,10 @@ def view_of(tensor: Any, name: str) -> View:
             raise LaunchError(
                 f"{name} is a lazy view whose memory holds other values: call resolve_conj/resolve_neg"
             )
-        address, writable, itemsize, is_allocation = tensor.data_ptr(), True, tensor.element_size(), False
+        address = tensor.data_ptr()
+        writable = True
+        itemsize = tensor.element_size()
+        is_allocation = False
         strides = tuple(stride * itemsize for stride in tensor.stride())
 
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]

@@ -86,7 +86,9 @@ class Reduction:
             members, place = order[starts[queue] : ends[queue]], places[queue]
             results = self.scan(np.concatenate([cells[place : place + 1], operands[0][members]]))
             if results is not None:
-                old[members], cells[place], starts[queue] = results[:-1], results[-1], ends[queue]
+                old[members] = results[:-1]
+                cells[place] = results[-1]
+                starts[queue] = ends[queue]
         while (left := starts < ends).any():
             starts, ends = starts[left], ends[left]
             members = order[starts]
@@ -127,7 +129,8 @@ def _atomic(op: Op) -> Run:
     size = length * dtype.itemsize
 
     def run(batch: Batch, lanes: Mask) -> None:
-        address, values = locate(batch), [pack([read(batch) for read in vector]) for vector in reads]
+        address = locate(batch)
+        values = [pack([read(batch) for read in vector]) for vector in reads]
 
         def perform(where: str, cells: Array, index: Array, threads: Array) -> Array:
             reduction = Reduction(name, op.type, flushes=op.type == "f32" and where == "global")

@@ -71,7 +71,7 @@ class _Barriers(Unit):
                 )
             else:
                 gathering.waiting.append(int(warp))
-            if gathering.arrived == count:
+            if gathering.arrived == gathering.count:
                 self._open(batch, key, alive)
 
         living = _warps(alive).any(axis=1).reshape(-1, warps_per_block).sum(axis=1) * WARP_SIZE
@@ -157,7 +157,9 @@ def _barrier(op: Op) -> Run:
                 leaving[None],
                 _REDUCTIONS[op.pick(_REDUCTIONS)](*barriers.tally.data.transpose(2, 0, 1)),
             )
-        barriers.at[:, leaving], barriers.counted[leaving], barriers.free[leaving] = _IDLE, False, False
+        barriers.at[:, leaving] = _IDLE
+        barriers.counted[leaving] = False
+        barriers.free[leaving] = False
         return _wait(batch, barriers, here & ~leaving, alive)
 
     return run

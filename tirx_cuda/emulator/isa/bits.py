@@ -21,7 +21,8 @@ def _logic(op: Op) -> Run:
     run = op.compute(LOGIC[op.name], op.type, op.type, op.type)
     if op.type != "pred" or op.name == "xor":
         return run
-    (left, right), decisive = (op.source(operand, "pred") for operand in op.operands[1:]), op.name == "or"
+    left, right = (op.source(operand, "pred") for operand in op.operands[1:])
+    decisive = op.name == "or"
 
     def trace(batch: Batch, a: Mask, b: Mask) -> list[Mask]:
         """A defined operand may settle the result alone."""

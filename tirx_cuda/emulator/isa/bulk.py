@@ -13,7 +13,7 @@ from tirx_cuda.emulator.isa.atomic import OPERATIONS, Reduction
 from tirx_cuda.emulator.isa.memory import vector_length
 from tirx_cuda.emulator.isa.op import Op, dtype_of, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine import flights, shared_memory
 from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
@@ -36,6 +36,7 @@ class _Delivery:
     values: PerRow
     reduction: Reduction | None
     accesses: list[Access]  # the write; then the read, if the source is in shared memory too
+    source: flights.Flight | None  # if it is in global memory
     bytes: int
     arrivals: int = 0
 
@@ -48,6 +49,7 @@ class _Delivery:
             index = (np.arange(batch.rows)[:, None] * cells.shape[1] + footprint.index).ravel()
             operands = np.broadcast_to(values, (batch.rows, values.shape[1])).ravel()
             self.reduction.apply(batch, cells.reshape(-1), index, np.zeros_like(index), [operands])
+        flights.end(batch, self.source)
         for access in self.accesses:
             batch.unit(Races).complete(access, time, agent)
             if access.writes:
@@ -61,7 +63,7 @@ def deliver(
     barrier: int,
     what: str,
     reduction: Reduction | None = None,
-    source: Access | None = None,
+    source: Access | flights.Flight | None = None,
 ) -> None:
     """Start writing `values` to shared memory, to complete on the mbarrier at address `barrier`."""
     lane, stride = footprint.lanes[:1], batch.launch.shared_stride
@@ -70,31 +72,59 @@ def deliver(
         raise batch.fault(
             "out-of-bounds", f"the {what} of {batch.who(lane[0])} signals an mbarrier of another block"
         )
-    accesses = [] if source is None else [source]
+    accesses = [source] if isinstance(source, Access) else []
     if batch.checks:
         strength = Strength.ATOMIC if reduction else Strength.PLAIN
         accesses.insert(0, batch.unit(Sanitizer).write(batch, footprint, values, strength, what))
-    found.in_flight.append(
-        _Delivery(footprint, PerRow(values), reduction, accesses, footprint.index.size * footprint.size)
-    )
+    flight = source if isinstance(source, flights.Flight) else None
+    size = footprint.index.size * footprint.size
+    found.in_flight.append(_Delivery(footprint, PerRow(values), reduction, accesses, flight, size))
     batch.launch.changes += 1
 
 
-def broadcast(
-    batch: Batch, lane: int, addresses: Array, values: Array, barrier: int, ranks: int | None, what: str
+@dataclass(frozen=True)
+class Cells:
+    """The global side of one thread's copy: in each row, cells of `size` bytes in shared memory's order."""
+
+    addresses: Array
+    inside: Array  # cells outside a tensor are neither read nor written
+    size: int
+
+    def threads(self, batch: Batch, lane: int) -> Array:
+        return self.inside.nonzero()[0] * batch.geometry.lanes + lane
+
+
+def load(
+    batch: Batch,
+    lane: int,
+    source: Cells,
+    places: Array,
+    barrier: int,
+    ranks: int | None,
+    what: str,
+    fill: int = 0,
 ) -> None:
-    """Deliver 16-byte chunks; with a multicast mask `ranks`, to the same place in each of those blocks."""
+    """Copy to the chunks at `places`; with a multicast mask `ranks`, to those of each block in it."""
     if ranks is not None and not 0 < ranks < 1 << batch.geometry.ranks:
-        problem = (
-            f"{batch.who(lane)} multicasts to {ranks:#b} in a cluster of {batch.geometry.ranks} block(s)"
-        )
+        problem = f"{batch.who(lane)} multicasts to {ranks:#b} in a cluster of {batch.geometry.ranks}"
         raise batch.fault("out-of-bounds", problem)
-    targets = [(addresses, barrier)]
+    rows = len(source.addresses)
+    addresses = source.addresses[source.inside]
+    threads = source.threads(batch, lane)
+    filled = np.full((rows, len(places) * CHUNK // 2), fill, np.uint16)
+    read = batch.launch.memory.read(batch, addresses, threads, source.size, batch.rows // rows)
+    filled.view(read.dtype)[source.inside] = read
+    if len(addresses):
+        flights.check(batch, addresses, threads, source.size, writes=False)
+
+    targets = [(places, barrier)]
     if ranks is not None:
         windows = [rank << RANK_SHIFT for rank in range(batch.geometry.ranks) if ranks >> rank & 1]
-        targets = [(addresses & OFFSET_MASK | window, barrier & OFFSET_MASK | window) for window in windows]
-    for places, signal in targets:
-        deliver(batch, chunks(batch, lane, places), values, signal, what)
+        targets = [(places & OFFSET_MASK | window, barrier & OFFSET_MASK | window) for window in windows]
+    # Once any block has its copy, the source has been read.
+    flight = flights.start(batch, source.addresses, source.inside, source.size, writes=False)
+    for target, signal in targets:
+        deliver(batch, chunks(batch, lane, target), filled.view(CELLS[CHUNK]), signal, what, source=flight)
 
 
 def chunks(batch: Batch, lane: int, addresses: Array) -> Footprint:
@@ -106,11 +136,12 @@ class _Store:
     pc: int
     group: int
     source: Footprint
-    addresses: PerRow  # one for each cell of `size` bytes of the source
-    inside: PerRow  # which of them to write
+    addresses: PerRow  # these three are a `Cells`
+    inside: PerRow
     size: int
     reduction: Reduction | None
     access: Access | None
+    flight: flights.Flight | None
 
 
 class Stores(Unit):
@@ -120,30 +151,14 @@ class Stores(Unit):
         self.committed = np.zeros(batch.geometry.lanes, np.int64)
         self.in_flight: dict[int, list[_Store]] = defaultdict(list)
 
-    def start(
-        self,
-        batch: Batch,
-        source: Footprint,
-        addresses: Array,
-        inside: Array,
-        size: int,
-        reduction: Reduction | None,
-    ) -> None:
-        lane = int(source.lanes[0])
-        access = None
+    def start(self, batch: Batch, source: Footprint, target: Cells, reduction: Reduction | None) -> None:
+        lane, access = int(source.lanes[0]), None
         if batch.checks:
-            needed = inside.max(axis=0).reshape(-1, CHUNK // size).min(axis=1)
+            needed = target.inside.max(axis=0).reshape(-1, CHUNK // target.size).min(axis=1)
             access = batch.unit(Sanitizer).read_async_proxy(batch, source, "bulk store", needed)
-        store = _Store(
-            batch.pc,
-            int(self.committed[lane]),
-            source,
-            PerRow(addresses),
-            PerRow(inside),
-            size,
-            reduction,
-            access,
-        )
+        flight = flights.start(batch, target.addresses, target.inside, target.size, writes=True)
+        cells = PerRow(target.addresses), PerRow(target.inside), target.size
+        store = _Store(batch.pc, int(self.committed[lane]), source, *cells, reduction, access, flight)
         self.in_flight[lane].append(store)
 
     def land(self, batch: Batch, lane: int, oldest: int) -> None:
@@ -153,15 +168,19 @@ class Stores(Unit):
             store = queue.pop(0)
             batch.pc = store.pc  # its counts and faults belong to the copy, not to the wait
             self._perform(batch, lane, store)
+            flights.end(batch, store.flight)
             if store.access is not None:
                 batch.unit(Races).complete(store.access, batch.unit(Clocks).tick())
         batch.pc = waiting_pc
 
     def _perform(self, batch: Batch, lane: int, store: _Store) -> None:
         cells = shared_memory.gather(batch, store.source).view(CELLS[store.size])
-        inside, memory = np.broadcast_to(store.inside.data, cells.shape), batch.launch.memory
-        addresses, values = np.broadcast_to(store.addresses.data, cells.shape)[inside], cells[inside]
-        threads, reduction = inside.nonzero()[0] * batch.geometry.lanes + lane, store.reduction
+        inside = np.broadcast_to(store.inside.data, cells.shape)
+        memory = batch.launch.memory
+        addresses = np.broadcast_to(store.addresses.data, cells.shape)[inside]
+        values = cells[inside]
+        threads = inside.nonzero()[0] * batch.geometry.lanes + lane
+        reduction = store.reduction
         if reduction is None:
             memory.write(batch, addresses, threads, values)
             return
@@ -196,14 +215,19 @@ def column(batch: Batch, value: Array, lane: int) -> Array:
     return batch.at(value, np.array([lane]))
 
 
-def _span(batch: Batch, lane: int, address: int, size: int) -> Array:
+def span(batch: Batch, lane: int, address: int, size: int, align: int = CHUNK) -> Array:
     """The addresses of the chunks of a shared range."""
     if size % CHUNK or size == 0:
         raise batch.fault(
             "misaligned", f"{batch.who(lane)} copies {size} bytes, which is not a positive multiple of 16"
         )
-    shared_memory.offsets_of(batch, np.array([lane]), np.array([address], np.uint64), size, align=CHUNK)
+    shared_memory.offsets_of(batch, np.array([lane]), np.array([address], np.uint64), size, align)
     return np.arange(0, size, CHUNK) + address % 2**32
+
+
+def _contiguous(starts: Array, size: int) -> Cells:
+    addresses = starts + np.arange(0, size, CHUNK, dtype=np.uint64)
+    return Cells(addresses, np.ones(addresses.shape, bool), CHUNK)
 
 
 def _reduction(op: Op) -> Reduction | None:
@@ -232,21 +256,9 @@ def _load(op: Op) -> Run:
 
     def run(batch: Batch, lanes: Mask) -> None:
         for lane, address, length, signal, *ranks in per_thread(batch, lanes, readers):
-            places = _span(batch, lane, address, length)
-            sources = column(batch, origin(batch), lane) + np.arange(0, length, CHUNK, dtype=np.uint64)
-            threads = (np.arange(len(sources)) * batch.geometry.lanes + lane).repeat(len(places))
-            values = batch.launch.memory.read(
-                batch, sources.ravel(), threads, CHUNK, batch.rows // len(sources)
-            )
-            broadcast(
-                batch,
-                lane,
-                places,
-                values.reshape(sources.shape),
-                signal,
-                next(iter(ranks), None),
-                "bulk copy",
-            )
+            places = span(batch, lane, address, length)
+            cells = _contiguous(column(batch, origin(batch), lane), length)
+            load(batch, lane, cells, places, signal, next(iter(ranks), None), "bulk copy")
 
     return run
 
@@ -263,7 +275,7 @@ def _between_blocks(op: Op) -> Run:
 
     def run(batch: Batch, lanes: Mask) -> None:
         for lane, to, origin, signal, length in per_thread(batch, lanes, readers):
-            read, written = (chunks(batch, lane, _span(batch, lane, at, length)) for at in (origin, to))
+            read, written = (chunks(batch, lane, span(batch, lane, at, length)) for at in (origin, to))
             access = (
                 batch.unit(Sanitizer).read_async_proxy(batch, read, "bulk copy") if batch.checks else None
             )
@@ -281,17 +293,15 @@ def _between_blocks(op: Op) -> Run:
 )
 def _store(op: Op) -> Run:
     target, source, size, *_ = op.take(3 + op.has("L2::cache_hint"))
-    destination, readers = (
-        op.address(target, "global"),
-        [op.address(source, "shared"), op.source(size, "u32")],
-    )
+    destination = op.address(target, "global")
+    readers = [op.address(source, "shared"), op.source(size, "u32")]
     reduction, op.reads_async_proxy = _reduction(op), True
 
     def run(batch: Batch, lanes: Mask) -> None:
         for lane, address, length in per_thread(batch, lanes, readers):
-            read = chunks(batch, lane, _span(batch, lane, address, length))
-            addresses = column(batch, destination(batch), lane) + np.arange(0, length, CHUNK, dtype=np.uint64)
-            batch.unit(Stores).start(batch, read, addresses, np.ones((1, 1), bool), CHUNK, reduction)
+            read = chunks(batch, lane, span(batch, lane, address, length))
+            cells = _contiguous(column(batch, destination(batch), lane), length)
+            batch.unit(Stores).start(batch, read, cells, reduction)
 
     return run
 
@@ -324,15 +334,14 @@ def _prefetch(op: Op) -> Run:
 def _store_to_block(op: Op) -> Run:
     target, source, barrier = op.take(3)
     address, signal = op.shared_address(target), op.shared_address(barrier)
-    reads, size = (
-        op.sources(source, op.type, vector_length(op)),
-        vector_length(op) * dtype_of(op.type).itemsize,
-    )
+    reads = op.sources(source, op.type, vector_length(op))
+    size = vector_length(op) * dtype_of(op.type).itemsize
     reduction, what = _reduction(op) if op.name == "red" else None, f"{op.name}.async"
 
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
-        places, signals = batch.common(address(batch), index), batch.common(signal(batch), index)
+        places = batch.common(address(batch), index)
+        signals = batch.common(signal(batch), index)
         values = pack([read(batch) for read in reads])
         for each in np.unique(signals).tolist():
             footprint = shared_memory.footprint_of(

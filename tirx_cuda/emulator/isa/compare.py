@@ -78,7 +78,8 @@ def _comparison(op: Op) -> tuple[Callable[[Batch], list[Array]], Callable[[Batch
 def _set_predicate(op: Op) -> Run:
     compare, merge = _comparison(op)
     first, second = op.pair(op.operands[0])
-    write, write_second = op.target(first, "pred"), None if second == SINK else op.target(second, "pred")
+    write = op.target(first, "pred")
+    write_second = None if second == SINK else op.target(second, "pred")
 
     def run(batch: Batch, lanes: Mask) -> None:
         results = compare(batch)
@@ -108,7 +109,8 @@ def _select(op: Op) -> Run:
     def select(a: Array, b: Array, condition: Array) -> Array:
         return np.where(condition, a, b) if condition.size > 1 else a if condition[0, 0] else b
 
-    run, condition = op.compute(select, op.type, op.type, op.type, "pred"), op.source(op.operands[3], "pred")
+    run = op.compute(select, op.type, op.type, op.type, "pred")
+    condition = op.source(op.operands[3], "pred")
     return op.tracing(run, op.operands[1:], lambda batch, a, b, c: [np.where(condition(batch), a, b) | c])
 
 

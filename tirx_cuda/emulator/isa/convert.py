@@ -53,7 +53,9 @@ def _integer_to_float(op: Op) -> Run:
 
 @form(f"cvt {_IRND} [ftz] [sat] {_INTEGERS} {_FLOATS}")
 def _float_to_integer(op: Op) -> Run:
-    to, decode, whole = np.iinfo(dtype_of(op.types[0])), _decoder(op), _WHOLE[op.pick(_WHOLE)]
+    to = np.iinfo(dtype_of(op.types[0]))
+    decode = _decoder(op)
+    whole = _WHOLE[op.pick(_WHOLE)]
     top_bit = to.min or to.max // 2 + 1
     for_nan = to.dtype.type(top_bit if to.bits == 64 or format_of(op.type) is F64 else 0)
 
@@ -75,7 +77,9 @@ def _float_to_integer(op: Op) -> Run:
 def _float_to_float(op: Op) -> Run:
     if op.modifiers == ["f32", "bf16"]:
         return op.compute(BF16.decode, *op.types)
-    decode, encode, whole = _decoder(op), _encoder(op), _WHOLE.get(op.pick(_WHOLE), np.asarray)
+    decode = _decoder(op)
+    encode = _encoder(op)
+    whole = _WHOLE.get(op.pick(_WHOLE), np.asarray)
     return op.compute(lambda bits: encode(whole(decode(bits))), *op.types, relaxed=True)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from tirx_cuda.emulator.isa.memory import PREFETCH_SIZES
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import shared_memory, spaces
+from tirx_cuda.emulator.machine import flights, shared_memory, spaces
 from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
@@ -25,6 +25,7 @@ class _Copy:
     values: PerRow
     groups: Array  # for each thread, the group that the copy is in
     access: Access | None
+    source: flights.Flight | None
 
 
 class _Copies(Unit):
@@ -49,8 +50,12 @@ class _Copies(Unit):
                     batch.unit(shared_memory.Sanitizer).landed(done, copy.access.pc, time)
                     copy.access = batch.unit(Races).complete(copy.access, time, agent, part)
                 if part.all():
+                    flights.end(batch, copy.source)
                     continue
-                copy.footprint, copy.groups = copy.footprint.subset(~part), copy.groups[~part]
+                if copy.source is not None:
+                    copy.source.addresses = PerRow(copy.source.addresses.data[:, ~part])
+                copy.footprint = copy.footprint.subset(~part)
+                copy.groups = copy.groups[~part]
                 copy.values = PerRow(copy.values.data[:, ~part])
             remaining.append(copy)
         self.in_flight = remaining
@@ -87,16 +92,18 @@ def _copy(op: Op) -> Run:
     read_limit = op.source(limit, "pred" if ignores else "u32")
 
     def run(batch: Batch, lanes: Mask) -> None:
-        footprint, copies = shared_memory.locate(batch, destination(batch), lanes, size), batch.unit(_Copies)
+        footprint = shared_memory.locate(batch, destination(batch), lanes, size)
+        copies = batch.unit(_Copies)
         lengths = ~read_limit(batch) * size if ignores else read_limit(batch)
         values = batch.at(_read_prefixes(batch, origin(batch), lanes, size, lengths), footprint.lanes)
         batch.launch.counters.conflicts[batch.pc] += footprint.bank_conflicts * batch.rows
         sanitizer = batch.unit(shared_memory.Sanitizer) if batch.checks else None
         access = sanitizer.write(batch, footprint, values, what="cp.async") if sanitizer else None
         copies.issued += 1
-        copies.in_flight.append(
-            _Copy(copies.issued, footprint, PerRow(values), copies.committed[footprint.lanes], access)
-        )
+        sources, whole = (batch.at(value, footprint.lanes) for value in (origin(batch), lengths == size))
+        flight = flights.start(batch, sources, whole, size, writes=False)
+        groups = copies.committed[footprint.lanes]
+        copies.in_flight.append(_Copy(copies.issued, footprint, PerRow(values), groups, access, flight))
 
     return run
 
@@ -107,7 +114,9 @@ def _commit_or_wait(op: Op) -> Run:
     allowed = sum(op.immediate(count) for count in op.take(0 if commits else 1))
 
     def run(batch: Batch, lanes: Mask) -> None:
-        here, copies, clocks = batch.common_mask(lanes), batch.unit(_Copies), batch.unit(Clocks)
+        here = batch.common_mask(lanes)
+        copies = batch.unit(_Copies)
+        clocks = batch.unit(Clocks)
         copies.committed += here & commits
         if waits:
             oldest = np.where(here, copies.committed - allowed, 0)

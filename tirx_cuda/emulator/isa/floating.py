@@ -161,7 +161,9 @@ def extremum(name: str, keep_nan: bool, a: Array, b: Array) -> Array:
     "min|max f64",
 )
 def _min_max(op: Op) -> Run:
-    pick, magnitudes, xorsign = partial(extremum, op.name, op.has("NaN")), op.has("abs"), op.has("xorsign")
+    pick = partial(extremum, op.name, op.has("NaN"))
+    magnitudes = op.has("abs")
+    xorsign = op.has("xorsign")
 
     def apply(*values: Array) -> Array:
         result = reduce(pick, map(np.abs, values) if magnitudes else values)

@@ -136,7 +136,8 @@ def _dot_product(op: Op) -> Run:
 )
 def _with_carry(op: Op) -> Run:
     destination, *operands = op.take(4 if op.name.startswith("mad") else 3)
-    write, reads = op.target(destination, op.type), [op.source(operand, op.type) for operand in operands]
+    write = op.target(destination, op.type)
+    reads = [op.source(operand, op.type) for operand in operands]
     carry_in = op.source(CARRY, "pred") if op.name.endswith("c") else None
     carry_out = op.target(CARRY, "pred") if op.has("cc") else None
     product, subtracts = _PRODUCTS.get(op.pick(_PRODUCTS)), op.name.startswith("sub")

@@ -85,7 +85,8 @@ def gather_accumulator(
 
 def scatter_accumulator(batch: Batch, matrix: Array, lanes: Array, type_: str) -> list[Array]:
     """The registers that `gather_accumulator` would make `matrix` from."""
-    bits, pair = matrix if type_ == "s32" else FORMATS[type_].encode(matrix), 1 if type_ == "f16" else 2
+    bits = matrix if type_ == "s32" else FORMATS[type_].encode(matrix)
+    pair = 1 if type_ == "f16" else 2
     rows, warps, height, width = bits.shape
     words = np.ascontiguousarray(bits).view(CELLS[max(bits.itemsize, 4)])
     blocks = words.reshape(rows, warps, height // 8, 8, width // 8, 4, pair).transpose(4, 2, 6, 0, 1, 3, 5)
@@ -96,7 +97,7 @@ def multiplier(op: Op) -> Callable[[Batch, Array, Array, Array], Array]:
     """(a, b, c) -> a @ b.T + c, in the arithmetic that the instruction's types and the options call for."""
     result, a_type, b_type = op.types[:3]
     saturate, rounding = op.has("satfinite"), op.pick(ROUNDINGS, "rn")
-    adder = tensor_core.adder_for(op.arch.capability, a_type, op.name == "wgmma") if result == "f32" else None
+    adder = tensor_core.adder_for(op.arch.capability, a_type, result, op.name == "wgmma")
 
     def multiply(batch: Batch, a: Array, b: Array, c: Array) -> Array:
         if result == "s32":
@@ -143,12 +144,11 @@ def _mma(op: Op) -> Run:
     d, a, b, c = op.take(4)
     word_bits = max(ELEMENT_BITS[a_type], 32)
     per_tile = WARP_SIZE * word_bits // ELEMENT_BITS[a_type]
-    read_a, read_b = (
-        op.sources(a, f"b{word_bits}", m * k // per_tile),
-        op.sources(b, f"b{word_bits}", n * k // per_tile),
-    )
+    read_a = op.sources(a, f"b{word_bits}", m * k // per_tile)
+    read_b = op.sources(b, f"b{word_bits}", n * k // per_tile)
     read_c = op.sources(c, *accumulator_layout(c_type, m * n // WARP_SIZE))
-    writes, multiply = op.destinations(d, *accumulator_layout(d_type, m * n // WARP_SIZE)), multiplier(op)
+    writes = op.destinations(d, *accumulator_layout(d_type, m * n // WARP_SIZE))
+    multiply = multiplier(op)
 
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
@@ -193,7 +193,9 @@ def _rows(batch: Batch, address: Reader, index: Array, count: int) -> Footprint:
 
 @form("ldmatrix sync aligned m8n8 x1|x2|x4 [trans] [shared|shared::cta] b16")
 def _load_matrix(op: Op) -> Run:
-    (destination, place), count, transposes = op.take(2), int(op.pick(("x1", "x2", "x4"))[1]), op.has("trans")
+    destination, place = op.take(2)
+    count = int(op.pick(("x1", "x2", "x4"))[1])
+    transposes = op.has("trans")
     writes, address = op.destinations(destination, "b32", count), op.shared_address(place)
 
     def registers(batch: Batch, cells: Array, index: Array) -> list[Array]:
@@ -217,7 +219,9 @@ def _load_matrix(op: Op) -> Run:
 
 @form("stmatrix sync aligned m8n8 x1|x2|x4 [trans] [shared|shared::cta] b16", since="sm_90")
 def _store_matrix(op: Op) -> Run:
-    (place, source), count, transposes = op.take(2), int(op.pick(("x1", "x2", "x4"))[1]), op.has("trans")
+    place, source = op.take(2)
+    count = int(op.pick(("x1", "x2", "x4"))[1])
+    transposes = op.has("trans")
     reads, address = op.sources(source, "b32", count), op.shared_address(place)
 
     op.carries = op.slots(source)

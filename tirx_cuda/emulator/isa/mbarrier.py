@@ -32,14 +32,14 @@ def _counts(batch: Batch, value: Array, index: Array, least: int) -> Array:
 @form(f"mbarrier init|inval {_OWN}", since="sm_80")
 def _initialize(op: Op) -> Run:
     place, *count = op.take(2 if op.has("init") else 1)
-    address, read = op.shared_address(place), op.source(count[0] if count else Number(1), "u32")
+    address = op.shared_address(place)
+    read = op.source(count[0] if count else Number(1), "u32")
 
     def run(batch: Batch, lanes: Mask) -> None:
-        footprint, barriers = (
-            shared_memory.locate(batch, address(batch), lanes, SIZE),
-            batch.unit(Mbarriers).at,
-        )
-        counts, nothing = _counts(batch, read(batch), footprint.lanes, 1), batch.unit(Clocks).empty()
+        footprint = shared_memory.locate(batch, address(batch), lanes, SIZE)
+        barriers = batch.unit(Mbarriers).at
+        counts = _counts(batch, read(batch), footprint.lanes, 1)
+        nothing = batch.unit(Clocks).empty()
         shared_memory.store(batch, footprint, counts.view(np.uint64)[None])
         for offset, expected in zip(footprint.offsets.tolist(), counts.tolist(), strict=True):
             barriers.pop(offset, None)
@@ -52,7 +52,9 @@ def _initialize(op: Op) -> Run:
 @form(f"mbarrier expect_tx|complete_tx [relaxed] [cta|cluster] [{SHARED}] b64", since="sm_90")
 def _transaction(op: Op) -> Run:
     place, count = op.take(2)
-    address, read, sign = op.shared_address(place), op.source(count, "u32"), 1 if op.has("expect_tx") else -1
+    address = op.shared_address(place)
+    read = op.source(count, "u32")
+    sign = 1 if op.has("expect_tx") else -1
 
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
@@ -78,7 +80,8 @@ def _arrive(op: Op) -> Run:
     def run(batch: Batch, lanes: Mask) -> None:
         index, clocks = batch.common_lanes(lanes), batch.unit(Clocks)
         given = _counts(batch, read(batch), index, 0 if expects else 1)
-        counts, tokens = np.ones_like(given) if expects else given, np.zeros(len(index), np.int64)
+        counts = np.ones_like(given) if expects else given
+        tokens = np.zeros(len(index), np.int64)
         for barrier, queue in batch.unit(Mbarriers).find(batch, index, batch.common(address(batch), index)):
             while len(queue):  # one phase's worth of threads at a time
                 barrier.make_room(batch)

@@ -133,10 +133,13 @@ def _load(op: Op) -> Run:
 )
 def _store(op: Op) -> Run:
     place, source, *_ = op.take(2 + op.has("L2::cache_hint"))
-    (space, size), strength, releasing = _access(op, place), _strength(op), op.has("release")
+    space, size = _access(op, place)
+    strength = _strength(op)
+    releasing = op.has("release")
     if SINK in op.vector(source, vector_length(op)):
         raise op.unsupported("a store that skips elements of its vector is not modelled")
-    reads, locate = op.sources(source, op.type, vector_length(op), relaxed=True), op.address(place, space)
+    reads = op.sources(source, op.type, vector_length(op), relaxed=True)
+    locate = op.address(place, space)
     if space == "shared":
         op.carries = op.slots(source)
 

@@ -29,11 +29,9 @@ def _move(op: Op) -> Run:
     if vector is source:
         write, reads = op.target(destination, op.type), op.sources(source, part, count)
         return lambda batch, lanes: write(batch, lanes, pack([read(batch) for read in reads]))
-    writes, read, dtype = (
-        op.destinations(destination, part, count),
-        op.source(source, op.type),
-        dtype_of(part),
-    )
+    writes = op.destinations(destination, part, count)
+    read = op.source(source, op.type)
+    dtype = dtype_of(part)
 
     def run(batch: Batch, lanes: Mask) -> None:
         for write, value in zip(writes, unpack(read(batch), dtype), strict=True):
@@ -45,7 +43,8 @@ def _move(op: Op) -> Run:
 @form(f"mov v2|v4 {_SCALARS}")
 def _move_vector(op: Op) -> Run:
     (destination, source), count = op.take(2), int(op.pick(("v2", "v4"))[1])
-    writes, reads = op.destinations(destination, op.type, count), op.sources(source, op.type, count)
+    writes = op.destinations(destination, op.type, count)
+    reads = op.sources(source, op.type, count)
     op.computes = True
 
     def run(batch: Batch, lanes: Mask) -> None:

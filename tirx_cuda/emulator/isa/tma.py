@@ -19,7 +19,7 @@ from tirx_cuda.emulator.machine.batch import Batch, Fork
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Run
 from tirx_cuda.emulator.machine.races import Strength
-from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Address, Operand
 from tirx_cuda.emulator.tensor_map import DESCRIPTOR_BYTES, FIELDS, SWIZZLE_BYTES, Tiling
 
@@ -31,21 +31,21 @@ _NAN_FILL = 0x7FF7  # repeated, this is a NaN in every floating-point type of 16
 
 @dataclass(frozen=True)
 class _Box:
-    """One thread's box in each row of the batch, as cells of `size` bytes in the order of shared memory."""
+    """One thread's box, in each row of the batch."""
 
     tiling: Tiling
-    size: int
-    addresses: Array
-    inside: Array
+    cells: bulk.Cells
+    chunks: Array  # where it lies in shared memory
     starts_inside: bool
 
-    def shared_addresses(self, batch: Batch, lane: int, start: int) -> Array:
-        length = self.addresses.shape[1] * self.size
-        shared_memory.offsets_of(
-            batch, np.array([lane]), np.array([start], np.uint64), length, _TILE_ALIGNMENT
-        )
-        span = SWIZZLE_BYTES[self.tiling.swizzle] or CHUNK
-        return shared_memory.swizzled(start % 2**32 + np.arange(0, length, CHUNK), span)
+
+def _shared_chunks(batch: Batch, lane: int, tiling: Tiling, start: int) -> Array:
+    counts = (
+        -(-extent // step) for extent, step in zip(tiling.box[1:], tiling.element_strides[1:], strict=True)
+    )
+    length = tiling.box[0] * tiling.itemsize * math.prod(counts)
+    plain = bulk.span(batch, lane, start, length, _TILE_ALIGNMENT)
+    return shared_memory.swizzled(plain, SWIZZLE_BYTES[tiling.swizzle] or CHUNK)
 
 
 @lru_cache(maxsize=256)
@@ -66,8 +66,9 @@ class _TensorOperand:
         self.descriptor = op.address(operand, "generic")
         self.coordinates = op.sources(operand.extras[0], "s32", self.rank)
 
-    def box(self, batch: Batch, lane: int) -> _Box:
+    def box(self, batch: Batch, lane: int, shared_address: int) -> _Box:
         tiling, bases = self._read_map(batch, lane)
+        chunks = _shared_chunks(batch, lane, tiling, shared_address)
         corner = [bulk.column(batch, read(batch), lane).astype(np.int64) for read in self.coordinates]
         if (odd := corner[0] * tiling.itemsize % CHUNK != 0).any():
             problem = (
@@ -84,17 +85,17 @@ class _TensorOperand:
             corner, _box_coordinates(tiling, size), tiling.dims, strides, strict=True
         ):
             position = start + distance
-            offsets, inside = offsets + position * stride, inside & (position >= 0) & (position < extent)
+            offsets = offsets + position * stride
+            inside = inside & (position >= 0) & (position < extent)
         addresses = bases + offsets.view(np.uint64)
         starts_inside = all(start.min() >= 0 for start in corner)
-        return _Box(tiling, size, addresses, np.broadcast_to(inside, addresses.shape), starts_inside)
+        cells = bulk.Cells(addresses, np.broadcast_to(inside, addresses.shape), size)
+        return _Box(tiling, cells, chunks, starts_inside)
 
     def _read_map(self, batch: Batch, lane: int) -> tuple[Tiling, Array]:
         """The tiling, on which the rows must agree, and each row's base address."""
-        places, memory = (
-            bulk.column(batch, self.descriptor(batch), lane).astype(np.uint64),
-            batch.launch.memory,
-        )
+        places = bulk.column(batch, self.descriptor(batch), lane).astype(np.uint64)
+        memory = batch.launch.memory
         threads = np.arange(len(places)) * batch.geometry.lanes + lane
         memory.check_alignment(
             batch, places.ravel(), threads, _DESCRIPTOR_ALIGNMENT, "reads a tensor map's first"
@@ -142,19 +143,10 @@ def _load(op: Op) -> Run:
 
     def run(batch: Batch, lanes: Mask) -> None:
         threads = bulk.per_thread(batch, lanes, readers)
-        boxes = [tensor.box(batch, lane) for lane, *_ in threads]  # all that may fork comes first
-        for (lane, start, signal, *ranks), box in zip(threads, boxes, strict=True):
-            rows = len(box.addresses)
-            filler = np.full(box.addresses.size * box.size // 2, _NAN_FILL * box.tiling.fill_nan, np.uint16)
-            values = filler.view(CELLS[box.size]).reshape(rows, -1)
-            readers_of = box.inside.nonzero()[0] * batch.geometry.lanes + lane
-            values[box.inside] = batch.launch.memory.read(
-                batch, box.addresses[box.inside], readers_of, box.size, batch.rows // rows
-            )
-            places = box.shared_addresses(batch, lane, start)
-            bulk.broadcast(
-                batch, lane, places, values.view(CELLS[CHUNK]), signal, next(iter(ranks), None), "TMA load"
-            )
+        boxes = [tensor.box(batch, lane, start) for lane, start, *_ in threads]  # first, as these may fork
+        for (lane, _, signal, *ranks), box in zip(threads, boxes, strict=True):
+            fill = _NAN_FILL * box.tiling.fill_nan
+            bulk.load(batch, lane, box.cells, box.chunks, signal, next(iter(ranks), None), "TMA load", fill)
 
     return run
 
@@ -167,24 +159,21 @@ def _load(op: Op) -> Run:
 )
 def _store(op: Op) -> Run:
     target, source, *_ = op.take(2 + op.has("L2::cache_hint"))
-    tensor, readers, operation = (
-        _TensorOperand(op, target),
-        [op.address(source, "shared")],
-        op.pick(OPERATIONS),
-    )
+    tensor = _TensorOperand(op, target)
+    readers = [op.address(source, "shared")]
+    operation = op.pick(OPERATIONS)
     op.reads_async_proxy = True
 
     def run(batch: Batch, lanes: Mask) -> None:
         threads = bulk.per_thread(batch, lanes, readers)
-        boxes = [tensor.box(batch, lane) for lane, _ in threads]
-        for (lane, start), box in zip(threads, boxes, strict=True):
+        boxes = [tensor.box(batch, lane, start) for lane, start in threads]
+        for (lane, _), box in zip(threads, boxes, strict=True):
             if not box.starts_inside:
                 raise batch.fault(
                     "out-of-bounds", f"{batch.who(lane)} gives a TMA store a negative coordinate"
                 )
             reduction = _reduction(batch, lane, operation, box.tiling.element) if operation else None
-            footprint = bulk.chunks(batch, lane, box.shared_addresses(batch, lane, start))
-            batch.unit(bulk.Stores).start(batch, footprint, box.addresses, box.inside, box.size, reduction)
+            batch.unit(bulk.Stores).start(batch, bulk.chunks(batch, lane, box.chunks), box.cells, reduction)
 
     return run
 

@@ -38,7 +38,9 @@ def _video(op: Op) -> Run:
         raise op.unsupported("the selectors and masks of video instructions are not modelled")
     count = int(op.name[-1]) if op.name[-1].isdigit() else 1
     meaning = _OPERATIONS.get(op.name.rstrip("24")) or getattr(operator, op.pick(_COMPARISONS))
-    result, saturates, adds = np.iinfo(_part(op.types[0], count)), op.has("sat"), op.has("add")
+    result = np.iinfo(_part(op.types[0], count))
+    saturates = op.has("sat")
+    adds = op.has("add")
     left, right = (_part(type_, count) for type_ in op.types[-2:])
 
     def apply(a: Array, b: Array, *c: Array) -> Array:

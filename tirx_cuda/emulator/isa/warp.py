@@ -133,7 +133,8 @@ def _collective(
         if complete.any():
             outputs = exchange(batch, complete[None], group, *(held.data for held in meeting.inputs[1:]))
             meeting.outputs = _merge(meeting.outputs, complete, outputs)
-            meeting.waiting, meeting.served = meeting.waiting & ~complete, meeting.served | complete
+            meeting.waiting = meeting.waiting & ~complete
+            meeting.served = meeting.served | complete
             batch.released = True
         if (leaving := here & meeting.served).any():
             for write, held in zip(writes, meeting.outputs, strict=True):
@@ -171,7 +172,8 @@ def _shuffle(op: Op) -> Run:
         value, b, c, spoiled = inputs
         everyone = batch.geometry.lane[None]
         lane, segment = everyone & 31, c >> 8 & 31
-        source, bound = _SOURCE_LANES[mode](lane, b & 31, segment), lane & segment | c & 31 & ~segment
+        source = _SOURCE_LANES[mode](lane, b & 31, segment)
+        bound = lane & segment | c & 31 & ~segment
         valid = source >= bound if mode == "up" else source <= bound
         source = np.where(valid, source, lane)
         index = everyone - lane + source

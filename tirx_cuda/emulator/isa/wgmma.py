@@ -247,7 +247,9 @@ def _wait(op: Op) -> Run:
             warpgroup.reads = warpgroup.reads[len(finished) :]
             if finished:
                 # Any one thread that has waited can vouch for its warpgroup's reads, as CUTLASS relies on.
-                agent, time, vector = clocks.agent(("warpgroup", first)), clocks.tick(), clocks.empty()
+                agent = clocks.agent(("warpgroup", first))
+                time = clocks.tick()
+                vector = clocks.empty()
                 for access in finished:
                     batch.unit(Races).complete(access, time, agent)
                 vector[SEEN, agent] = time

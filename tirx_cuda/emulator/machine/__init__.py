@@ -13,6 +13,7 @@ grid.py           runs every batch of a launch
 spaces.py         loads, stores and atomics in any state space
 global_memory.py  buffers, bounds, sectors
 ledger.py         conflicting global writes
+flights.py        global memory that copies in flight are using
 shared_memory.py  shared accesses: bounds, unwritten bytes, proxy fences
 footprint.py      the bytes that one shared access covers, and its bank conflicts
 mbarriers.py      mbarrier objects, and the work that completes on them

@@ -213,7 +213,10 @@ class Batch:
 
     def _select(self, rows: Array) -> "Batch":
         part = copy.copy(self)
-        part.rows, part.specials, part.waits, part.polls = len(rows), {}, dict(self.waits), dict(self.polls)
+        part.rows = len(rows)
+        part.specials = {}
+        part.waits = dict(self.waits)
+        part.polls = dict(self.polls)
         part.clusters, part.acquired = self.clusters[rows], self.acquired[rows]
         part.shared, part.local = self.shared[rows], self.local[rows]
         part.registers = [None if value is None else _rows(value, rows) for value in self.registers]

@@ -99,7 +99,7 @@ class GlobalMemory:
             buffer, index = part.buffer, part.offsets >> size.bit_length() - 1
             mine = values[part.positions]
             if batch.checks and not racy:
-                self._ledger(buffer).write(batch, buffer, part.offsets, threads[part.positions], mine)
+                self._ledger(batch, buffer).write(batch, buffer, part.offsets, threads[part.positions], mine)
             else:
                 buffer.cells(size)[index] = mine
         batch.launch.changes += 1
@@ -160,12 +160,13 @@ class GlobalMemory:
             if offsets.max() <= len(buffer.data) - size:
                 parts.append(_Part(buffer, offsets.view(np.int64), remaining))
                 break
-            inside, positions = offsets <= len(buffer.data) - size, np.arange(len(addresses))[remaining]
+            inside = offsets <= len(buffer.data) - size
+            positions = np.arange(len(addresses))[remaining]
             parts.append(_Part(buffer, offsets[inside].view(np.int64), positions[inside]))
             remaining = positions[~inside]
         return parts
 
-    def _ledger(self, buffer: Buffer) -> Ledger:
+    def _ledger(self, batch: Batch, buffer: Buffer) -> Ledger:
         """Buffers that overlap share a ledger, so that writes through either are compared."""
         if buffer.ledger is None:
             group: list[Buffer] = []
@@ -177,7 +178,7 @@ class GlobalMemory:
                     group = []
                 group.append(other)
                 end = max(end, other.host + len(other.data))
-            buffer.ledger = Ledger(group[0].host, end)
+            buffer.ledger = Ledger(group[0].host, end, batch.geometry.clusters * batch.geometry.lanes)
             for member in group:
                 member.ledger = buffer.ledger
         return buffer.ledger

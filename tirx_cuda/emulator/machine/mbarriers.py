@@ -69,7 +69,9 @@ class Mbarrier:
         if self.pending > sum(work.arrivals for work in self.in_flight):
             return
         while self.in_flight and self.phase == phase:
-            work, agent, time = self.in_flight.popleft(), clocks.agent(self.offset), clocks.tick()
+            work = self.in_flight.popleft()
+            agent = clocks.agent(self.offset)
+            time = clocks.tick()
             work.land(batch, time, agent)
             self.releasing = self.releasing.copy()
             self.releasing[SEEN, agent] = time

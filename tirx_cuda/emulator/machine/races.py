@@ -73,7 +73,10 @@ class _Log:
         del self.pages[_page(access.footprint)][access.key]
 
     def near(self, footprint: Footprint) -> list[Access]:
-        start, end, words, page = footprint.start, footprint.end, footprint.words, _page(footprint)
+        start = footprint.start
+        end = footprint.end
+        words = footprint.words
+        page = _page(footprint)
         if not words & self.words:
             return []
         return [

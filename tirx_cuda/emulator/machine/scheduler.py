@@ -59,7 +59,9 @@ def run(batch: Batch) -> Status:
 def _advance(batch: Batch) -> None:
     """Run the earliest path until it splits, waits or catches up with another."""
     launch, registers = batch.launch, batch.registers
-    steps, issued, budget = launch.kernel.steps, launch.counters.warps, launch.settings.max_steps
+    steps = launch.kernel.steps
+    issued = launch.counters.warps
+    budget = launch.settings.max_steps
     pc = min(batch.ready)
     path = batch.path = batch.ready.pop(pc)
     limit = min(batch.ready, default=len(steps))

@@ -74,7 +74,8 @@ def _variables(batch: Batch) -> tuple[Array, Array, list[str]]:
 def _describe_address(batch: Batch, address: int, lane: int) -> str:
     rank, within = divmod(address, 1 << RANK_SHIFT)
     if rank >= batch.geometry.ranks:
-        rank, within = int(batch.geometry.rank[lane]), int(np.uint32(address).view(np.int32))
+        rank = int(batch.geometry.rank[lane])
+        within = int(np.uint32(address).view(np.int32))
     starts, ends, names = _variables(batch)
     distance = np.maximum(starts - within, within - ends + 1) + (starts == ends) * (1 << 40)
     nearest = int(distance.argmin())
@@ -223,17 +224,16 @@ class Sanitizer(Unit):
         words = footprint.word_index
         times = self.unfenced[1].take(words)
         if times.any():
-            clocks, writers, lanes = (
-                batch.unit(Clocks),
-                self.unfenced[0].take(words),
-                footprint.lanes[:, None],
-            )
+            clocks = batch.unit(Clocks)
+            writers = self.unfenced[0].take(words)
+            lanes = footprint.lanes[:, None]
             fenced = clocks.knows(lanes, writers, times, FENCED)
             if not fenced.all():
                 fenced |= (writers == lanes) & (clocks.proxy_fenced[lanes] >= times)
             if not fenced.all():
                 first, word = np.argwhere(~fenced)[0]
-                lane, (writer, _, pc) = footprint.lanes[first], self.unfenced[:, words[first, word]]
+                lane = footprint.lanes[first]
+                writer, _, pc = self.unfenced[:, words[first, word]]
                 problem = (
                     f"{_subject(batch, lane, what)} reads {describe(batch, words[first, word] * 4, lane)} "
                     "through the async proxy, with no fence.proxy.async since it was written"

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine import flights, shared_memory
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
 from tirx_cuda.emulator.machine.kernel import Mask
@@ -19,12 +19,9 @@ Update: TypeAlias = Callable[[str, Array, Array, Array], Array]
 
 def load(batch: Batch, space: str, address: Array, lanes: Mask, size: int, strength: Strength) -> Array:
     if space == "generic":
-        result = None
-        for part_space, part_address, part in _by_space(batch, address, lanes):
-            values = load(batch, part_space, part_address, part, size, strength)
-            result = values if result is None else np.where(part, values, result)
-        assert result is not None
-        return result
+        return _merged(
+            [(part[2], load(batch, *part, size, strength)) for part in _by_space(batch, address, lanes)]
+        )
     if space == "shared":
         footprint = shared_memory.locate(batch, address, lanes, size)
         return spread(batch, shared_memory.load(batch, footprint, strength), footprint.lanes)
@@ -35,14 +32,13 @@ def load(batch: Batch, space: str, address: Array, lanes: Mask, size: int, stren
 
     address = _generic(space, address)
     if address.size == 1 and space != "global":
-        return batch.launch.memory.read(batch, address[0], threads_of(batch, lanes, len(lanes))[:1], size)[
-            None
-        ]
+        anyone = threads_of(batch, lanes, len(lanes))[:1]
+        return batch.launch.memory.read(batch, address[0], anyone, size)[None]
     rows = max(len(address), len(lanes))
     threads = threads_of(batch, lanes, rows)
-    values = batch.launch.memory.read(
-        batch, flatten(batch, address, threads, rows), threads, size, batch.rows // rows
-    )
+    addresses = flatten(batch, address, threads, rows)
+    flights.check(batch, addresses, threads, size, writes=False)
+    values = batch.launch.memory.read(batch, addresses, threads, size, batch.rows // rows)
     return _unflatten(batch, values, threads, rows)
 
 
@@ -62,18 +58,16 @@ def store(batch: Batch, space: str, address: Array, lanes: Mask, values: Array, 
             batch.launch.changes += 1
         else:
             addresses = flatten(batch, _generic(space, address), threads, batch.rows)
+            flights.check(batch, addresses, threads, values.itemsize, writes=True)
             batch.launch.memory.write(batch, addresses, threads, flat, racy=strength is not Strength.PLAIN)
 
 
 def update(batch: Batch, space: str, address: Array, lanes: Mask, size: int, apply: Update) -> Array:
     """An atomic read-modify-write; `apply` performs it. Returns the old values."""
     if space == "generic":
-        result = None
-        for part_space, part_address, part in _by_space(batch, address, lanes):
-            values = update(batch, part_space, part_address, part, size, apply)
-            result = values if result is None else np.where(part, values, result)
-        assert result is not None
-        return result
+        return _merged(
+            [(part[2], update(batch, *part, size, apply)) for part in _by_space(batch, address, lanes)]
+        )
     threads = threads_of(batch, lanes, batch.rows)
     if space == "local":
         raise batch.fault("out-of-bounds", f"{batch.who(threads[0])} applies an atomic to local memory")
@@ -143,6 +137,13 @@ def _by_space(batch: Batch, address: Array, lanes: Mask) -> list[tuple[str, Arra
     return parts if rest is None else [*parts, ("global", address, rest)]
 
 
+def _merged(parts: list[tuple[Mask, Array]]) -> Array:
+    (_, result), *others = parts
+    for lanes, values in others:
+        result = np.where(lanes, values, result)
+    return result
+
+
 def _local(batch: Batch, address: Array, threads: Array, size: int) -> tuple[Array, Array]:
     offsets = flatten(batch, address, threads, batch.rows).astype(np.int64)
     available = batch.launch.kernel.linked.local_bytes
@@ -159,7 +160,8 @@ def _local(batch: Batch, address: Array, threads: Array, size: int) -> tuple[Arr
 def read_bytes(batch: Batch, address: int, thread: int, count: int) -> bytes:
     """Bytes at one generic address, as one thread sees them; left out of the profile and of race checks."""
     row, lane = divmod(thread, batch.geometry.lanes)
-    addresses, threads = np.arange(address, address + count, dtype=np.uint64), np.full(count, thread)
+    addresses = np.arange(address, address + count, dtype=np.uint64)
+    threads = np.full(count, thread)
     space = next(
         (name for name, base in WINDOWS.items() if base >> TAG_SHIFT == address >> TAG_SHIFT), "global"
     )

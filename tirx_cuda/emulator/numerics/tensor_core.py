@@ -2,7 +2,7 @@
 
 The exact model is that of Khattak and Mikaitis, "Accurate Models of NVIDIA Tensor Cores". A group of
 products and the accumulator are aligned to the largest exponent among them, cut to a fixed number
-of bits, added exactly, and cut again. Nothing is rounded to nearest.
+of bits, added exactly, and cut again. Only a float16 result is rounded to nearest.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 
 from tirx_cuda.emulator.numerics import arithmetic
 from tirx_cuda.emulator.numerics.arrays import Array
-from tirx_cuda.emulator.numerics.formats import F32, F64, Format
+from tirx_cuda.emulator.numerics.formats import F16, F32, F64, Format
 
 _NO_EXPONENT = -1000  # a zero takes no part in the alignment
 
@@ -20,15 +20,26 @@ _NO_EXPONENT = -1000  # a zero takes no part in the alignment
 class Adder:
     products: int  # summed in one step
     kept_bits: int  # below the largest exponent
-    result_bits: int = 23
+    least_exponent: int  # the alignment goes no lower
+    result: Format = F32
+    result_bits: int = 23  # of a float32 result
 
 
-def adder_for(capability: int, type_: str, warpgroup: bool) -> Adder | None:
-    """The hardware's adder for inputs of `type_`, where recorded results pin it down."""
+def adder_for(capability: int, type_: str, result: str, warpgroup: bool) -> Adder | None:
+    """The adder for inputs of `type_`, where the published measurements cover it."""
+    generation = capability // 10
+    if generation not in (8, 9):
+        return None
+    products, kept_bits, least, least_for_half = (
+        (8, 24, -132, -20) if generation == 8 else (16, 25, -133, -21)
+    )
     if type_ in ("e4m3", "e5m2"):
-        return Adder(32, 13, 13) if warpgroup else None
-    per_step = 2 if type_ == "tf32" else 1
-    return {8: Adder(8 // per_step, 24), 9: Adder(16 // per_step, 25)}.get(capability // 10)
+        # Hopper has no fp8 mma.sync in hardware: ptxas makes it out of other instructions.
+        measured = result == "f32" and (warpgroup or generation == 8)
+        return Adder(2 * products, 13, least, result_bits=13) if measured else None
+    if result == "f16":
+        return Adder(products, kept_bits, least_for_half, F16)
+    return Adder(products // 2 if type_ == "tf32" else products, kept_bits, least)
 
 
 def fast(a: Array, b: Array, c: Array) -> Array:
@@ -60,11 +71,12 @@ def exact(adder: Adder, a: Array, b: Array, c: Array, a_format: Format, b_format
         top = _exponents(total, F32)
         for k in group:
             top = np.maximum(top, a_exponents[..., :, None, k] + b_exponents[..., None, :, k])
-        scale = np.ldexp(1.0, adder.kept_bits - np.maximum(top, _NO_EXPONENT // 2))
+        scale = np.ldexp(1.0, adder.kept_bits - np.maximum(top, adder.least_exponent))
         units = np.trunc(total * scale)
         for k in group:
             units = units + np.trunc(a[..., :, None, k] * b[..., None, :, k] * scale)
-        total = _truncate(units / scale + 0.0, adder.result_bits)
+        total = units / scale + 0.0  # a sum is never -0
+        total = _truncate(total, adder.result_bits) if adder.result is F32 else F16.decode(F16.encode(total))
     return total.astype(np.float32)
 
 

@@ -23,7 +23,8 @@ class SharedLayout:
 def readable(name: str) -> str:
     """`tile` for `_ZZ6kernelE4tile`: the mangled name of a function's static ends with its own."""
     for found in reversed(list(re.finditer(r"E(\d+)", name)) if name.startswith("_ZZ") else []):
-        own, suffix = name[found.end() :][: int(found[1])], name[found.end() :][int(found[1]) :]
+        own = name[found.end() :][: int(found[1])]
+        suffix = name[found.end() :][int(found[1]) :]
         if len(own) == int(found[1]) and re.fullmatch(r"(_+\d+_?)?", suffix):
             return own
     return name

@@ -264,6 +264,9 @@ class _Parser:
         if not is_name(tokens.peek()) or tokens.peek() == "WARP_SZ":
             return tokens.constant()
         name = Name(tokens.take())
+        if tokens.peek() == "[":
+            problem = f"indexing is not modelled: write [{name.text}+bytes]"
+            raise Unsupported(problem, tokens.line, self.module.text(tokens.line))
         if tokens.accept("|"):
             return Group("|", (name, Name(tokens.name())))
         return self._displaced(name)
