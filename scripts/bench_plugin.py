@@ -26,7 +26,7 @@ from scripts.baselines.workloads import run_inductor, run_triton
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler import header
-from tirx_cuda.kernels import api, dispatch
+from tirx_cuda.kernels import api, launching
 from tirx_cuda.registry.function import render
 from tirx_cuda.tools.bench import error_of
 from tirx_cuda.tools.cases import CASES
@@ -85,8 +85,8 @@ def build_times() -> None:
     function, types, constants, multiples_of_16, options = triton_kernels.KERNELS["rmsnorm"]
 
     def library() -> None:
-        dispatch._build.cache_clear()
-        api.RMSNORM.kernel_for([x, x[0], x], ARCH)
+        launching.built.cache_clear()
+        launching.built(api.RMSNORM, api.RMSNORM.spec_for([x, x[0], x]), ARCH)
 
     def one_round() -> dict[str, float]:
         times, parsed = {}, handwritten_rmsnorm()
@@ -122,7 +122,7 @@ def instruction_counts() -> None:
         case = CASES[name]
         inputs = [torch.randn(shape).bfloat16() for shape in case.input_shapes(ROWS, WIDTH)]
         expected = case.reference(*(tensor.double() for tensor in inputs))
-        with emulator.record() as profiles, dispatch.kernels_used() as used:
+        with emulator.record() as profiles, launching.kernels_used() as used:
             out = case.ours(*inputs, arch=ARCH.name)
         runs = {
             "ours": (out, profiles[0]),
@@ -162,7 +162,7 @@ def launch_cost_on_standin() -> None:
     print("\nA warm call on the stand-in driver, output allocation aside")
     for operation, (*statements, tensors) in calls.items():
         names = vars(tc.kernels) | {"x": x, "up": up, "out": out, "w": w}
-        names["bare"] = operation.kernel_for(tensors, ARCH)._on_gpu
+        names["bare"] = launching.built(operation, operation.spec_for(tensors), ARCH)._on_gpu
         rounds = [
             [timeit.timeit(s, number=5000, globals=names) / 5e-3 for s in statements] for _ in range(40)
         ]

@@ -12,9 +12,9 @@ import tirx_cuda as tc
 from tests.support import dtype_name, global_accesses, is_128_bits
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
-from tirx_cuda.kernels.dispatch import kernels_used
+from tirx_cuda.kernels.launching import kernels_used
+from tirx_cuda.kernels.parts.tile import Argument, apply
 from tirx_cuda.kernels.rows import RowSpec, row_kernel
-from tirx_cuda.kernels.tile import Argument, apply
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 REFERENCES = {
@@ -176,18 +176,18 @@ X = torch.ones(2, 8)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: tc.kernels.softmax(X.double()), "x is torch.float64"),
-        (lambda: tc.kernels.softmax(X.int()), "x is torch.int32"),
+        (lambda: tc.kernels.softmax(X.double()), "x is float64"),
+        (lambda: tc.kernels.softmax(X.int()), "x is int32"),
         (lambda: tc.kernels.softmax(X.numpy()), "must be a torch tensor"),
         (lambda: tc.kernels.softmax(X[0, 0]), "at least one dimension"),
         (lambda: tc.kernels.softmax(X.to("meta")), "on the CPU or a CUDA GPU"),
         (lambda: tc.kernels.softmax(X, arch="sm_1"), "unknown architecture"),
-        (lambda: tc.kernels.softmax(X, out=X.half()), "out is torch.float16"),
+        (lambda: tc.kernels.softmax(X, out=X.half()), "out is float16"),
         (lambda: tc.kernels.softmax(X, out=X[:1].expand(2, 8)), "overlap"),
         (lambda: tc.kernels.rmsnorm(X, X), r"weight has shape \(2, 8\); it must be \(8,\)"),
         (lambda: tc.kernels.rmsnorm(X, None), "weight must be a torch tensor"),
         (lambda: tc.kernels.rmsnorm(X, X[0], "small"), "eps must be a number"),
-        (lambda: tc.kernels.silu_mul(X, X.half()), "up is torch.float16, but gate is torch.float32"),
+        (lambda: tc.kernels.silu_mul(X, X.half()), "up is float16; it must be float32"),
         (lambda: tc.kernels.silu_mul(X, X[0]), "up has shape"),
     ],
 )

@@ -124,6 +124,27 @@ def test_a_warm_library_call_skips_the_checks_but_stays_safe(driver, monkeypatch
     assert len(driver.images) == 2
 
 
+@pytest.mark.parametrize("name", ["gemm", "attention"])
+def test_tvms_runtime_accepts_the_hopper_kernels_launches(driver, monkeypatch, name):
+    call = tc.Kernel.__call__
+    monkeypatch.setattr(
+        tc.Kernel,
+        "__call__",
+        lambda k, *args: call(k, *(as_cuda(a) if torch.is_tensor(a) else a for a in args)),
+    )
+    if name == "gemm":
+        tc.kernels.gemm(torch.zeros(4096, 64).half(), torch.zeros(64, 4096).half(), arch="sm_90a")
+        expected = ((132, 1, 1), (2, 1, 1), [[64, 128, 1], [64, 64, 1], [64, 16, 1]])
+    else:
+        q = torch.zeros(1, 300, 2, 128).half().transpose(1, 2)
+        tc.kernels.attention(q, q[:, :1], q[:, :1], arch="sm_90a")
+        expected = ((6, 1, 1), None, [[64, rows, 1, 1] for rows in (128, 16, 128, 128)])
+    (launch,) = driver.launches
+    assert (launch.grid, launch.cluster, [tensor_map["box"] for tensor_map in driver.tensor_maps]) == expected
+    assert launch.block == (384, 1, 1)
+    assert (MAX_DYNAMIC_SHARED_SIZE, launch.shared_bytes) in driver.attributes
+
+
 def test_more_than_2_31_elements(driver):
     huge = as_cuda(torch.empty(2**20, 4096, dtype=torch.float16))  # its pages are never touched
     tc.kernels.silu_mul(huge, huge, out=huge)

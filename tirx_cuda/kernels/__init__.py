@@ -1,10 +1,16 @@
 """Tuned kernels. CUDA tensors run on their GPU; CPU tensors run the same PTX in the emulator.
 
-api.py        the functions, and what each computes
-dispatch.py   checks the tensors, then picks and remembers a specialisation
+api.py        `rmsnorm`, `softmax` and `silu_mul`, and the arithmetic of each
+dispatch.py   picks and remembers their specialisations
 rows.py       the template for reductions along the last axis
 pointwise.py  the template for elementwise work on contiguous tensors
-tile.py       what both are made of: a thread's share of some elements, in registers
+matmul/       `gemm`
+flash/        `attention`
+parts/        what the templates are made of
+checks.py     checks of the tensors
+launching.py  builds a specialisation once, and launches it
+replay.py     repeats a call's launches without its checks
+tuning.py     the autotuner
 """
 
 from tirx_cuda import _plugin
@@ -12,5 +18,10 @@ from tirx_cuda import _plugin
 _plugin.load()
 
 from tirx_cuda.kernels.api import rmsnorm, silu_mul, softmax  # noqa: E402
+from tirx_cuda.kernels.flash.api import attention  # noqa: E402
+from tirx_cuda.kernels.flash.config import AttentionConfig  # noqa: E402
+from tirx_cuda.kernels.matmul.api import gemm  # noqa: E402
+from tirx_cuda.kernels.matmul.config import GemmConfig  # noqa: E402
+from tirx_cuda.kernels.tuning import autotune  # noqa: E402
 
-__all__ = ["rmsnorm", "silu_mul", "softmax"]
+__all__ = ["AttentionConfig", "GemmConfig", "attention", "autotune", "gemm", "rmsnorm", "silu_mul", "softmax"]

@@ -12,8 +12,9 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, rcp_approx
 from tirx_cuda.kernels.dispatch import Operation, empty_like
+from tirx_cuda.kernels.parts.language import Expr
+from tirx_cuda.kernels.parts.tile import Values, apply
 from tirx_cuda.kernels.rows import Row
-from tirx_cuda.kernels.tile import Expr, Values, apply
 
 
 def _exp(x: Expr, dtype: str) -> Expr:

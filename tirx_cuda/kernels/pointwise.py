@@ -8,7 +8,8 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.kernels.tile import Argument, Expr, Layout, Tile, Values, declare, flat_views, when
+from tirx_cuda.kernels.parts.language import Expr, when
+from tirx_cuda.kernels.parts.tile import Argument, Layout, Tile, Values, declare, flat_views
 
 _THREADS = 128
 _PER_THREAD = 16  # elements: enough to spread a block's set-up, few enough to keep small tensors parallel

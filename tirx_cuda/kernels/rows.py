@@ -19,7 +19,8 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, WARP_SIZE
 from tirx_cuda.intrinsics.arithmetic import max_nan
 from tirx_cuda.intrinsics.warp import warp_max, warp_sum
-from tirx_cuda.kernels.tile import Argument, Expr, Layout, Tile, Values, declare, flat_views, when
+from tirx_cuda.kernels.parts.language import Expr, when
+from tirx_cuda.kernels.parts.tile import Argument, Layout, Tile, Values, declare, flat_views
 
 _BLOCK = 128  # threads in a block of short rows
 _BYTES_PER_THREAD = 64  # four 16-byte loads in flight

@@ -7,13 +7,15 @@ import torch
 from tirx_cuda import emulator
 from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels.dispatch import DTYPES, kernels_used
+from tirx_cuda.kernels.checks import name_of
+from tirx_cuda.kernels.dispatch import DTYPES
+from tirx_cuda.kernels.launching import kernels_used
 from tirx_cuda.runtime.gpu import default_arch
 from tirx_cuda.runtime.timing import time_on_gpu
 from tirx_cuda.tools.cases import CASES, Case, Shape
 from tirx_cuda.tools.roofline import reference_gpu
 
-_DTYPES = {name: dtype for dtype, name in DTYPES.items()} | {
+_DTYPES = {name_of(dtype): dtype for dtype in DTYPES} | {
     "f32": torch.float32,
     "f16": torch.float16,
     "bf16": torch.bfloat16,
@@ -21,6 +23,7 @@ _DTYPES = {name: dtype for dtype, name in DTYPES.items()} | {
 # In units of the output type's epsilon. A float32 result also shows the error of float32 arithmetic.
 _TOLERANCE = {torch.float32: 32.0, torch.float16: 2.0, torch.bfloat16: 2.0}
 _MOST_EMULATED_ELEMENTS = 1 << 27
+_FLOPS_PER_ELEMENT = 256  # that take the emulator about as long
 
 
 def select(names: list[str]) -> list[str]:
@@ -36,12 +39,13 @@ def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) ->
     arch = default_arch() if arch_name is None else get_arch(arch_name)
     sizes = _sizes(name, shape) if shape else case.on_gpu if has_gpu else case.in_emulator
     shapes = case.input_shapes(*sizes)
-    if not has_gpu and sum(torch.Size(s).numel() for s in shapes) > _MOST_EMULATED_ELEMENTS:
+    work = sum(torch.Size(s).numel() for s in shapes) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
+    if not has_gpu and work > _MOST_EMULATED_ELEMENTS:
         raise LaunchError(f"{name}: {shape} is too large to emulate; choose a smaller --shape")
     generator = torch.Generator("cuda" if has_gpu else "cpu").manual_seed(0)
     inputs = [torch.randn(s, generator=generator, device=generator.device).to(dtype) for s in shapes]
 
-    expected = case.reference(*(tensor.double() for tensor in inputs))
+    expected = (case.exact or case.reference)(*(tensor.double() for tensor in inputs))
     out = torch.full_like(expected, torch.nan, dtype=dtype, memory_format=torch.contiguous_format)
     with emulator.record() as profiles, kernels_used() as used:
         case.ours(*inputs, arch=arch.name, out=out)
@@ -50,7 +54,7 @@ def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) ->
     record = {
         "name": name,
         "shape": dict(zip(case.axes, sizes, strict=True)),
-        "dtype": DTYPES[dtype],
+        "dtype": name_of(dtype),
         "arch": arch.name,
         "device": torch.cuda.get_device_name() if has_gpu else "emulator",
         "passed": error <= _TOLERANCE[dtype],

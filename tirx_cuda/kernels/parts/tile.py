@@ -16,8 +16,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.memory import load_floats, store_floats
-
-Expr = Any
+from tirx_cuda.kernels.parts.language import Expr, unrolled, when
 
 
 @dataclass(frozen=True)
@@ -132,17 +131,6 @@ class Tile:
                 exists = tirx.all(self.active, exists)
             with nullcontext() if self._is_whole else when(exists):
                 yield chunk, self.start + offset
-
-
-def unrolled(extent: int) -> Any:
-    """A loop that NVRTC unrolls. Leaving that to it keeps TVM's passes short."""
-    return T.serial(extent, unroll=True)
-
-
-@contextmanager
-def when(condition: Expr) -> Iterator[None]:
-    with T.If(condition), T.Then():
-        yield
 
 
 def declare(

@@ -1,0 +1,106 @@
+"""The autotuner, with the emulator in place of a GPU and made-up times."""
+
+import json
+
+import pytest
+import torch
+
+import tirx_cuda as tc
+from tirx_cuda.kernels import AttentionConfig, GemmConfig, launching, tuning
+from tirx_cuda.kernels.flash import api as flash
+from tirx_cuda.kernels.matmul import config
+from tirx_cuda.kernels.matmul.product import Product
+from tirx_cuda.runtime.timing import Timing
+
+SLOW, FAST, BROKEN = (GemmConfig("mma", 64, 64, stages) for stages in (2, 3, 4))
+A = torch.randn(70, 64, generator=torch.manual_seed(0)).half()
+
+
+@pytest.fixture
+def timed(monkeypatch, tmp_path):
+    """The configurations that were timed. More stages are faster, and `BROKEN` writes nothing."""
+    seen, launch = [], Product.launch
+
+    def time(call, device, repeats):
+        seen.append(call.args[0])
+        return Timing(1 / getattr(seen[-1], "stages", seen[-1].block_n), 0, 0, repeats)
+
+    monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_gpu_name", lambda device: "a GPU")
+    monkeypatch.setattr(tuning, "time_on_gpu", time)
+    monkeypatch.setattr(config, "candidates", lambda problem: [SLOW, FAST, BROKEN])
+    monkeypatch.setattr(Product, "launch", lambda self, c, out: c == BROKEN or launch(self, c, out))
+    return seen
+
+
+def stages_used(a=A):
+    tuning._load.cache_clear()  # as a new process would
+    with launching.kernels_used() as used:
+        torch.testing.assert_close(tc.kernels.gemm(a, A.T, arch="sm_80"), (a.double() @ A.double().T).half())
+    resources = used[-1].resources
+    return resources.shared_bytes // (128 * 128) if resources.shared_bytes <= 4 * 128 * 128 else "default"
+
+
+def tune():
+    with tc.kernels.autotune(), pytest.warns(UserWarning, match="stages=4.*wrong result"):
+        return stages_used()
+
+
+def test_the_fastest_right_candidate_wins_and_is_remembered(timed):
+    assert (stages_used(), timed) == ("default", [])
+    assert (tune(), timed) == (3, [SLOW, FAST])
+    assert stages_used() == stages_used(A[:66]) == 3
+    with tc.kernels.autotune():
+        assert (stages_used(), timed) == (3, [SLOW, FAST])
+    assert stages_used(A.repeat(2, 1)) == "default"
+
+
+def test_the_stored_format(timed, tmp_path):
+    """Version 1, as released: later releases must go on reading this file."""
+    tune()
+    (path,) = (tmp_path / "tuning").iterdir()
+    assert json.loads(path.read_text()) == {
+        "version": 1,
+        "gpu": "a GPU",
+        "problem": ["gemm", 1, 128, 70, 1, "f16", "sm_80", True, True],
+        "config": {"template": "mma", "block_m": 64, "block_n": 64, "stages": 3, "cluster": 1, "splits": 1},
+        "median_us": 1 / 3,
+    }
+    assert path.name == "67d109103f13399f85fd8f5c6cd8de28.json"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "[]", '{"version": 1}', '{"version": 2, "config": {}}', '{"version": 1, "config": {"stages": 99}}'],
+)
+def test_a_damaged_or_newer_file_is_no_winner(timed, tmp_path, text):
+    tune()
+    next((tmp_path / "tuning").iterdir()).write_text(text)
+    assert stages_used() == "default"
+
+
+def test_no_right_candidate_is_an_error(timed, monkeypatch):
+    monkeypatch.setattr(config, "candidates", lambda problem: [BROKEN])
+    with pytest.raises(tc.DeviceError, match="no configuration"):
+        tune()
+
+
+def test_attention(timed, monkeypatch):
+    shapes = [AttentionConfig("mma", 64, 64), AttentionConfig("mma", 64, 128)]
+    monkeypatch.setattr(flash.configs, "candidates", lambda problem: shapes)
+    q = A.view(1, 2, 35, 64)
+    with tc.kernels.autotune(), launching.kernels_used() as used:
+        tc.kernels.attention(q, q[:, :1], q[:, :1], True, arch="sm_80")
+    assert timed == shapes
+    assert used[-1] is used[1] is not used[0]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(monkeypatch, tmp_path):
+    monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path))
+    a = torch.randn(1024, 1024, device="cuda").bfloat16()
+    with tc.kernels.autotune():
+        torch.testing.assert_close(
+            tc.kernels.gemm(a, a), (a.double() @ a.double()).bfloat16(), atol=1e-2, rtol=1e-2
+        )
+    assert len(list((tmp_path / "tuning").iterdir())) == 1

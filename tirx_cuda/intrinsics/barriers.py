@@ -1,0 +1,63 @@
+"""Synchronisation for warp-specialised kernels. An mbarrier is 8 aligned bytes at a shared address."""
+
+import tirx_cuda as tc
+
+
+@tc.register_codegen("cuda.tc.mbarrier_init", arch="sm_90")
+def mbarrier_init(barrier: tc.i32, arrivals: tc.i32) -> None:
+    """Set up a barrier whose every phase takes this many arrivals. Synchronise before others use it."""
+    return tc.asm("""
+        mbarrier.init.shared::cta.b64 [$barrier], $arrivals;
+        fence.mbarrier_init.release.cluster;
+        fence.proxy.async.shared::cta;""")
+
+
+@tc.register_codegen("cuda.tc.mbarrier_arrive", arch="sm_90")
+def mbarrier_arrive(barrier: tc.i32) -> None:
+    """Arrive, without waiting."""
+    return tc.asm("mbarrier.arrive.shared::cta.b64 _, [$barrier];")
+
+
+@tc.register_codegen("cuda.tc.mbarrier_arrive_in", arch="sm_90")
+def mbarrier_arrive_in(barrier: tc.i32, rank: tc.i32) -> None:
+    """Arrive at the barrier that has this address in block `rank` of the cluster."""
+    return tc.asm("""
+        .reg .b32 remote;
+        mapa.shared::cluster.u32 remote, $barrier, $rank;
+        mbarrier.arrive.shared::cluster.b64 _, [remote];""")
+
+
+@tc.register_codegen("cuda.tc.mbarrier_expect", arch="sm_90")
+def mbarrier_expect(barrier: tc.i32, size: tc.i32) -> None:
+    """Arrive, and make the phase wait for `size` bytes of copies too."""
+    return tc.asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $size;")
+
+
+@tc.register_codegen("cuda.tc.mbarrier_wait", arch="sm_90")
+def mbarrier_wait(barrier: tc.i32, parity: tc.i32) -> None:
+    """Wait until the phase of this parity has ended. On a new barrier, parity 1 counts as ended."""
+    return tc.asm("""
+        .reg .pred ended;
+    again:
+        mbarrier.try_wait.parity.shared::cta.b64 ended, [$barrier], $parity;
+        @!ended bra again;""")
+
+
+@tc.register_codegen("cuda.tc.named_barrier")
+def named_barrier(number: tc.i32, threads: tc.i32, wait: bool = True) -> None:
+    """Whole warps arrive at barrier 1 to 15 and, if `wait`, stay until `threads` threads have."""
+    return tc.asm(f"bar.{'sync' if wait else 'arrive'} $number, $threads;")
+
+
+@tc.register_codegen("cuda.tc.cluster_barrier", arch="sm_90")
+def cluster_barrier() -> None:
+    """Wait for every thread of the cluster. A warp's lanes need not arrive together."""
+    return tc.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+
+
+@tc.register_codegen("cuda.tc.setmaxnreg", arch="sm_90a")
+def setmaxnreg(registers: int = 40, grow: bool = False) -> None:
+    """A warpgroup gives registers back to its block or, if `grow`, waits to take more."""
+    if registers not in range(24, 257, 8):
+        raise tc.OperandError(f"a thread has a multiple of 8 registers from 24 to 256, not {registers}")
+    return tc.asm(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 $registers;")

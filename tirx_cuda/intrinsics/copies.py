@@ -1,0 +1,71 @@
+"""Asynchronous copies between global and shared memory: `cp.async` on Ampere, and TMA on Hopper.
+
+A tensor map is `T.address_of` the handle that the host code filled with `T.tensormap_encode_tiled`.
+Coordinates are in the map's order, innermost first.
+"""
+
+from typing import Any
+
+import tirx_cuda as tc
+
+Global: Any = tc.ptr("global")
+Coordinates: Any = tc.i32[...]
+
+
+def _tensor_copy(coordinates: Any) -> str:
+    if len(coordinates) > 5:
+        raise tc.OperandError(f"a tensor map has at most 5 dimensions, not {len(coordinates)}")
+    return f"cp.async.bulk.tensor.{len(coordinates)}d"
+
+
+@tc.register_codegen("cuda.tc.cp_async", arch="sm_80")
+def cp_async(destination: tc.i32, source: Global, zero: tc.pred = False) -> None:
+    """Start copying 16 aligned bytes to a shared address. If `zero`, write zeros and read nothing."""
+    return tc.asm("cp.async.cg.shared.global.L2::128B [$destination], [$source], 16, $zero;")
+
+
+@tc.register_codegen("cuda.tc.cp_async_commit", arch="sm_80")
+def cp_async_commit() -> None:
+    """Makes one group of this thread's copies since the last commit."""
+    return tc.asm("cp.async.commit_group;")
+
+
+@tc.register_codegen("cuda.tc.cp_async_wait", arch="sm_80")
+def cp_async_wait(pending: int = 0) -> None:
+    """Waits until at most `pending` of this thread's latest groups are unfinished."""
+    return tc.asm("cp.async.wait_group $pending;")
+
+
+@tc.register_codegen("cuda.tc.tma_load", arch="sm_90")
+def tma_load(
+    destination: tc.i32, tensor_map: tc.u64, coordinates: Coordinates, barrier: tc.i32, multicast: int = 0
+) -> None:
+    """Start copying a box to a shared address; its bytes count towards `barrier`. Outside the tensor is zero.
+
+    `multicast` is a mask of the cluster's blocks, each of which gets the box and the count.
+    """
+    opcode = f"{_tensor_copy(coordinates)}.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = "[$destination], [$tensor_map, $coordinates], [$barrier]"
+    if not multicast:
+        return tc.asm(f"{opcode} {operands};")
+    return tc.asm(f".reg .b16 mask; mov.b16 mask, $multicast;\n{opcode}.multicast::cluster {operands}, mask;")
+
+
+@tc.register_codegen("cuda.tc.tma_store", arch="sm_90")
+def tma_store(tensor_map: tc.u64, coordinates: Coordinates, source: tc.i32) -> None:
+    """Start copying a box from a shared address, as a group of its own. Outside the tensor is dropped."""
+    return tc.asm(f"""
+        {_tensor_copy(coordinates)}.global.shared::cta.bulk_group [$tensor_map, $coordinates], [$source];
+        cp.async.bulk.commit_group;""")
+
+
+@tc.register_codegen("cuda.tc.tma_store_wait", arch="sm_90")
+def tma_store_wait(pending: int = 0) -> None:
+    """Waits until at most `pending` of this thread's latest stores have yet to read their source."""
+    return tc.asm("cp.async.bulk.wait_group.read $pending;")
+
+
+@tc.register_codegen("cuda.tc.fence_async_proxy", arch="sm_90")
+def fence_async_proxy() -> None:
+    """Makes this thread's writes to shared memory visible to TMA and wgmma."""
+    return tc.asm("fence.proxy.async.shared::cta;")

@@ -1,0 +1,111 @@
+"""`gemm`: its arguments, checked and brought to one form."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+
+from tirx_cuda.errors import LaunchError
+from tirx_cuda.kernels import checks, replay, tuning
+from tirx_cuda.kernels.checks import name_of
+from tirx_cuda.kernels.matmul import config as configs
+from tirx_cuda.kernels.matmul.config import GemmConfig, Problem
+from tirx_cuda.kernels.matmul.product import FP8, KINDS, Product
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@replay.replayed
+def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    scale_a: float | torch.Tensor | None = None,
+    scale_b: float | torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    tf32: bool = False,
+    arch: str | None = None,
+    out: torch.Tensor | None = None,
+    config: GemmConfig | None = None,
+) -> torch.Tensor:
+    """`(a @ b) * scale_a * scale_b`, with the shapes of `torch.matmul`. Sums are float32, or int32 for int8.
+
+    scale_a, scale_b: numbers, or tensors that broadcast to the result, such as (M, 1) and (1, N).
+    out_dtype: by default that of `out` or of the inputs; bfloat16 for fp8; int32 for int8, or float32
+        if it is scaled.
+    tf32: let float32 inputs use tensor cores, which keep 10 bits of each mantissa.
+    """
+    with checks.naming("gemm"):
+        scales = {name: s for name, s in (("scale_a", scale_a), ("scale_b", scale_b)) if s is not None}
+        tensors: dict[str, Any] = {name: s for name, s in scales.items() if not isinstance(s, numbers.Real)}
+        target = checks.target({"a": a, "b": b, **tensors}, out, arch, oldest="sm_80")
+        shape, left, right = _as_matrices(a, b)
+        dtype = _result_dtype(
+            a, b, bool(scales), getattr(out, "dtype", None) if out_dtype is None else out_dtype
+        )
+        result = replay.empty(shape, dtype, a.device) if out is None else checks.output(out, shape, dtype)
+        full_shape = (
+            *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
+            left.shape[-2],
+            right.shape[-1],
+        )
+        extras = {name: _broadcast(name, s, shape, full_shape) for name, s in scales.items()}
+        if result.numel() == 0 or a.shape[-1] == 0:
+            return result.zero_()
+
+        call = Product.of(left, right, full_shape, extras, tf32, target)
+        problem = call.problem()
+        if config is not None and (reason := _why_not(config, problem)):
+            raise LaunchError(f"cannot use {config}: {reason}")
+        direct = result.is_contiguous() and not checks.overlaps(result, a, b, *tensors.values())
+        written = result if direct else torch.empty(shape, dtype=dtype, device=a.device)
+        matrices = written.view(problem.batch, problem.m, problem.n)
+        config = config or tuning.choose(call.task(problem, matrices))
+        call.launch(config, matrices)
+        return result if direct else result.copy_(written)
+
+
+def _why_not(config: Any, problem: Problem) -> str | None:
+    return configs.why_not(config, problem) if isinstance(config, GemmConfig) else "it is not a GemmConfig"
+
+
+def _as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[tuple[int, ...], torch.Tensor, torch.Tensor]:
+    """The result's shape, and both operands with at least two dimensions."""
+    if min(a.ndim, b.ndim) == 0:
+        raise LaunchError("a and b must have at least one dimension")
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    try:
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    except ValueError:
+        batch = None
+    if batch is None or left.shape[-1] != right.shape[-2]:
+        raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), left, right
+
+
+def _result_dtype(a: torch.Tensor, b: torch.Tensor, is_scaled: bool, wanted: Any) -> torch.dtype:
+    checks.dtype_among("a", a, KINDS)
+    checks.dtype_among("b", b, FP8 if a.dtype in FP8 else [a.dtype])
+    allowed = [torch.int32] * (a.dtype == torch.int8 and not is_scaled) + list(_FLOATS)
+    if wanted is None:
+        return torch.bfloat16 if a.dtype in FP8 else a.dtype if a.dtype in allowed else allowed[0]
+    if wanted not in allowed:
+        raise LaunchError(f"the result must be one of {', '.join(map(name_of, allowed))}, not {wanted}")
+    return wanted  # type: ignore[no-any-return]
+
+
+def _broadcast(name: str, scale: Any, shape: tuple[int, ...], full_shape: tuple[int, ...]) -> Any:
+    if isinstance(scale, numbers.Real):
+        return float(scale)
+    checks.dtype_among(name, scale, _FLOATS)
+    if name == "scale_a" and scale.ndim == 1 and scale.numel() > 1 and len(shape) > 1:
+        raise LaunchError(
+            "scale_a has one dimension, which would scale columns; for rows pass scale_a[:, None]"
+        )
+    try:
+        return scale.contiguous().expand(shape).reshape(full_shape)
+    except RuntimeError:
+        raise LaunchError(
+            f"{name} has shape {tuple(scale.shape)}, which does not broadcast to {shape}"
+        ) from None
