@@ -223,6 +223,8 @@ class TestProfile:
         ("frobnicate.u32 %r0;", emulator.Unsupported, "frobnicate"),
         ("add.rn.magic.f32 %r0, %r0, %r0;", emulator.Unsupported, "this form of add"),
         ("cvt.rs.f16x2.f32 %r0, %r1, %r2, %r3;", emulator.Unsupported, "cvt.rs"),
+        ("vadd.u32.u32.u32 %r0, %r1.b0, %r2;", emulator.Unsupported, "selectors"),
+        ("mov.u64 %rd0, table[1];", emulator.Unsupported, "indexing"),
         ("mov.u32 %r0, %pm0;", emulator.Unsupported, "%pm0"),
         ("tcgen05.fence::before_thread_sync;", emulator.Unsupported, "out of the emulator's scope"),
         ("add.u32 %r0, %r1;", emulator.InvalidPTX, "takes 3 operands"),

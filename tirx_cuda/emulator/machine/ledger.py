@@ -30,6 +30,7 @@ class Ledger:
         self.writers: Array = np.zeros(0, np.uint32 if threads < 2**32 else np.uint64)
         self.archive: dict[int, bytes] = {}  # by page
         self.archive_at = _OPEN_ENTRIES
+        self.reopened = 0  # pages; a kernel that keeps coming back to them gets to keep more open
 
     def write(self, batch: Batch, buffer: "Buffer", offsets: Array, threads: Array, values: Array) -> None:
         size, geometry = values.itemsize, batch.geometry
@@ -92,6 +93,7 @@ class Ledger:
             self.writers = grown
         for slot, page in enumerate(pages.tolist(), first) if self.archive else ():
             if page in self.archive:
+                self.reopened += 1
                 steps = np.frombuffer(zlib.decompress(self.archive.pop(page)), self.writers.dtype)
                 writers = steps.cumsum(dtype=steps.dtype).repeat(per_page // len(steps))
                 self.writers[slot * per_page : (slot + 1) * per_page] = writers
@@ -107,4 +109,4 @@ class Ledger:
         self.page_slots[pages] = np.where(full, 0, (~full).cumsum())
         self.pages = int((~full).sum())
         entries[: self.pages], entries[self.pages :] = held[~full], 0
-        self.archive_at = max(_OPEN_ENTRIES, 2 * self.pages * entries.shape[1])
+        self.archive_at = max(_OPEN_ENTRIES, 2 * (self.pages + self.reopened) * entries.shape[1])
