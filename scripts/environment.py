@@ -23,8 +23,12 @@ def ensure(dev: bool) -> None:
     print(f"installing into {VENV}, which takes a few minutes the first time", file=sys.stderr)
     if not (VENV / "bin" / "pip").exists():
         venv.create(VENV, with_pip=True, symlinks=True)
-    project = f"{ROOT}[dev]" if dev else ROOT
-    install = [PYTHON, "-m", "pip", "install", "--quiet", "--constraint", _PINS, "--editable", project]
-    if subprocess.run(install, stdout=sys.stderr).returncode:
-        sys.exit("pip could not install the project; its messages are above")
+    # The emulator's tests compile CUTLASS's headers, and need none of its Python dependencies.
+    installs = (
+        [["--editable", f"{ROOT}[dev]"], ["--no-deps", "nvidia-cutlass"]] if dev else [["--editable", ROOT]]
+    )
+    for arguments in installs:
+        pip = [PYTHON, "-m", "pip", "install", "--quiet", "--constraint", _PINS, *arguments]
+        if subprocess.run(pip, stdout=sys.stderr).returncode:
+            sys.exit("pip could not install the project; its messages are above")
     stamp.write_text(f"{wanted} {dev}")

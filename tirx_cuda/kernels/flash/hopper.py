@@ -74,7 +74,7 @@ def attention_wgmma(spec: AttentionSpec) -> None:
             softmax = _attend(p, work, tiles, own, lane, Cursor(queries), Cursor(keys), Cursor(values))
             corner = (0, work.first_query + own * 16, work.head, work.batch)
             softmax.result.store_by_tma(
-                softmax.finish(), spec.dtype, staging + own * STAGING_BYTES, out_map, corner
+                softmax.finish(), spec.dtype, staging + own * STAGING_BYTES, out_map, corner, spec.head_dim
             )
             finish_stores(lane)
 

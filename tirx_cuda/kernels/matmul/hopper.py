@@ -98,7 +98,7 @@ def gemm_wgmma(spec: GemmSpec) -> None:
             return p.result(sums[i, j], batch, row + sums.row(i), column + sums.column(j))
 
         if stores_by_tma:
-            sums.store_by_tma(value, spec.out_dtype, buffer, out_map, (column, row, batch))
+            sums.store_by_tma(value, spec.out_dtype, buffer, out_map, (column, row, batch), p.n)
         else:
             sums.store(
                 value, p.out, p.out.offset(batch, row, column), p.m - row, p.n - column, spec.out_vector

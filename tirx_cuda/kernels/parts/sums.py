@@ -92,7 +92,7 @@ class Sums:
                 do(store_floats(pointer, values))
 
     def store_by_tma(
-        self, value: Value, dtype: str, staging: Expr, tensor_map: Expr, corner: Sequence[Expr]
+        self, value: Value, dtype: str, staging: Expr, tensor_map: Expr, corner: Sequence[Expr], width: Expr
     ) -> None:
         """16 rows of halves, a panel at a time, through this warp's `STAGING_BYTES`."""
         lane, steps = self.lane, PANEL // STEP
@@ -102,7 +102,8 @@ class Sums:
             with when(lane == 0):
                 do(tma_store_wait(1 if panels % 2 == 0 else 0))  # the store that last read this buffer
             do(T.cuda.warp_sync())
-            with unrolled(steps) as step:
+            # Skipping a panel past the edge also keeps ptxas from loading all panels' operands at once.
+            with when(corner[0] + panel * PANEL // 2 < width), unrolled(steps) as step:
                 address = buffer.address(lane % 16, lane // 16 * CHUNK, 0, step * STEP)
                 do(stmatrix(address, self.as_fragment(value, dtype, 0, panel * steps + step)))
             do(fence_async_proxy())
