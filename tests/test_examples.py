@@ -16,7 +16,7 @@ PAGES = {
     page.name: python_in(page)
     for page in [
         ROOT / "README.md",
-        *(ROOT / "docs" / f"{name}.md" for name in ("intrinsics", "building", "kernels")),
+        *(ROOT / "docs" / f"{name}.md" for name in ("intrinsics", "building", "selection", "kernels")),
     ]
 }
 

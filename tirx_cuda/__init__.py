@@ -10,6 +10,7 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.errors import (
     ArchError,
     BuildError,
+    CheckError,
     DeviceError,
     Error,
     LaunchError,
@@ -18,12 +19,14 @@ from tirx_cuda.errors import (
 )
 
 if TYPE_CHECKING:
-    from tirx_cuda import emulator, kernels
+    from tirx_cuda import emulator, kernels, ops
+    from tirx_cuda.checking.api import check_intrinsic
     from tirx_cuda.registry.bodies import asm, cpp
     from tirx_cuda.registry.intrinsic import Intrinsic
     from tirx_cuda.registry.names import canonical_name
     from tirx_cuda.registry.table import CODEGEN_REGISTRY, get_codegen, override_codegen, register_codegen
     from tirx_cuda.registry.types import (
+        array,
         bf16,
         bf16x2,
         e4m3,
@@ -46,35 +49,35 @@ if TYPE_CHECKING:
         u64,
     )  # fmt: skip
     from tirx_cuda.runtime.kernel import Kernel, build
+    from tirx_cuda.selection.rules import register_rule
 
 __all__ = [
-    "CODEGEN_REGISTRY", "Arch", "ArchError", "BuildError", "DeviceError", "Error", "Intrinsic", "Kernel",
-    "LaunchError", "OperandError", "RegistrationError", "asm", "bf16", "bf16x2", "build", "canonical_name",
-    "cpp", "e4m3", "e5m2", "emulator", "f16", "f16x2", "f32", "f64", "get_codegen", "i8", "i16", "i32", "i64",
-    "inout", "kernels", "out", "override_codegen", "pred", "ptr", "register_codegen", "u8", "u16", "u32",
-    "u64",
+    "CODEGEN_REGISTRY", "Arch", "ArchError", "BuildError", "CheckError", "DeviceError", "Error", "Intrinsic",
+    "Kernel", "LaunchError", "OperandError", "RegistrationError", "array", "asm", "bf16", "bf16x2", "build",
+    "canonical_name", "check_intrinsic", "cpp", "e4m3", "e5m2", "emulator", "f16", "f16x2", "f32", "f64",
+    "get_codegen", "i8", "i16", "i32", "i64", "inout", "kernels", "ops", "out", "override_codegen", "pred",
+    "ptr", "register_codegen", "register_rule", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
-_SUBPACKAGES = ("emulator", "kernels")
-_MODULES = (
-    "registry.types",
-    "registry.bodies",
-    "registry.table",
-    "registry.names",
-    "registry.intrinsic",
-    "runtime.kernel",
-)
+_SUBMODULES = ("emulator", "kernels", "ops")
+_HOMES = {  # every other name is an operand type
+    "registry.bodies": ("asm", "cpp"),
+    "registry.table": ("CODEGEN_REGISTRY", "get_codegen", "override_codegen", "register_codegen"),
+    "registry.names": ("canonical_name",),
+    "registry.intrinsic": ("Intrinsic",),
+    "selection.rules": ("register_rule",),
+    "runtime.kernel": ("Kernel", "build"),
+    "checking.api": ("check_intrinsic",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
+    if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in __all__:
-        for path in _MODULES:
-            module = importlib.import_module(f"{__name__}.{path}")
-            if hasattr(module, name):
-                return globals().setdefault(name, getattr(module, name))
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names), "registry.types")
+    return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
 
 
 def __dir__() -> list[str]:

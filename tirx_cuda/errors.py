@@ -25,6 +25,10 @@ class BuildError(Error):
     """A kernel could not be turned into CUDA source, PTX or a cubin."""
 
 
+class CheckError(Error, AssertionError):
+    """An intrinsic disagrees with its reference, or has none."""
+
+
 class LaunchError(Error, ValueError):
     """A kernel was given arguments or a launch shape that it cannot take."""
 

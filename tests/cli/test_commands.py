@@ -110,9 +110,7 @@ def test_the_gpu_report_from_known_times(monkeypatch, capsys):
 
 def test_ops(file):
     assert "T.cuda.tc.warp_sum" in run("ops")
-    assert [op["name"] for op in json.loads(run("ops", "NEIGHBOURING", "--json"))][
-        -1
-    ] == "tirx.cuda.tc.warp_sum"
+    assert "tirx.cuda.tc.warp_sum" in [op["name"] for op in json.loads(run("ops", "NEIGHBOURING", "--json"))]
     assert "T.cuda.fdividef" in run("ops", "fdiv", "--builtins")
     assert "Flips the [sign]." in run("ops", "cli_neg", "--file", file)
     shown = json.loads(run("ops", "ptx_cli_negate", "--file", file, "--json"))
@@ -120,6 +118,19 @@ def test_ops(file):
     assert 'asm("neg.f32 %0, %1;" : "=f"(out) : "f"(x));' in shown["source"]
     assert "max.NaN" in run("ops", "max_nan")
     assert "max.NaN" not in run("ops", "max_nan", "--arch", "sm_75")
+
+
+def test_ops_check(file):
+    assert list(json.loads(run("ops", "funnel", "--check", "--arch", "sm_80", "--json"))) == ["sm_80"]
+    assert "emulator" in run("ops", "popcount", "--check", "--arch", "sm_75")
+    assert run("ops", "cli_negate", "--file", file, "--check", code=1) == ""
+
+
+def test_inspect_shows_the_rules_that_fired(tmp_path):
+    path = tmp_path / "selected.py"
+    path.write_text("from scripts.bench_selection import butterfly")
+    assert "rules that fired: butterfly x1" in run("inspect", path, "--arch", "sm_80")
+    assert json.loads(run("inspect", path, "--arch", "sm_75", "--json"))["rules"] == {}
 
 
 def test_inspect(file):

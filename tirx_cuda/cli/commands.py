@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from tirx_cuda.cli import tables
-from tirx_cuda.errors import DeviceError, Error
+from tirx_cuda.errors import CheckError, DeviceError, Error
 
 app = typer.Typer(
     help="Add a GPU instruction to TVM with one decorator, and check the kernel with no GPU.",
@@ -44,7 +44,7 @@ def _exit_codes() -> Iterator[None]:
         from tirx_cuda.emulator import KernelFault
 
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1 if isinstance(error, KernelFault | DeviceError) else 2) from None
+        raise typer.Exit(1 if isinstance(error, KernelFault | CheckError | DeviceError) else 2) from None
 
 
 def _finish(data: Any, as_json: bool, show: Callable[[Any], None], passed: bool = True) -> None:
@@ -79,18 +79,21 @@ def ops(
     query: Annotated[str, typer.Argument(help="An op's name to show it, or text to search for.")] = "",
     file: Annotated[list[Path] | None, typer.Option(help="Run this file first, for its intrinsics.")] = None,
     builtins: Annotated[bool, typer.Option("--builtins", help="Include TVM's own ops.")] = False,
-    arch: Annotated[str | None, typer.Option(help="Show the source for this architecture.")] = None,
+    arch: Annotated[str | None, typer.Option(help="Show or check it for this architecture.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Hold the ops found to their references.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List or search the registered intrinsics, or show one with its generated source."""
+    """List or search the registered intrinsics, show one with its generated source, or check them."""
     with _exit_codes():
         from tirx_cuda.tools import catalogue, user_files
 
         for path in file or ():
             user_files.load(path)
         shown = catalogue.show(query, arch) if query else None
-        data = shown or catalogue.search(query, builtins)
-    _finish(data, as_json, tables.op if shown else tables.ops)
+        data = shown or catalogue.search(query, builtins and not check)
+        if check:
+            data = catalogue.check([data] if isinstance(data, dict) else data, arch)
+    _finish(data, as_json, tables.checks if check else tables.op if shown else tables.ops)
 
 
 @app.command()

@@ -79,6 +79,11 @@ def op(shown: Record) -> None:
     print(f"Defined in {shown['defined_in']}\n\nFor {shown['source_arch']}:\n\n{shown['source']}")
 
 
+def checks(places: Record) -> None:
+    words = {"built": "built only: its source is the same as one that ran", "cuda": "emulator and GPU"}
+    _table(["passed on", "where"], ([arch, words.get(place, place)] for arch, place in places.items()))
+
+
 def _call(name: str) -> str:
     return f"T.{name.removeprefix('tirx.')}"
 
@@ -92,6 +97,8 @@ def inspection(report: Record) -> None:
         resources = report["resources"] | {"occupancy": _number(report["resources"]["occupancy"], ".0%")}
         print(f"{report['name']} for {report['arch']}")
         _table([f">{key.replace('_', ' ')}" for key in resources], [list(resources.values())])
+        fired = ", ".join(f"{rule} x{count}" for rule, count in report["rules"].items())
+        print(f"Selection rules that fired: {fired or 'none'}")
     if "profile" in report:
         totals, lines = report["profile"]["totals"], report["profile"]["cuda_lines"]
         print("\nEmulator counts by line of the CUDA source")

@@ -1,6 +1,6 @@
 """From TVMScript to a cubin.
 
-hook.py         what stock `tvm.compile` gains: our first pass, and the wrapped CUDA codegen
+hook.py         what stock `tvm.compile` gains: our first pass, our pipeline and the wrapped codegen
 prepare.py      that pass: checks every call of an intrinsic before lowering
 sequencing.py   calls with side effects run exactly once, and in order
 narrow_types.py bf16 and fp8 on targets that lack them

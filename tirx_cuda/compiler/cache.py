@@ -36,15 +36,22 @@ def load(key: str) -> dict[str, bytes] | None:
 
 
 def store(key: str, parts: Mapping[str, bytes]) -> None:
-    path = _path(key)
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.comment = _label(key, parts)
+        for name, data in parts.items():
+            archive.writestr(name, data)
+    write_atomically(_path(key), packed.getvalue())
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """For any file under `folder()`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
         try:
-            with os.fdopen(handle, "wb") as file, zipfile.ZipFile(file, "w") as archive:
-                archive.comment = _label(key, parts)
-                for name, data in parts.items():
-                    archive.writestr(name, data)
+            with os.fdopen(handle, "wb") as file:
+                file.write(data)
             os.replace(temporary, path)
         finally:
             Path(temporary).unlink(missing_ok=True)

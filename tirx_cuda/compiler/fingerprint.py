@@ -40,7 +40,8 @@ def of_source(source: str, arch: Arch, fast_math: bool) -> str | None:
 def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
     """For a whole build, so that a hit skips lowering too.
 
-    Refused if lowering would run other people's Python, whose results only the final source shows.
+    `module` is the result of instruction selection, so the key need not know the rules. Refused if
+    lowering would run other people's Python, whose results only the final source shows.
     """
     nodes: list[ir.Expr] = []
     tvm_ffi.structural_walk(module, ((ir.Call, tirx.TilePrimitiveCall), nodes.append))
@@ -61,14 +62,11 @@ def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
 
 def of_recipe(recipe: str, arch: Arch) -> str | None:
     """For one of our own templates, which `recipe` describes in full, so that a hit skips tracing too."""
-    replaced = any(not _is_ours(name) for name in CODEGEN_REGISTRY if name.startswith("tirx.cuda.tc."))
+    library = (codegen for name, codegen in CODEGEN_REGISTRY.items() if name.startswith("tirx.cuda.tc."))
+    replaced = not all(codegen.origin.is_ours for codegen in library)
     if replaced or _lowering_is_customised():
         return None
     return _digest("recipe", _installation(), arch.name, recipe)
-
-
-def _is_ours(name: str) -> bool:
-    return CODEGEN_REGISTRY[name].origin.module.startswith("tirx_cuda.")
 
 
 def _lowering_is_customised() -> bool:

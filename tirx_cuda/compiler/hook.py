@@ -20,6 +20,22 @@ def install() -> None:
     compat.wrap_folding_operators(sequencing.fold_keeping_effects)
     for name in ("tirx", "s_tir"):
         compat.PIPELINES[name] = _with_our_pass(compat.PIPELINES[name])
+    compat.PIPELINES["tirx_cuda"] = _selecting_pipeline
+
+
+def _selecting_pipeline() -> tuple[Any, ...]:
+    """Instruction selection, then the stock pipeline that suits the module."""
+    from tirx_cuda.compiler.lower import pipeline_for  # these two are not worth loading at `import tvm`
+    from tirx_cuda.selection.rewrite import select
+
+    def run(module: ir.IRModule, context: Any) -> ir.IRModule:
+        module, _ = select(module, bool(context.config.get("tirx.enable_fast_math", False)))
+        return compat.PIPELINES[pipeline_for(module)]()[0](module)
+
+    _, *finalisers = compat.PIPELINES["tirx"]()  # `s_tir` has the same
+    return tvm.transform.module_pass(
+        compat.crosses_ffi(run), opt_level=0, name="tirx_cuda.select"
+    ), *finalisers
 
 
 def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """A module of TVMScript to CUDA source, and to the host code that launches it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -67,14 +68,27 @@ def entry_of(module: ir.IRModule) -> tirx.PrimFunc:
     return public["main"] if "main" in public else next(iter(public.values()))
 
 
+def bind_target(module: ir.IRModule, arch: Arch) -> ir.IRModule:
+    with _as_build_error(entry_of(module), arch):
+        return tirx.transform.BindTarget(_target(arch))(module)
+
+
+@functools.cache
+def _target(arch: Arch) -> Any:
+    return compat.cuda_target(arch).with_host("llvm")
+
+
+def pipeline_for(module: ir.IRModule) -> str:
+    """Which of TVM's pipelines lowers a module: scheduled functions have their own."""
+    return "s_tir" if any(f.attrs.get("s_tir") for f in module.functions.values()) else "tirx"
+
+
 def lower(module: ir.IRModule, arch: Arch) -> Lowered:
+    """`module` has its targets."""
     entry = entry_of(module)
-    pipeline, _, finalise_device = tirx.get_tir_pipeline("s_tir" if entry.attrs.get("s_tir") else "tirx")
-    target = compat.cuda_target(arch).with_host("llvm")
-    try:
-        host, devices = compat.split_host_device_mods(
-            pipeline(tirx.transform.BindTarget(target)(narrow_types.mark(module)))
-        )
+    pipeline, _, finalise_device = tirx.get_tir_pipeline(pipeline_for(module))
+    with _as_build_error(entry, arch):
+        host, devices = compat.split_host_device_mods(pipeline(narrow_types.mark(module)))
         if [compat.arch_of(bound) for bound in devices] != [arch]:
             found = ", ".join(str(compat.arch_of(bound) or bound.kind.name) for bound in devices)
             reason = f"its own target is {found}" if found else "it has no device code (T.device_entry())"
@@ -83,14 +97,20 @@ def lower(module: ir.IRModule, arch: Arch) -> Lowered:
         device = finalise_device()(device)
         with compiled_by(lambda _: b"\0"):  # with a driver present, TVM would compile it a second time
             source = compat.codegen_build(device, target).inspect_source("cuda")
-    except Error:
-        raise
-    except Exception as error:
-        raise BuildError(f"TVM cannot lower {entry.attrs['global_symbol']} for {arch}: {error}") from error
     for name, function in device.functions.items():
         if _LAUNCH_TAGS in function.attrs:
             host[name] = function.with_body(tirx.Evaluate(0))
     return Lowered(str(source), host)
+
+
+@contextlib.contextmanager
+def _as_build_error(entry: tirx.PrimFunc, arch: Arch) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise BuildError(f"TVM cannot lower {entry.attrs['global_symbol']} for {arch}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -16,10 +16,18 @@ from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import cache, fingerprint, header, nvrtc
-from tirx_cuda.compiler.lower import DYNAMIC_SHARED, as_module, entry_of, kernel_signatures, lower
+from tirx_cuda.compiler.lower import (
+    DYNAMIC_SHARED,
+    as_module,
+    bind_target,
+    entry_of,
+    kernel_signatures,
+    lower,
+)
 from tirx_cuda.errors import BuildError
 from tirx_cuda.registry.arguments import constant
 from tirx_cuda.registry.compat import calls_in
+from tirx_cuda.selection import rewrite
 
 Entry = TypeVar("Entry", "Program", nvrtc.Compiled)
 
@@ -47,6 +55,7 @@ class Program:
     launcher: str  # `Lowered.launcher` as TVM's JSON
     threads: int | None
     dynamic_shared_bytes: int
+    rules: dict[str, int] = dataclasses.field(default_factory=dict)  # that fired; never in the cache
 
     @property
     def resources(self) -> Resources:
@@ -62,17 +71,17 @@ class Program:
         )
 
 
-def compile_function(func: Any, arch: Arch, fast_math: bool) -> Program:
-    module = as_module(func)
+def compile_function(func: Any, arch: Arch, fast_math: bool, select: bool = True) -> Program:
+    module = bind_target(as_module(func), arch)
+    module, rules = rewrite.select(module, fast_math) if select else (module, {})
     key = fingerprint.of_module(module, arch, fast_math)
-    return _cached(Program, key, lambda: _compile(module, arch, fast_math))
+    return dataclasses.replace(_cached(Program, key, lambda: _compile(module, arch, fast_math)), rules=rules)
 
 
 def compile_recipe(recipe: str, trace: Callable[[], tirx.PrimFunc], arch: Arch) -> Program:
-    """Build one of our templates. `recipe` must describe in full what `trace` returns."""
-    return _cached(
-        Program, fingerprint.of_recipe(recipe, arch), lambda: _compile(as_module(trace()), arch, False)
-    )
+    """Build one of our templates, with no selection. `recipe` must describe in full what `trace` returns."""
+    key = fingerprint.of_recipe(recipe, arch)
+    return _cached(Program, key, lambda: _compile(bind_target(as_module(trace()), arch), arch, False))
 
 
 def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:

@@ -1,22 +1,26 @@
-"""Scalar arithmetic. Error bounds are those of the PTX ISA."""
+"""Maximum and minimum that keep a NaN, and functions that take one instruction."""
+
+from typing import TypeVar
 
 import tirx_cuda as tc
+from tirx_cuda.intrinsics.snippets import extremum, for_type
 
-
-def max_nan_ptx(arch: tc.Arch, result: str, a: str, b: str) -> str:
-    """PTX for the larger of two float32 values, or NaN if either is."""
-    if arch.has("sm_80"):
-        return f"max.NaN.f32 {result}, {a}, {b};"
-    return f"""{{ .reg .pred nan;
-        setp.nan.f32 nan, {a}, {b};
-        max.f32 {result}, {a}, {b};
-        @nan mov.f32 {result}, 0f7FFFFFFF; }}"""
+Float = TypeVar("Float", tc.f32, tc.f64, tc.f16, tc.bf16, tc.f16x2, tc.bf16x2)
 
 
 @tc.register_codegen("cuda.tc.max_nan", pure=True)
-def max_nan(a: tc.f32, b: tc.f32, arch: tc.Arch) -> tc.f32:
+def max_nan(a: Float, b: Float, arch: tc.Arch) -> Float:
     """The larger value, or NaN if either is, as `torch.maximum`. CUDA's `fmaxf` drops a NaN."""
-    return tc.asm(max_nan_ptx(arch, "$out", "$a", "$b"))
+    return for_type(a.type, lambda name: extremum(arch, "max", name, "$out", "$a", "$b"))
+
+
+@tc.register_codegen("cuda.tc.min_nan", pure=True)
+def min_nan(a: Float, b: Float, arch: tc.Arch) -> Float:
+    """The smaller value, or NaN if either is, as `torch.minimum`. CUDA's `fminf` drops a NaN."""
+    return for_type(a.type, lambda name: extremum(arch, "min", name, "$out", "$a", "$b"))
+
+
+# The error bounds below are those of the PTX ISA, 9.7.3.
 
 
 @tc.register_codegen("cuda.tc.exp2_approx")
@@ -25,7 +29,22 @@ def exp2_approx(x: tc.f32) -> tc.f32:
     return tc.asm("ex2.approx.ftz.f32 $out, $x;")
 
 
+@tc.register_codegen("cuda.tc.log2_approx")
+def log2_approx(x: tc.f32) -> tc.f32:
+    """log2(x) in one instruction. Subnormal operands count as zero.
+
+    The error is at most 2**-22: absolute for x between 0.5 and 2, and relative elsewhere.
+    """
+    return tc.asm("lg2.approx.ftz.f32 $out, $x;")
+
+
 @tc.register_codegen("cuda.tc.rcp_approx")
 def rcp_approx(x: tc.f32) -> tc.f32:
     """1/x to 1 ulp, in one instruction. Subnormal operands and results count as zero."""
     return tc.asm("rcp.approx.ftz.f32 $out, $x;")
+
+
+@tc.register_codegen("cuda.tc.rsqrt_approx")
+def rsqrt_approx(x: tc.f32) -> tc.f32:
+    """1/sqrt(x) to a relative error of 2**-22.9, in one instruction. Subnormal operands count as zero."""
+    return tc.asm("rsqrt.approx.ftz.f32 $out, $x;")

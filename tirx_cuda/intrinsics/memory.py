@@ -1,46 +1,153 @@
-"""One global access of up to 16 bytes, to or from float32 registers.
+"""Global loads and stores of up to 16 bytes, with cache hints. An access must be aligned to its size."""
 
-Halves stay packed in 32-bit words, so the code is the same on a target with no bf16 arithmetic.
-"""
-
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import tirx_cuda as tc
+from tirx_cuda.intrinsics.snippets import narrow, narrow_pair
 
 Float = TypeVar("Float", tc.f32, tc.f16, tc.bf16)
+Wide = TypeVar("Wide", tc.f32, tc.f64, tc.f16, tc.bf16, tc.i16, tc.u16, tc.i32, tc.u32, tc.i64, tc.u64)
+Element = TypeVar(
+    "Element", tc.f32, tc.f64, tc.f16, tc.bf16, tc.i8, tc.u8, tc.i16, tc.u16, tc.i32, tc.u32, tc.i64, tc.u64
+)
+L1 = Literal["evict_normal", "evict_first", "evict_last", "no_allocate"]
+L2 = Literal["evict_normal", "evict_first", "evict_last"]
 
+Global: Any = tc.ptr("global")
+GlobalElement: Any = tc.ptr(Element, "global")
+GlobalVector: Any = tc.ptr(Wide, "global")
+Vector: Any = tc.array(Wide)
+LoadedVector: Any = tc.out[Vector]
 GlobalFloats: Any = tc.ptr(Float, "global")
 Values: Any = tc.f32[...]
 Loaded: Any = tc.out[Values]
 
-
-def _access(element: Any, count: int) -> tuple[str, str]:
-    """The access's vector and type modifiers, and its register operand."""
-    size = count * element.bits // 8
-    if size not in (2, 4, 8, 16):
-        raise tc.OperandError(f"one access moves 2, 4, 8 or 16 bytes, not {count} of {element.name}")
-    if element == tc.f32:
-        return (f"v{count}.f32", "$values") if count > 1 else ("f32", "$values[0]")
-    if count <= 2:
-        return ("b32", "word0") if count == 2 else ("b16", "low")
-    return f"v{count // 2}.b32", "{" + ", ".join(f"word{i}" for i in range(count // 2)) + "}"
+_TEMPORARIES = ".reg .b32 word<4>; .reg .b16 low, high;"
 
 
-def _temporaries(element: Any) -> list[str]:
-    return [] if element == tc.f32 else [".reg .b32 word<4>;", ".reg .b16 low, high;"]
+class Access(NamedTuple):
+    """How one instruction moves the array `$values`. Two or more halves travel in `word0` and on."""
+
+    shape: str  # its vector and type modifiers
+    registers: str  # its operand
+    words: int = 0
+
+    @staticmethod
+    def of(element: Any, count: int) -> "Access":
+        if count * element.bits // 8 not in (2, 4, 8, 16):
+            raise tc.OperandError(f"one access moves 2, 4, 8 or 16 bytes, not {count} of {element.name}")
+        type = element.name if element in (tc.f32, tc.f64) else f"b{element.bits}"
+        if count == 1:
+            return Access(type, "$values[0]")
+        if element.bits > 16:
+            return Access(f"v{count}.{type}", "$values")
+        if count == 2:
+            return Access("b32", "word0", 1)
+        words = count // 2
+        return Access(f"v{words}.b32", "{" + ", ".join(f"word{i}" for i in range(words)) + "}", words)
+
+    def pack(self) -> list[str]:
+        return [_TEMPORARIES, *(f"mov.b32 word{i}, {_pair(i)};" for i in range(self.words))]
+
+
+def _pair(index: int) -> str:
+    return f"{{$values[{2 * index}], $values[{2 * index + 1}]}}"
+
+
+def _hinted(arch: tc.Arch, opcode: str, l1: str, l2: str, rest: str) -> str:
+    """An L2 hint takes a policy in a register, which sm_75 does not have."""
+    opcode += f".L1::{l1}" * (l1 != "evict_normal")
+    if l2 == "evict_normal" or not arch.has("sm_80"):
+        return f"{opcode}.{rest};"
+    return f""".reg .b64 policy;
+        createpolicy.fractional.L2::{l2}.b64 policy, 1.0;
+        {opcode}.L2::cache_hint.{rest}, policy;"""
+
+
+@tc.register_codegen("cuda.tc.load")
+def load(
+    source: GlobalElement,
+    l1: L1 = "evict_normal",
+    l2: L2 = "evict_normal",
+    readonly: bool = False,
+    *,
+    arch: tc.Arch,
+) -> Element:
+    """One element, with a hint for each cache of how long to keep it. sm_75 ignores `l2`.
+
+    `readonly` promises that nothing writes this memory while the kernel runs.
+    """
+    rest = f"b{source.type.element.bits} $out, [$source]"
+    return tc.asm(_hinted(arch, f"ld.global{'.nc' * readonly}", l1, l2, rest))
+
+
+@tc.register_codegen("cuda.tc.store")
+def store(
+    destination: GlobalElement,
+    value: Element,
+    l1: L1 = "evict_normal",
+    l2: L2 = "evict_normal",
+    *,
+    arch: tc.Arch,
+) -> None:
+    """Store one element, with the hints of `load`."""
+    return tc.asm(_hinted(arch, "st.global", l1, l2, f"b{value.type.bits} [$destination], $value"))
+
+
+@tc.register_codegen("cuda.tc.load_vector")
+def load_vector(
+    values: LoadedVector,
+    source: GlobalVector,
+    l1: L1 = "evict_normal",
+    l2: L2 = "evict_normal",
+    readonly: bool = False,
+    *,
+    arch: tc.Arch,
+) -> None:
+    """Fill `values` in one access of 2, 4, 8 or 16 bytes, with the hints of `load`."""
+    access = Access.of(source.type.element, len(values))
+    line = _hinted(
+        arch, f"ld.global{'.nc' * readonly}", l1, l2, f"{access.shape} {access.registers}, [$source]"
+    )
+    return tc.asm(
+        "\n".join([_TEMPORARIES, line, *(f"mov.b32 {_pair(i)}, word{i};" for i in range(access.words))])
+    )
+
+
+@tc.register_codegen("cuda.tc.store_vector")
+def store_vector(
+    destination: GlobalVector,
+    values: Vector,
+    l1: L1 = "evict_normal",
+    l2: L2 = "evict_normal",
+    *,
+    arch: tc.Arch,
+) -> None:
+    """Store `values` in one access of 2, 4, 8 or 16 bytes, with the hints of `load`."""
+    access = Access.of(destination.type.element, len(values))
+    line = _hinted(arch, "st.global", l1, l2, f"{access.shape} [$destination], {access.registers}")
+    return tc.asm("\n".join([*access.pack(), line]))
+
+
+@tc.register_codegen("cuda.tc.prefetch")
+def prefetch(source: Global) -> None:
+    """Start to bring the cache line at `source` into L2."""
+    return tc.asm("prefetch.global.L2 [$source];")
 
 
 @tc.register_codegen("cuda.tc.load_floats")
 def load_floats(values: Loaded, source: GlobalFloats, reuse: Literal["once", "often"] = "once") -> None:
-    """Fill `values` from memory that the kernel does not write, aligned to the size of the access.
+    """Fill `values` with float32, in one access to memory that the kernel does not write.
 
     Data that is read `"once"` bypasses L1, which then keeps what is read `"often"`.
     """
     element, count = source.type.element, len(values)
-    shape, registers = _access(element, count)
-    hint = ".L1::no_allocate" if reuse == "once" else ""
-    lines = [*_temporaries(element), f"ld.global.nc{hint}.{shape} {registers}, [$source];"]
-    for i in range(count if element != tc.f32 else 0):
+    access, hint = Access.of(element, count), ".L1::no_allocate" if reuse == "once" else ""
+    if element == tc.f32:
+        return tc.asm(f"ld.global.nc{hint}.{access.shape} {access.registers}, [$source];")
+    registers = access.registers if access.words else "low"
+    lines = [_TEMPORARIES, f"ld.global.nc{hint}.{access.shape} {registers}, [$source];"]
+    for i in range(count):
         word, value = f"word{i // 2}", f"$values[{i}]"
         if element == tc.f16:
             lines += [f"mov.b32 {{low, high}}, {word};"] * (count > 1 and i % 2 == 0)
@@ -56,32 +163,15 @@ def load_floats(values: Loaded, source: GlobalFloats, reuse: Literal["once", "of
 
 @tc.register_codegen("cuda.tc.store_floats")
 def store_floats(destination: GlobalFloats, values: Values, arch: tc.Arch) -> None:
-    """Round `values` to nearest even and store them, aligned to the size of the access."""
-    element, count = destination.type.element, len(values)
-    shape, registers = _access(element, count)
-    lines = _temporaries(element)
-    if element != tc.f32 and count == 1:
-        lines.append(_round(arch, element, "low", "$values[0]"))
-    for pair in range(count // 2 if element != tc.f32 else 0):
-        low, high = f"$values[{2 * pair}]", f"$values[{2 * pair + 1}]"
-        if arch.has("sm_80"):
-            lines.append(f"cvt.rn.{element.name}x2.f32 word{pair}, {high}, {low};")
-        else:
-            lines += [_round(arch, element, "low", low), _round(arch, element, "high", high)]
-            lines.append(f"mov.b32 word{pair}, {{low, high}};")
-    return tc.asm("\n".join([*lines, f"st.global.{shape} [$destination], {registers};"]))
-
-
-def _round(arch: tc.Arch, element: Any, half: str, value: str) -> str:
-    if element == tc.f16 or arch.has("sm_80"):
-        return f"cvt.rn.{element.name}.f32 {half}, {value};"
-    # Add just under half a unit, plus the last kept bit so that ties go to even, and truncate.
-    return f"""{{ .reg .b32 bits, odd; .reg .pred nan;
-        mov.b32 bits, {value};
-        bfe.u32 odd, bits, 16, 1;
-        add.u32 bits, bits, 0x7fff;
-        add.u32 bits, bits, odd;
-        shr.u32 bits, bits, 16;
-        cvt.u16.u32 {half}, bits;
-        setp.nan.f32 nan, {value}, {value};
-        @nan mov.b16 {half}, 0x7fff; }}"""
+    """Round float32 `values` to nearest even, and store them in one access."""
+    element = destination.type.element
+    access = Access.of(element, len(values))
+    registers, lines = access.registers, [] if element == tc.f32 else [_TEMPORARIES]
+    if element != tc.f32 and not access.words:
+        registers = "low"
+        lines.append(narrow(arch, element.name, "low", "$values[0]"))
+    for i in range(access.words):
+        lines.append(
+            narrow_pair(arch, element.name, f"word{i}", f"$values[{2 * i}]", f"$values[{2 * i + 1}]")
+        )
+    return tc.asm("\n".join([*lines, f"st.global.{access.shape} [$destination], {registers};"]))

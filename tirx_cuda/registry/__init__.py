@@ -3,6 +3,7 @@
 table.py      `register_codegen`, the registry and the FFI global
 intrinsic.py  the decorator's result, which kernels call
 codegen.py    the registry's value, which expands a call to C++
+reference.py  what it should compute
 origin.py     where a definition came from
 namespaces.py `T.cuda.x` and `T.ptx.x`
 func_call.py  TVM's own form of a codegen's result

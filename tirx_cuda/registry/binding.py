@@ -10,10 +10,10 @@ from tvm import ir, tirx
 
 from tirx_cuda.dtypes import DTYPES
 from tirx_cuda.errors import OperandError
-from tirx_cuda.registry.arguments import constant
+from tirx_cuda.registry.arguments import constant, to_ir
 from tirx_cuda.registry.compat import dtype_of, split_lanes
 from tirx_cuda.registry.signature import Attribute, Signature, choices_of
-from tirx_cuda.registry.types import Array, Pointer, Scalar, Written
+from tirx_cuda.registry.types import Array, Pointer, Scalar, Written, f32
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,11 @@ class Binding:
     def __post_init__(self) -> None:
         object.__setattr__(self, "spelling", repr(self.attributes))
 
+    @property
+    def has_pairs(self) -> bool:
+        types = (self.value, *(operand.type for operand in self.operands))
+        return any(isinstance(t, Scalar) and t.dtype.lanes > 1 for t in types)
+
     def placeholders(self) -> dict[str, Any]:
         """A `Placeholder` for each operand, or a tuple of them for an array."""
         made = {o.name: tuple(Placeholder(e, o.type) for e in o.elements) for o in self.operands}
@@ -91,7 +96,8 @@ def bind(
             return declared
         if declared.__name__ not in settled:
             found = dtype_of(arg)
-            fits = [c for c in choices_of(declared) if c.dtype.tvm in (found, split_lanes(found)[0])]
+            wanted = (found, split_lanes(found)[0])  # a pair type if it has one, else a vector's element
+            fits = [c for name in wanted for c in choices_of(declared) if c.dtype.tvm == name]
             if not fits:
                 raise OperandError(f"takes {signature}, where {declared.__name__} cannot be {found}")
             settled[declared.__name__] = fits[0]
@@ -115,26 +121,38 @@ def bind(
     return Binding(tuple(operands), tuple(attributes), value, tuple((k, v.name) for k, v in settled.items()))
 
 
-def example_arguments(signature: Signature) -> list[ir.Expr]:
-    """Arguments for one plausible call, to check a new definition and to show its source."""
+def example_arguments(signature: Signature, chosen: Mapping[str, Any] | None = None) -> list[ir.Expr]:
+    """Arguments for one plausible call, to check a new definition and to show its source.
+
+    `chosen` may give, by name, a type variable's type, an attribute's value and an array's length. In TVM's
+    own form it gives a parameter's type, which is otherwise float32.
+    """
+    chosen = chosen or {}
+
+    def concrete(declared: Any) -> Any:
+        return chosen.get(getattr(declared, "__name__", ""), choices_of(declared)[0])
+
+    if signature.parameters is None:
+        required = [p.name for p in signature.python.parameters.values() if p.default is p.empty]
+        return [Placeholder(name, chosen.get(name, f32)) for name in required]
     args = []
     for parameter in signature.in_ir:
-        declared = parameter.type
+        name, declared = parameter.name, parameter.type
         if isinstance(declared, Attribute):
-            python = signature.python.parameters[parameter.name]
-            value = (
+            python = signature.python.parameters[name]
+            usual = (
                 (*declared.choices, declared.kind(1))[0] if python.default is python.empty else python.default
             )
-            args.append(ir.StringImm(value) if isinstance(value, str) else tirx.const(value))
+            args += to_ir((parameter,), [chosen.get(name, usual)])
             continue
         target = declared.target if isinstance(declared, Written) else declared
         if isinstance(target, Pointer):
-            element = target.element and choices_of(target.element)[0]
-            args.append(Placeholder(parameter.name, replace(target, element=element)))
+            args.append(Placeholder(name, replace(target, element=concrete(target.element))))
         elif isinstance(target, Array):
-            args.append(ir.Tuple([Placeholder(parameter.name, target.element)] * (target.length or 4)))
+            length = target.length or chosen.get(name, 4)
+            args.append(ir.Tuple([Placeholder(name, concrete(target.element))] * length))
         else:
-            one = Placeholder(parameter.name, choices_of(target)[0])
+            one = Placeholder(name, concrete(target))
             args.append(ir.Tuple([one]) if isinstance(declared, Written) else one)
     return args
 

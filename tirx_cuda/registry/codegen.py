@@ -21,6 +21,7 @@ from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.func_call import FuncCall
 from tirx_cuda.registry.function import Function, render, settle_effect
 from tirx_cuda.registry.origin import Origin
+from tirx_cuda.registry.reference import Reference, Scenario
 from tirx_cuda.registry.signature import Attribute, Signature
 from tirx_cuda.registry.unit import Unit
 
@@ -46,6 +47,9 @@ class Codegen:
     pure: bool | None
     backend: str
     effect: Effect = field(init=False)  # holds for every call; one call's may be weaker
+    # Keyed so that a notebook's cell, run again, replaces what it added before.
+    references: dict[str, Reference] = field(default_factory=dict)
+    scenarios: dict[str, Scenario] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.effect = self._check_definition()
@@ -85,11 +89,7 @@ class Codegen:
     def example_source(self, arch: Arch) -> str:
         """The CUDA source of one plausible call."""
         with self.named_in_errors():
-            args = example_arguments(self.signature)
-            if self.signature.parameters is None:
-                required = (p for p in self.signature.python.parameters.values() if p.default is p.empty)
-                args = [tirx.Var(p.name, "float32") for p in required]
-            return "\n\n".join(self.preview(args, arch).func_call.sources)
+            return "\n\n".join(self.preview(example_arguments(self.signature), arch).func_call.sources)
 
     def example_effect(self) -> Effect:
         """The effect of one plausible call, which says more than `effect` if the body varies."""
@@ -125,7 +125,8 @@ class Codegen:
         self, function: Function, binding: Binding, args: list[ir.Expr], call: ir.Call | None, exact: bool
     ) -> Expansion:
         declared = binding.value.dtype.tvm if binding.value else ""
-        lanes = _lanes(args) if self.signature.is_elementwise else 1
+        takes_lanes = self.signature.is_elementwise and not binding.has_pairs
+        lanes = _lanes(args) if takes_lanes else 1
         expected = f"{declared}x{lanes}" if lanes > 1 else declared
         result = expected if call is None else dtype_of(call)
         if exact and result != expected:

@@ -38,6 +38,8 @@ PIPELINES: dict[str, Callable[..., Any]] = compilation_pipeline.PIPELINE_MAP
 BUILTIN_OPS = frozenset(map(str, ir.Op.list_op_names()))
 IF_THEN_ELSE = "prim.if_then_else"
 
+_EFFECT_KINDS = {"pure": 1, "reads": 2, "opaque": 3}
+
 _stock_header = header.header_generator
 _stock_codegens = dict(TVM_CODEGENS)
 _defined: set[str] = set()
@@ -74,6 +76,42 @@ def calls_in(node: Any) -> list[ir.Call]:
     calls: list[ir.Call] = []
     tvm_ffi.structural_walk(node, (ir.Call, calls.append))
     return calls
+
+
+def op_name(node: Any) -> str:
+    """Of the Op that a node calls; empty for any other node, and for a call of a function."""
+    return str(node.op.name) if isinstance(node, ir.Call) and isinstance(node.op, ir.Op) else ""
+
+
+def effects_in(node: Any) -> list[ir.Call]:
+    """The calls that TVM does not know to be pure, operands first."""
+
+    def is_pure(call: ir.Call) -> bool:
+        kind = call.op.get_attr("TCallEffectKind") if isinstance(call.op, ir.Op) else None
+        return kind is not None and kind <= _EFFECT_KINDS["pure"]
+
+    return [call for call in calls_in(node) if not is_pure(call)]
+
+
+def starts_threads(node: Any) -> bool:
+    """Whether a statement's body runs on the device, while its extent is the host's to compute."""
+    if isinstance(node, tirx.For):
+        return bool(node.kind == tirx.ForKind.THREAD_BINDING)
+    return isinstance(node, tirx.AttrStmt) and node.attr_key in ("tirx.device_entry", "thread_extent")
+
+
+def with_body(node: tirx.Stmt, body: tirx.Stmt) -> tirx.Stmt:
+    """A loop or an attribute around another body."""
+    if isinstance(node, tirx.AttrStmt):
+        return tirx.AttrStmt(node.node, node.attr_key, node.value, body, node.span)
+    head = node.loop_var, node.min, node.extent, node.kind
+    return tirx.For(*head, body, node.thread_binding, node.annotations, node.step, node.span)
+
+
+def is_row_major(buffer: Any) -> bool:
+    """Whether a buffer has no layout but the one that it gets by default."""
+    usual = tirx.decl_buffer(buffer.ty.shape, buffer.ty.dtype).ty.layout
+    return buffer.ty.layout is None or bool(tvm_ffi.structural_equal(buffer.ty.layout, usual))
 
 
 def to_expressions(values: Sequence[Any]) -> list[ir.Expr]:
@@ -155,7 +193,7 @@ def cuda_runtime_library() -> Path:
 def define_op(name: str, *, effect: str, vectorizable: bool) -> None:
     """Create an Op, or give an existing one new attributes."""
     attributes = {
-        "TCallEffectKind": {"pure": 1, "reads": 2, "opaque": 3}[effect],
+        "TCallEffectKind": _EFFECT_KINDS[effect],
         "TScriptPrinterName": name.removeprefix("tirx."),
         "TIRxOpCategory": "device_intrin",
         "TVectorizable": vectorizable,

@@ -1,17 +1,22 @@
 """An intrinsic as a kernel meets it: something to call in TVMScript."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack, overload
 
 from tvm import ir
 
-from tirx_cuda.errors import BuildError, OperandError
+from tirx_cuda.errors import BuildError, OperandError, RegistrationError
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.arguments import to_ir
 from tirx_cuda.registry.binding import example_arguments
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
+from tirx_cuda.registry.reference import Options, Reference, Scenario, describe
 from tirx_cuda.registry.types import Scalar
+
+SomeFunction = TypeVar("SomeFunction", bound=Callable[..., Any])
+SomeScenario = TypeVar("SomeScenario", bound=Scenario)
 
 
 class Intrinsic:
@@ -48,6 +53,40 @@ class Intrinsic:
                 return self._call(compat.to_expressions(values))
             inputs = to_ir(signature.parameters, values)
             return self._call_for_results(inputs) if signature.results else self._call(inputs)
+
+    @overload
+    def reference(self, function: SomeFunction, /, **options: Unpack[Options]) -> SomeFunction: ...
+    @overload
+    def reference(self, /, **options: Unpack[Options]) -> Callable[[SomeFunction], SomeFunction]: ...
+    def reference(self, function: Any = None, /, **options: Unpack[Options]) -> Any:
+        """Decorate a NumPy function that says what the intrinsic computes, for `tc.check_intrinsic`.
+
+        It takes the same parameters in order, with each operand as an array of shape (blocks, threads) and
+        floats as float64. An array, a pair or a pointer's memory has one more axis. It returns the results,
+        and changes in place what the intrinsic writes.
+
+        cases: what to try for a type variable, an attribute, or the length of an array or a pointer's memory.
+        domain: for an operand, a function from arbitrary samples to valid ones.
+        ulps, rtol, atol: the error allowed before rounding. `atol` may be a function of the parameters.
+        """
+
+        def attach(function: Callable[..., Any]) -> Callable[..., Any]:
+            with self._codegen.named_in_errors():
+                reference = Reference.checked(self._codegen.signature, function, options)
+            self._codegen.references[repr(reference.cases)] = reference
+            return function
+
+        return attach if function is None else attach(function)
+
+    def scenario(self, function: SomeScenario) -> SomeScenario:
+        """Decorate a test for `tc.check_intrinsic`, where one call alone would show nothing.
+
+        It receives `run`, calls `run(prim_func, *args)` on CPU tensors, and asserts what they then hold.
+        """
+        if not callable(function):
+            raise RegistrationError(f"{self.name}: a scenario is a function, not {function!r}")
+        self._codegen.scenarios[describe(function)] = function
+        return function
 
     def _has_destinations(self, args: tuple[Any, ...]) -> bool:
         """Whether the results' registers follow the inputs, as they do in a printed script."""

@@ -33,6 +33,10 @@ class Origin:
     def __str__(self) -> str:
         return f"{self.qualname} at {self.file}:{self.line}"
 
+    @property
+    def is_ours(self) -> bool:
+        return self.module.startswith("tirx_cuda.")
+
     def is_rerun_of(self, earlier: Origin) -> bool:
         """Whether this is the same definition, run again by a reload or a notebook, perhaps edited."""
         if self.qualname != earlier.qualname or (self.module != earlier.module and self.file != earlier.file):

@@ -92,7 +92,7 @@ class Signature:
         if self.parameters is None:
             return True
         types = [self.value, *(p.type for p in self.parameters if not isinstance(p.type, Attribute))]
-        return all(is_scalar(t) and all(c.dtype.lanes == 1 for c in choices_of(t)) for t in types)
+        return all(is_scalar(t) and any(c.dtype.lanes == 1 for c in choices_of(t)) for t in types)
 
     def order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         """A call's arguments by position, with defaults filled in."""
@@ -118,9 +118,8 @@ def choices_of(scalar: Any) -> tuple[Scalar, ...]:
 def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Signature:
     """`scope` holds the local names that postponed annotations may use."""
     python = inspect.signature(function)
-    names = {**getattr(inspect.unwrap(function), "__globals__", {}), **scope}
-    annotations = {name: _evaluate(p.annotation, names) for name, p in python.parameters.items()}
-    returns = _evaluate(python.return_annotation, names)
+    annotations = annotations_of(function, scope)
+    returns = _evaluate(python.return_annotation, function, scope)
 
     arch_parameter = next((name for name, a in annotations.items() if a is Arch), None)
     passed = [p for p in python.parameters.values() if p.name != arch_parameter]
@@ -138,11 +137,17 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Si
     return signature
 
 
-def _evaluate(annotation: Any, names: dict[str, Any]) -> Any:
+def annotations_of(function: Callable[..., Any], scope: Mapping[str, Any]) -> dict[str, Any]:
+    """Of each parameter."""
+    parameters = inspect.signature(function).parameters
+    return {name: _evaluate(p.annotation, function, scope) for name, p in parameters.items()}
+
+
+def _evaluate(annotation: Any, function: Callable[..., Any], scope: Mapping[str, Any]) -> Any:
     if not isinstance(annotation, str):
         return annotation
     try:
-        return eval(annotation, names)
+        return eval(annotation, {**getattr(inspect.unwrap(function), "__globals__", {}), **scope})
     except Error:
         raise
     except Exception:  # TVM's own form may name types that are imported only for checkers

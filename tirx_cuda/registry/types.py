@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tirx_cuda.dtypes import DTYPES, DType
 from tirx_cuda.errors import RegistrationError
@@ -29,22 +29,27 @@ class Scalar:
         return self.name
 
     def __getitem__(self, length: Any) -> Array:
-        if length is not ... and not (type(length) is int and length > 0):
-            raise RegistrationError(
-                f"{self}[{length!r}]: an array's length is a positive int, or ... for any"
-            )
-        return Array(self, None if length is ... else length)
+        return cast(Array, array(self, length))
 
 
 @dataclass(frozen=True)
 class Array:
     """A register array: `tc.f32[4]`, or `tc.f32[...]` for whatever length the call passes."""
 
-    element: Scalar
+    element: Scalar | TypeVar
     length: int | None
 
     def __repr__(self) -> str:
         return f"{self.element}[{self.length or '...'}]"
+
+
+def array(element: Any, length: Any = ...) -> Any:
+    """`element[length]`, for a `TypeVar` too, which Python cannot subscript."""
+    if not is_scalar(element):
+        raise RegistrationError(f"an array's element is a type such as tc.f32, not {element!r}")
+    if length is not ... and not (type(length) is int and length > 0):
+        raise RegistrationError(f"{element}[{length!r}]: an array's length is a positive int, or ... for any")
+    return Array(element, None if length is ... else length)
 
 
 @dataclass(frozen=True)

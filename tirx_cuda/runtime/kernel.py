@@ -17,15 +17,15 @@ from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
 from tirx_cuda.runtime.timing import Timing, time_on_gpu
 
 
-def build(func: Any, arch: str | None = None, fast_math: bool = False) -> Kernel:
+def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select: bool = True) -> Kernel:
     """Compile a `@T.prim_func`, or a module of them, to a cubin. It needs no GPU, driver or toolkit.
 
     arch: such as `"sm_80"`. The default is the GPU present, or else `"sm_90a"`.
     fast_math: allow approximate division and functions, and flush subnormal numbers to zero.
+    select: rewrite what a rule of instruction selection matches.
     """
-    return Kernel(
-        compile_function(func, gpu.default_arch() if arch is None else get_arch(arch), bool(fast_math))
-    )
+    target = gpu.default_arch() if arch is None else get_arch(arch)
+    return Kernel(compile_function(func, target, bool(fast_math), bool(select)))
 
 
 class Kernel:
@@ -72,6 +72,11 @@ class Kernel:
     @property
     def resources(self) -> Resources:
         return self._program.resources
+
+    @property
+    def rules(self) -> dict[str, int]:
+        """The rules of instruction selection that fired, and at how many places."""
+        return dict(self._program.rules)
 
     def __call__(self, *args: Any) -> None:
         on_gpu = _is_for_gpu(args)

@@ -47,6 +47,14 @@ def show(query: str, arch_name: str | None) -> dict[str, Any] | None:
     return _describe(codegen) | {"source_arch": arch.name, "source": source}
 
 
+def check(ops: list[dict[str, Any]], arch_name: str | None) -> dict[str, str]:
+    """For one architecture, the ops that it lacks are left out, unless that is all of them."""
+    from tirx_cuda.checking.api import check_intrinsic  # listing ops need not wait for the compiler
+
+    exists = [op for op in ops if arch_name is None or get_arch(arch_name).has(op["arch"] or arch_name)]
+    return check_intrinsic(*(op["name"] for op in exists or ops), archs=arch_name)
+
+
 def _describe(codegen: Codegen) -> dict[str, Any]:
     return {
         "name": codegen.name,

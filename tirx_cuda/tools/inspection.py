@@ -42,6 +42,7 @@ def inspect_kernel(
         "name": kernel.name,
         "arch": kernel.arch,
         "resources": dataclasses.asdict(resources) | {"occupancy": occupancy},
+        "rules": kernel.rules,
         "cuda": kernel.cuda_source,
         "ptx": kernel.ptx,
         "sass": kernel.sass,

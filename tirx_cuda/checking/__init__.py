@@ -1,0 +1,14 @@
+"""Holding an intrinsic to its reference, on every architecture that it claims.
+
+api.py      `check_intrinsic`
+targets.py  one scenario on many architectures
+cases.py    the specialisations to try
+harness.py  a kernel that calls many of those, as a scenario
+samples.py  operand values
+compare.py  results against a reference's, within its error
+library/    the references and scenarios of our own intrinsics
+"""
+
+from tirx_cuda import _plugin
+
+_plugin.load()

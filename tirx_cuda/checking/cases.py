@@ -1,0 +1,94 @@
+"""The specialisations of an intrinsic that a check tries."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.dtypes import BY_TVM_NAME
+from tirx_cuda.errors import ArchError, CheckError, OperandError
+from tirx_cuda.registry.binding import Binding, Operand, example_arguments
+from tirx_cuda.registry.codegen import Codegen
+from tirx_cuda.registry.reference import Reference
+from tirx_cuda.registry.signature import Attribute, choices_of
+from tirx_cuda.registry.types import Array, Scalar, Written
+
+Choice = dict[str, Any]
+
+_LENGTHS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    codegen: Codegen
+    reference: Reference
+    chosen: Choice
+    binding: Binding
+    archs: tuple[Arch, ...]  # on which it exists
+    is_packed: bool  # whether it has a second body for pairs, which a vectorised loop uses
+
+    def __str__(self) -> str:
+        chosen = ", ".join(f"{name}={value!r}" for name, value in self.chosen.items())
+        return self.codegen.name + (f" with {chosen}" if chosen else "")
+
+
+def cases_of(codegen: Codegen, reference: Reference, archs: list[Arch]) -> list[Case]:
+    """Enough of the calls that the intrinsic accepts to try each pair of choices together."""
+    axes = _axes(codegen, reference.cases)
+    waiting = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    pairs = {id(chosen): _pairs(chosen) for chosen in waiting}
+    cases: list[Case] = []
+    tried: set[Any] = set()
+    refusal: Exception | None = None
+    while waiting:
+        chosen = max(waiting, key=lambda chosen: len(pairs[id(chosen)] - tried))
+        if pairs[id(chosen)] <= tried:
+            break
+        waiting = [other for other in waiting if other is not chosen]
+        try:
+            cases.append(_case(codegen, reference, chosen, archs))
+            tried |= pairs[id(chosen)]
+        except (OperandError, ArchError) as error:
+            refusal = error
+    if not cases and isinstance(refusal, OperandError):
+        raise CheckError(f"{codegen.name} refuses every call that was tried ({refusal}); list some in cases=")
+    return cases
+
+
+def _pairs(chosen: Choice) -> set[Any]:
+    items = [(name, repr(value)) for name, value in chosen.items()]
+    return set(itertools.combinations(items, min(len(items), 2)))
+
+
+def _axes(codegen: Codegen, given: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    signature = codegen.signature
+    variables = sorted(signature.variables, key=lambda variable: variable.__name__)
+    axes: dict[str, Sequence[Any]] = {variable.__name__: choices_of(variable) for variable in variables}
+    for parameter in signature.parameters or ():
+        declared = parameter.type.target if isinstance(parameter.type, Written) else parameter.type
+        if isinstance(declared, Attribute) and (declared.choices or declared.kind is bool):
+            axes[parameter.name] = declared.choices or (False, True)
+        elif isinstance(declared, Array) and declared.length is None:
+            axes[parameter.name] = _LENGTHS
+    return {**axes, **given}
+
+
+def _case(codegen: Codegen, reference: Reference, chosen: Choice, archs: list[Arch]) -> Case:
+    """Raises the intrinsic's refusal if it takes this call on no architecture."""
+    args, expansions = example_arguments(codegen.signature, chosen), {}
+    for arch in archs:
+        try:
+            expansions[arch] = codegen.preview(args, arch)
+        except ArchError:
+            if arch is archs[-1] and not expansions:
+                raise
+    returned = next(iter(expansions.values())).func_call.dtype
+    value = Scalar(BY_TVM_NAME[returned]) if returned else None
+    if codegen.signature.is_typed:
+        bound = codegen.bind(args)
+        binding = Binding(bound.operands, bound.attributes, value, bound.variables)
+    else:
+        binding = Binding(tuple(Operand(str(arg.name), arg.type) for arg in args), (), value, ())
+    is_packed = any(e.function is not None and e.function.packed for e in expansions.values())
+    return Case(codegen, reference, chosen, binding, tuple(expansions), is_packed)

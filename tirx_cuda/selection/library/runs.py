@@ -1,0 +1,46 @@
+"""A short loop or a sequence, as a list of statements in which neighbours can merge."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from tirx_cuda.registry.arguments import constant
+
+_LONGEST_LOOP = 32
+
+Merge = Callable[[list[Any]], tuple[int, Any] | None]
+
+
+def merge_runs(node: Any, is_step: Callable[[Any], bool], merge: Merge) -> Any:
+    """`node` with its runs of steps merged, or None if there are none.
+
+    `merge` gets the steps from some point on. It says how many of them one statement replaces, and which.
+    """
+    statements = list(node.seq) if isinstance(node, tirx.SeqStmt) else _trips(node, is_step)
+    merged, start = [], 0
+    while start < len(statements):
+        end = start
+        while end < min(len(statements), start + _LONGEST_LOOP) and is_step(statements[end]):
+            end += 1
+        count, statement = (end - start > 1 and merge(statements[start:end])) or (1, statements[start])
+        merged.append(statement)
+        start += count
+    if len(merged) == len(statements):
+        return None
+    return tirx.SeqStmt(merged) if len(merged) > 1 else merged[0]
+
+
+def _trips(loop: Any, is_step: Callable[[Any], bool]) -> list[Any]:
+    count, variable = constant(loop.extent), loop.loop_var
+    if not (isinstance(count, int) and count <= _LONGEST_LOOP and is_step(loop.body)):
+        return []
+    step = 1 if loop.step is None else constant(loop.step)
+    if not (isinstance(step, int) and step > 0):
+        return []
+
+    def trip(value: Any) -> Any:
+        return tvm_ffi.structural_map(loop.body, (tirx.Var, lambda v: value if v.same_as(variable) else v))
+
+    return [trip(loop.min + offset) for offset in range(0, count, step)]
