@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tirx_cuda as tc
+from tests.kernels.support import held_to_standard
 from tests.support import dtype_name, global_accesses, is_128_bits
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
@@ -53,7 +54,8 @@ WIDTHS += [int(2 ** SEEDED.uniform(0, 16)) for _ in range(7)]
 @each_kernel
 @pytest.mark.parametrize(("width", "dtype"), [(w, DTYPES[i % 3]) for i, w in enumerate(WIDTHS)], ids=str)
 def test_any_width(name, width, dtype, tirx_device):
-    check(name, *inputs_for(name, (131 if width < 100 else 3, width), dtype, tirx_device))
+    with held_to_standard():
+        check(name, *inputs_for(name, (131 if width < 100 else 3, width), dtype, tirx_device))
 
 
 @each_kernel
@@ -134,6 +136,17 @@ def test_extreme_values(dtype, arch):
     check("softmax", x, arch=arch)
     check("silu_mul", x, torch.ones_like(x), arch=arch)
     check("rmsnorm", x[[0, 2, 7, 8]], torch.ones(3, dtype=dtype), arch=arch)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+def test_a_long_softmax_reads_twice_and_takes_masks(dtype):
+    (x,) = inputs_for("softmax", (6, 70000), dtype)
+    x[0, :-5] = x[1] = -math.inf
+    x[2], x[3, 40000], x[4, 9] = torch.finfo(dtype).min, math.nan, math.inf
+    x[5] += torch.linspace(-9, 9, 70000)
+    with emulator.record() as profiles:
+        check("softmax", x)
+    assert profiles[0].global_bytes_read == 2 * x.nbytes
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90a"])

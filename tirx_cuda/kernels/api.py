@@ -12,7 +12,7 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, rcp_approx
 from tirx_cuda.kernels.dispatch import Operation, empty_like
-from tirx_cuda.kernels.parts.language import Expr
+from tirx_cuda.kernels.parts.language import Expr, keep
 from tirx_cuda.kernels.parts.tile import Values, apply
 from tirx_cuda.kernels.rows import Row
 
@@ -27,14 +27,13 @@ def _reciprocal(x: Expr, dtype: str) -> Expr:
 
 
 def _rmsnorm(row: Row, x: Values, weight: Values, eps: Expr) -> Values:
-    scale = row.keep(T.rsqrt(row.sum(apply(lambda v: v * v, x)) * (1 / row.width) + eps))
+    scale = keep("scale", T.rsqrt(row.sum(apply(lambda v: v * v, x)) * (1 / row.width) + eps))
     return apply(lambda v, w: v * scale * w, x, weight)
 
 
 def _softmax(row: Row, x: Values) -> Values:
-    top = row.max(x)
-    weights = apply(lambda v: _exp(v - top, row.dtype), x)
-    scale = row.keep(_reciprocal(row.sum(weights), row.dtype))
+    weights, total = row.exponentials(x, lambda v: _exp(v, row.dtype))
+    scale = keep("scale", _reciprocal(total, row.dtype))
     return apply(lambda v: v * scale, weights)
 
 

@@ -10,7 +10,6 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
@@ -19,8 +18,8 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, WARP_SIZE
 from tirx_cuda.intrinsics.arithmetic import max_nan
 from tirx_cuda.intrinsics.warp import warp_max, warp_sum
-from tirx_cuda.kernels.parts.language import Expr, when
-from tirx_cuda.kernels.parts.tile import Argument, Layout, Tile, Values, declare, flat_views
+from tirx_cuda.kernels.parts.language import Expr, assign, do, keep, leave_room_for, loop, variable, when
+from tirx_cuda.kernels.parts.tile import Argument, Layout, Tile, Values, apply, declare, flat_views
 
 _BLOCK = 128  # threads in a block of short rows
 _BYTES_PER_THREAD = 64  # four 16-byte loads in flight
@@ -52,6 +51,17 @@ class RowSpec:
         return Layout(threads, self.vector, -(-vectors // threads))
 
 
+@dataclass(frozen=True)
+class _Reduction:
+    identity: float
+    combine: Callable[[Expr, Expr], Expr]
+    across_warp: Callable[[Expr, int], Expr]
+
+
+_SUM, _MAX = _Reduction(0.0, operator.add, warp_sum), _Reduction(-math.inf, max_nan, warp_max)
+_LOWEST = -3.4028234663852886e38  # of float32
+
+
 class Row:
     """The row that a group of threads works on. Each reduction gives its result to all of them."""
 
@@ -61,46 +71,59 @@ class Row:
         self._resident = tile(0, spec.width) if spec.width <= spec.layout.elements else None
 
     def sum(self, values: Values) -> Expr:
-        return self._reduce(values, 0.0, operator.add, warp_sum)
+        return self._across_threads(_SUM, self._own(_SUM, values))
 
     def max(self, values: Values) -> Expr:
-        return self._reduce(values, -math.inf, max_nan, warp_max)
+        return self._across_threads(_MAX, self._own(_MAX, values))
 
-    def keep(self, value: Expr) -> Expr:
-        """Compute a scalar once, here."""
-        kept = T.alloc_local((1,), "float32")
-        T.buffer_store(kept, value, [0])
-        return kept[0]
+    def exponentials(self, values: Values, exp: Callable[[Expr], Expr]) -> tuple[Values, Expr]:
+        """`exp(values - max(values))` and its sum. A streamed row finds both in one pass."""
+
+        def shifted(top: Expr) -> Values:
+            return apply(lambda value: exp(value - top), values)
+
+        if self._resident:
+            weights = shifted(self.max(values))
+            return weights, self.sum(weights)
+        own_top, own_total = variable("top", _LOWEST), variable("total", 0.0)  # finite: -inf - -inf is NaN
+        for tile in self.tiles():
+            previous = keep("previous", own_top)
+            tile.fold(own_top, max_nan, values)
+            assign(own_total, own_total * exp(previous - own_top))
+            tile.fold(own_total, operator.add, shifted(own_top))
+        top = self._across_threads(_MAX, own_top)
+        return shifted(top), self._across_threads(_SUM, own_total * exp(own_top - top))
 
     def tiles(self) -> Iterator[Tile]:
         if self._resident:
             yield self._resident
             return
         size = self._layout.elements
-        with T.serial(self.width // size, unroll=False) as step:
+        with loop(0, self.width // size) as step:
             yield self._tile(step * size, size)
         if self.width % size:
             yield self._tile(self.width // size * size, self.width % size)
 
-    def _reduce(
-        self, values: Values, identity: float, combine: Callable[..., Expr], across_warp: Any
-    ) -> Expr:
-        total = self.keep(T.float32(identity)).source
+    def _own(self, reduction: _Reduction, values: Values) -> Expr:
+        total = variable("own", reduction.identity)
         for tile in self.tiles():
-            tile.fold(total, combine, values)
+            tile.fold(total, reduction.combine, values)
+        return total
+
+    def _across_threads(self, reduction: _Reduction, own: Expr) -> Expr:
         threads = self._layout.threads
-        T.buffer_store(total, across_warp(total[0], min(threads, WARP_SIZE)), [0])
-        if threads > WARP_SIZE:
-            warps = threads // WARP_SIZE
-            lanes = 1 << (warps - 1).bit_length()
-            partials = T.alloc_shared((warps,), "float32")  # its own, so that one barrier is enough
-            with when(self._thread % WARP_SIZE == 0):
-                T.buffer_store(partials, total[0], [self._thread // WARP_SIZE])
-            T.evaluate(T.cuda.cta_sync())
-            warp = self._thread % lanes
-            partial = T.if_then_else(warp < warps, partials[warp], T.float32(identity))
-            T.buffer_store(total, across_warp(partial, lanes), [0])
-        return total[0]
+        total = keep("total", reduction.across_warp(own, min(threads, WARP_SIZE)))
+        if threads <= WARP_SIZE:
+            return total
+        warps = threads // WARP_SIZE
+        lanes = 1 << (warps - 1).bit_length()
+        partials = T.alloc_shared((warps,), "float32")  # its own, so that one barrier is enough
+        with when(self._thread % WARP_SIZE == 0):
+            assign(partials[self._thread // WARP_SIZE], total)
+        do(T.cuda.cta_sync())
+        warp = self._thread % lanes
+        partial = T.if_then_else(warp < warps, partials[warp], T.float32(reduction.identity))
+        return keep("total", reduction.across_warp(partial, lanes))
 
 
 def row_kernel(name: str, spec: RowSpec, compute: Callable[..., Values]) -> tirx.PrimFunc:
@@ -116,6 +139,8 @@ def row_kernel(name: str, spec: RowSpec, compute: Callable[..., Values]) -> tirx
             with T.Assert(stride % spec.vector == 0, "the rows are not aligned", "ValueError"):
                 pass
         T.device_entry()
+        if layout.threads > MAX_THREADS_PER_BLOCK // 2:
+            leave_room_for(blocks=1)
         block = T.cta_id([T.Cast("int32", (rows + rows_per_block - 1) // rows_per_block)])
         thread = T.thread_id([layout.threads * rows_per_block])
         index = T.Cast("int64", block) * rows_per_block + T.Cast("int64", thread // layout.threads)

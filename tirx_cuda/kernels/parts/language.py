@@ -45,10 +45,15 @@ def integers(*names: str) -> list[Expr]:
 def launch(blocks: Expr, warps: int, cluster: int = 1) -> tuple[Expr, Expr, Expr]:
     """Start the device code. Returns the block, the warp and the lane."""
     T.device_entry()
-    _until_the_end(T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1}))
+    leave_room_for(blocks=1)
     if cluster > 1:
         T.cta_id_in_cluster([cluster])
     return T.cta_id([blocks]), T.warp_id([warps]), T.lane_id([WARP_SIZE])
+
+
+def leave_room_for(blocks: int) -> None:
+    """Let ptxas use the registers that this many blocks on an SM allow. It would sooner spill to fit more."""
+    _until_the_end(T.attr({"tirx.launch_bounds_min_blocks_per_sm": blocks}))
 
 
 def shared_memory(size: int, alignment: int = 16) -> Expr:

@@ -16,7 +16,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.memory import load_floats, store_floats
-from tirx_cuda.kernels.parts.language import Expr, unrolled, when
+from tirx_cuda.kernels.parts.language import Expr, assign, do, unrolled, when
 
 
 @dataclass(frozen=True)
@@ -84,29 +84,29 @@ class Tile:
                 self._load(held, values.source)
             else:
                 with unrolled(self.layout.chunks) as chunk, unrolled(self.layout.vector) as i:
-                    T.buffer_store(held, values.source(*(o[chunk, i] for o in operands)), [chunk, i])
+                    assign(held[chunk, i], values.source(*(o[chunk, i] for o in operands)))
         return self._registers[values]
 
-    def fold(self, total: Any, combine: Callable[[Expr, Expr], Expr], values: Values) -> None:
-        """Combine this thread's elements into `total[0]`."""
+    def fold(self, total: Expr, combine: Callable[[Expr, Expr], Expr], values: Values) -> None:
+        """Combine this thread's elements into the variable `total`."""
         held = self.registers(values)
         with self._chunks() as (chunk, _), unrolled(self.layout.vector) as i:
-            T.buffer_store(total, combine(total[0], held[chunk, i]), [0])
+            assign(total, combine(total, held[chunk, i]))
 
     def store(self, name: str, dtype: str, values: Values) -> None:
         held = self.registers(values)
         with self._chunks() as (chunk, index):
             for offset, part in self._accesses(held, chunk, dtype):
-                T.evaluate(store_floats(self.address(name, index + offset), part))
+                do(store_floats(self.address(name, index + offset), part))
 
     def _load(self, held: Any, argument: Argument) -> None:
         if not self._is_whole:  # the lanes past the end still take part in the arithmetic
             with unrolled(self.layout.chunks) as chunk, unrolled(self.layout.vector) as i:
-                T.buffer_store(held, T.float32(0), [chunk, i])
+                assign(held[chunk, i], T.float32(0))
         reuse = "often" if argument.kind == "row" else "once"
         with self._chunks() as (chunk, index):
             for offset, part in self._accesses(held, chunk, argument.dtype):
-                T.evaluate(load_floats(part, self.address(argument.name, index + offset), reuse))
+                do(load_floats(part, self.address(argument.name, index + offset), reuse))
 
     def _accesses(self, held: Any, chunk: Expr, dtype: str) -> Iterator[tuple[int, list[Expr]]]:
         """One vector in pieces of at most 16 bytes: a float32 input beside halves takes two."""
