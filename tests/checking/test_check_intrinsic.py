@@ -40,6 +40,19 @@ def test_it_runs_on_the_gpu():
     assert "cuda" in tc.check_intrinsic("cuda.tc.tanh_approx").values()
 
 
+def test_what_a_gpu_computes_is_copied_back_and_compared(monkeypatch):
+    """The "GPU" here is the emulator on copies of the tensors, which a faulty one then spoils."""
+    copies = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: copies.append(1) or tensor.clone())
+    assert check("cuda.tc.popcount", ["sm_80", "sm_86"]) == {"sm_80": "emulator", "sm_86": "cuda"}
+    assert copies == [1]
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor * 0)
+    with pytest.raises(tc.CheckError, match="on sm_86 on the GPU"):
+        check("cuda.tc.popcount", "sm_86")
+
+
 @pytest.mark.parametrize("language", ["asm", "cpp"])
 def test_a_wrong_branch_for_one_architecture(language):
     @intrinsic()
@@ -159,6 +172,20 @@ def test_fp8_operands_and_tvms_own_form():
     assert tc.check_intrinsic(halve, triple, archs="sm_90a")
 
 
+def test_arrays_of_a_type_variable():
+    Word = TypeVar("Word", tc.f32, tc.i32)
+
+    @intrinsic()
+    def swap_first(values: tc.array(Word)) -> tc.array(Word, 2):
+        return tc.asm("mov.b32 $out[0], $values[1]; mov.b32 $out[1], $values[0];")
+
+    swap_first.reference(lambda values: values[..., [1, 0]])
+    assert check(swap_first)
+    for cases in ({"Word": [tc.f64]}, {"values": [0]}):
+        with pytest.raises(tc.RegistrationError, match="which is not"):
+            swap_first.reference(np.flip, cases=cases)
+
+
 def test_scenarios():
     @intrinsic(arch="sm_80")
     def total(x: tc.i32) -> tc.i32:
@@ -217,6 +244,10 @@ def test_a_fault_says_what_was_being_checked():
         (lambda op: op.reference(np.add, cases={"n": 1}), "is a list of values"),
         (lambda op: op.reference(np.add, domain={"x": (0, 1)}), "maps samples"),
         (lambda op: op.reference(np.add, tolerance=1), "not 'tolerance'"),
+        (lambda op: op.reference(np.add, cases={"x": [1]}), "its values are sampled"),
+        (lambda op: op.reference(lambda x, n: x + 1.5), "but its reference gives"),
+        (lambda op: (op.reference(np.add), check(op, [])), "archs is empty"),
+        (lambda op: check(tc.register_codegen(op.name, "rocm")(lambda x: x)), "is not a CUDA intrinsic"),
         (lambda op: op.reference(3), "is a function"),
         (lambda op: op.scenario(3), "is a function"),
         (lambda op: tc.check_intrinsic(), "at least one"),

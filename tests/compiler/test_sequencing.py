@@ -6,6 +6,7 @@ import tvm
 from tvm.script import tirx as T
 
 import tirx_cuda as tc
+from tests.support import run_map
 
 
 @tc.register_codegen("ptx.ticket")
@@ -110,3 +111,15 @@ def test_a_kept_call_prints_and_parses():
     function = tvm.script.from_source(HEADS["tirx"] + " " * 8 + "A[0] = T.ptx.ticket(N.ptr_to([0])) * 0")
     assert "T.ptx.ticket" in function.script()
     tvm.ir.assert_structural_equal(tvm.script.from_source(function.script()), function)
+
+
+def test_calls_nested_deeper_than_python_can_recurse():
+    def chain(value, intrinsic):
+        for number in range(600):
+            value = intrinsic(value, number)
+        return value
+
+    x = torch.tensor([1.0, 1000.0])
+    assert run_map(lambda v: chain(v, T.cuda.tc.max_nan), x).tolist() == [599, 1000]
+    with pytest.raises(tc.BuildError, match="nest over 200 deep"):
+        run_map(lambda v: chain(v, lambda value, _: T.cuda.tc.warp_sum(value)), x)

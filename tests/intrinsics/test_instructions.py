@@ -60,6 +60,15 @@ def test_a_vectorised_loop_of_halves_works_on_pairs():
     assert all(map(is_128_bits, global_accesses(profiles[0])))
 
 
+def test_pairs_inside_a_vectorised_loop():
+    def double(word):
+        pair = T.reinterpret("float16x2", word)
+        return T.reinterpret("int32", ops.half_add(pair, pair))
+
+    x = torch.arange(64.0).half()
+    assert torch.equal(run_map(double, x.view(torch.int32), lanes=4).view(torch.half), 2 * x)
+
+
 def test_bf16_fma_rounds_once_on_a_target_without_it():
     """17 * 17 = 289 is a tie in bf16, which the tiny addend decides. In float32 it would be lost."""
     x = torch.tensor([2.0**-40, -(2.0**-40), 0]).bfloat16()

@@ -86,6 +86,12 @@ def test_activations_of_halves(rule, function, reference, dtype):
     torch.testing.assert_close(out, reference(x.double()).to(dtype), rtol=torch.finfo(dtype).eps, atol=5e-4)
 
 
+def test_constants_are_not_folded_beyond_their_type():
+    x, big = torch.linspace(-0.1, 0.1, 32).half(), T.float16(300)
+    _, out = mapped(lambda v: v * big * T.sigmoid(v) * big, x, fast_math=True)
+    torch.testing.assert_close(out, (F.silu(x.double()) * 300**2).half(), rtol=4e-3, atol=0)
+
+
 def test_rounding_changes_only_with_fast_math():
     x = torch.linspace(-6, 6, 256)
     rules, out = mapped(lambda v: 0.5 * v * (1 + T.erf(v * 2**-0.5)) + v * T.sigmoid(v), x)

@@ -149,6 +149,40 @@ def test_a_rule_whose_result_holds_its_pattern_ends():
     assert torch.equal(run(lambda x: x * 7 * 7)[1], (X * 7 + 1) * 7 + 1)
 
 
+def test_an_expression_deeper_than_python_can_recurse():
+    def horner(x, module=T):
+        y = x * module.sigmoid(x)
+        for _ in range(600):
+            y = (y + 1) * x
+        return y
+
+    kernel, x = tc.build(map_function(horner, "float32"), fast_math=True), torch.linspace(-0.5, 0.5, 32)
+    out = torch.zeros(32)
+    kernel(x, out)
+    assert kernel.rules == {"silu": 1}
+    torch.testing.assert_close(out, horner(x, torch))
+
+
+def test_a_call_that_stands_in_two_places_still_runs_once():
+    @tc.register_rule(lambda x: x * 7)
+    def times_seven(x: tc.i32):
+        return x * 8 - x
+
+    def square(value):
+        return value * value
+
+    @T.prim_func
+    def function(A: T.Buffer((2,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([1])
+        A[1] = square(ticket(A.ptr_to([t * 7])))
+
+    x = torch.tensor([5, 0], dtype=torch.int32)
+    tc.build(function)(x)
+    assert x.tolist() == [6, 25]
+
+
 def test_a_rule_for_a_class_of_statement():
     @tc.register_rule(tirx.BufferStore)
     def streaming_store(store, function: tirx.PrimFunc):
@@ -223,7 +257,8 @@ def typed(x: tc.f32, y: tc.f32): ...
     [
         (lambda: tc.register_rule(), "needs patterns"),
         (lambda: tc.register_rule("tirx.exp"), "needs patterns"),
-        (lambda: tc.register_rule(typed)(3), "above a function"),
+        (lambda: tc.register_rule(typed), "needs patterns"),
+        (lambda: tc.register_rule(T.exp)(3), "above a function"),
         (lambda: tc.register_rule(T.exp)(lambda x: x), "annotate 'x'"),
         (lambda: tc.register_rule(lambda x, y: x + 1)(typed), "never uses 'y'"),
         (lambda: tc.register_rule(lambda x, y: x)(typed), "must compute something"),

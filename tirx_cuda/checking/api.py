@@ -31,6 +31,8 @@ def check_intrinsic(*intrinsics: Intrinsic | str, archs: Iterable[str] | str | N
         raise CheckError("check_intrinsic needs at least one intrinsic")
     names = ARCHS if archs is None else [archs] if isinstance(archs, str) else archs
     wanted = sorted(map(get_arch, names), key=list(ARCHS.values()).index)
+    if not wanted:
+        raise ArchError("archs is empty; leave it out to check every architecture")
     claims = {codegen: _claimed(codegen, wanted) for codegen in codegens}
 
     reached: dict[str, set[Arch]] = defaultdict(set)
@@ -52,8 +54,8 @@ def check_intrinsic(*intrinsics: Intrinsic | str, archs: Iterable[str] | str | N
 def _codegen(intrinsic: Intrinsic | str) -> Codegen:
     name = intrinsic.name if isinstance(intrinsic, Intrinsic) else intrinsic
     codegen = CODEGEN_REGISTRY.get(name) if isinstance(name, str) else None
-    if codegen is None:
-        raise CheckError(f"{intrinsic!r} is not a CUDA intrinsic from register_codegen, nor the name of one")
+    if codegen is None or (isinstance(intrinsic, Intrinsic) and intrinsic._codegen is not codegen):
+        raise CheckError(f"{intrinsic!r} is not a CUDA intrinsic in the registry, nor the name of one")
     if codegen.origin.is_ours:
         importlib.import_module("tirx_cuda.checking.library")
     if not (codegen.references or codegen.scenarios):

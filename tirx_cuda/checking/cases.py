@@ -7,7 +7,7 @@ from typing import Any
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import BY_TVM_NAME
-from tirx_cuda.errors import ArchError, CheckError, OperandError
+from tirx_cuda.errors import ArchError, CheckError, OperandError, RegistrationError
 from tirx_cuda.registry.binding import Binding, Operand, example_arguments
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.reference import Reference
@@ -49,9 +49,9 @@ def cases_of(codegen: Codegen, reference: Reference, archs: list[Arch]) -> list[
         try:
             cases.append(_case(codegen, reference, chosen, archs))
             tried |= pairs[id(chosen)]
-        except (OperandError, ArchError) as error:
+        except (OperandError, ArchError, RegistrationError) as error:  # the last: `$a[1]` of one register
             refusal = error
-    if not cases and isinstance(refusal, OperandError):
+    if not cases and not isinstance(refusal, ArchError):
         raise CheckError(f"{codegen.name} refuses every call that was tried ({refusal}); list some in cases=")
     return cases
 

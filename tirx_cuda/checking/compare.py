@@ -34,7 +34,7 @@ def rounded(exact: Array, dtype: np.dtype[Any]) -> Array:
 def wrong(found: Array, expected: Array, reference: Reference, atol: Any) -> Array:
     """Where `found` is not the rounding of a number within the reference's error of `expected`."""
     if not is_float(found.dtype):
-        return np.asarray(found != expected.astype(found.dtype))
+        return np.asarray(found != (expected if is_float(expected.dtype) else expected.astype(found.dtype)))
     exact, dtype, found = expected.astype(np.float64), found.dtype, widened(found)
     error = atol + reference.rtol * np.abs(exact) + reference.ulps * ulp(exact, dtype)
     error = np.where(np.isfinite(exact), error, 0)

@@ -8,6 +8,7 @@ from tvm import ir, tirx
 from tirx_cuda.compiler.sequencing import sequence_effects
 from tirx_cuda.errors import BuildError
 from tirx_cuda.registry import compat
+from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.table import codegen_of
 from tirx_cuda.registry.unit import Unit
@@ -33,20 +34,25 @@ def _prepare_function(function: tirx.PrimFunc, unit: Unit) -> tirx.PrimFunc:
     effectful: dict[int, ir.Call] = {}  # holds the calls, so that their identities stay theirs
     checked: dict[int, ir.Call] = {}  # one node may stand in several places, and must stay one node
 
-    def check(call: ir.Call, mutator: Any) -> ir.Expr:
-        codegen = codegen_of(call)
-        if codegen is None:
-            return mutator.default_mutate(call)
-        key = compat.identity(call)
-        if key not in checked:
-            checked[key], expansion = codegen.check(mutator.default_mutate(call), unit)
-            if expansion.effect > Effect.PURE or codegen.signature.writes:
-                effectful[compat.identity(checked[key])] = checked[key]
-            elif expansion.function and compat.dtype_of(call) == "bool":
-                checked[key] = _as_comparison(checked[key])
+    def check(call: ir.Call, codegen: Codegen) -> ir.Expr:
+        call, expansion = codegen.check(call, unit)
+        # A vectorised loop would take a pair for two lanes. With the call pinned down, it is unrolled.
+        has_pairs = codegen.signature.has_pairs_and_lanes and codegen.bind(call.args, call).has_pairs
+        if expansion.effect > Effect.PURE or codegen.signature.writes or has_pairs:
+            effectful[compat.identity(call)] = call
+        elif expansion.function and compat.dtype_of(call) == "bool":
+            return _as_comparison(call)
+        return call
+
+    def visit(call: ir.Call, mutator: Any) -> ir.Expr:
+        if (key := compat.identity(call)) not in checked:
+            codegen, rebuilt = codegen_of(call), mutator.default_mutate(call)
+            checked[key] = check(rebuilt, codegen) if codegen else rebuilt
         return checked[key]
 
-    body = tvm_ffi.structural_mutate(function.body, (ir.Call, compat.crosses_ffi(check)))
+    # Inner calls come first, so that each finds its operands done, however deep they nest.
+    parts = [*compat.calls_in(function.body), function.body]
+    body = tvm_ffi.structural_mutate(parts, (ir.Call, compat.crosses_ffi(visit)))[-1]
     return function.with_body(sequence_effects(body, set(effectful)) if effectful else body, function.span)
 
 

@@ -20,16 +20,14 @@ from tirx_cuda.registry.table import codegen_of
 def sequence_effects(body: tirx.Stmt, effectful: set[int]) -> tirx.Stmt:
     """`effectful` holds the identities of the calls that have side effects."""
     sequencer = _Sequencer(effectful)
-    return tvm_ffi.structural_mutate(
-        body,
-        [
-            (tirx.While, sequencer.while_loop),
-            (tirx.Stmt, sequencer.statement),
-            (ir.Call, sequencer.call),
-            ((tirx.And, tirx.Or, tirx.Select), sequencer.choice),
-            (tirx.Let, sequencer.let),
-        ],
-    )
+    callbacks: list[tuple[Any, Callable[..., Any]]] = [
+        (tirx.While, sequencer.while_loop),
+        (tirx.Stmt, sequencer.statement),
+        (ir.Call, sequencer.call),
+        ((tirx.And, tirx.Or, tirx.Select), sequencer.choice),
+        (tirx.Let, sequencer.let),
+    ]
+    return tvm_ffi.structural_mutate(body, [(kind, compat.crosses_ffi(visit)) for kind, visit in callbacks])
 
 
 def fold_keeping_effects(operator: Callable[..., ir.Expr], short_circuits: bool, *args: Any) -> ir.Expr:
@@ -102,7 +100,7 @@ class _Sequencer:
         if getattr(call.op, "name", "") == compat.IF_THEN_ELSE:
             return self.choice(call, mutator)
         if identity(call) not in self.effectful:
-            return mutator.default_mutate(call)
+            return mutator.default_mutate(call) if self.effects_in(call) else call
         # The parser evaluates the index of `A[f(x)] += 1` twice, from the same text.
         key = identity(next((other for other in self.indices if _is_same_text(call, other)), call))
         if key not in self.done:

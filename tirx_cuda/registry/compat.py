@@ -26,7 +26,7 @@ from tvm.tirx.script.builder import ir as builder
 
 from tirx_cuda.arch import Arch, parse_arch
 from tirx_cuda.dtypes import DType
-from tirx_cuda.errors import Error, OperandError
+from tirx_cuda.errors import BuildError, Error, OperandError
 
 __all__ = ["SCRIPT"]
 
@@ -305,6 +305,7 @@ def wrap_global(name: str, wrapper: Callable[..., Any]) -> Any:
 
 
 _in_flight = threading.local()
+_MAX_NESTING = 200  # of callbacks: tvm-ffi crashes if Python's own limit is reached inside one
 
 
 @tvm_ffi.register_error("TirxCudaError")
@@ -323,12 +324,19 @@ def crosses_ffi(function: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(function, assigned=(), updated=())  # tvm-ffi reads a callback's signature
     def crossing(*args: Any) -> Result:
+        depth = _in_flight.depth = getattr(_in_flight, "depth", 0) + 1
         try:
+            if depth > _MAX_NESTING:
+                raise BuildError(f"calls nest over {_MAX_NESTING} deep; assign a part of them to a variable")
             return function(*args)
         except BaseException as error:
-            if not isinstance(error, Error) and hasattr(error, "__tvm_ffi_error__"):
+            # Crossing as TVM's do, an error doubles its traceback at each of the nested callbacks.
+            is_ours = isinstance(error, Error) or error is getattr(_in_flight, "error", None)
+            if not is_ours and hasattr(error, "__tvm_ffi_error__"):
                 raise  # TVM's own, which crosses as it is
             _in_flight.error = error
             raise Exception.__new__(_Carrier, str(error)) from None
+        finally:
+            _in_flight.depth = depth - 1
 
     return crossing

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from tirx_cuda.errors import RegistrationError
-from tirx_cuda.registry.signature import Signature
+from tirx_cuda.registry.signature import Attribute, Signature, choices_of
+from tirx_cuda.registry.types import Array, Pointer, Scalar, Written
 
 Scenario = Callable[[Callable[..., None]], object]
 
@@ -41,10 +42,28 @@ class Reference:
         for name, values in reference.cases.items():
             if isinstance(values, str) or not (isinstance(values, Sequence) and values):
                 raise RegistrationError(f"cases[{name!r}] is a list of values to try, not {values!r}")
+            for value in values:
+                _check_case(signature, name, value)
         for name, valid in reference.domain.items():
             if not callable(valid):
                 raise RegistrationError(f"domain[{name!r}] maps samples to valid ones; it is {valid!r}")
         return reference
+
+
+def _check_case(signature: Signature, name: str, value: Any) -> None:
+    declared = {parameter.name: parameter.type for parameter in signature.parameters or ()}.get(name)
+    declared = declared.target if isinstance(declared, Written) else declared
+    variable = next((v for v in signature.variables if v.__name__ == name), None)
+    if variable is not None:
+        fits, wanted = value in choices_of(variable), f"one of {choices_of(variable)}"
+    elif not signature.is_typed:
+        fits, wanted = isinstance(value, Scalar), "a type such as tc.f32"
+    elif isinstance(declared, Pointer) or (isinstance(declared, Array) and declared.length is None):
+        fits, wanted = type(value) is int and value > 0, "a length"
+    else:  # an attribute's value is checked as in any call
+        fits, wanted = isinstance(declared, Attribute), "possible: its values are sampled, within domain="
+    if not fits:
+        raise RegistrationError(f"cases[{name!r}] has {value!r}, which is not {wanted}")
 
 
 def _check_names(subject: str, given: Iterable[str], known: list[str]) -> None:

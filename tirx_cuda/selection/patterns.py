@@ -87,6 +87,8 @@ class Pattern:
     def _divide(self, product: Product, pattern: Product, bound: Bound) -> Iterator[tuple[Bound, Product]]:
         """Each way to find the factors of `pattern` in `product`, and what is then left."""
         product = product.times(Product(1 / pattern.scale))
+        if not product.is_moderate:
+            return
         if not pattern.factors:
             yield bound, product
             return

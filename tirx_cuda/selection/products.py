@@ -12,6 +12,7 @@ from tvm import ir, tirx
 from tirx_cuda.registry.compat import op_name
 
 _DIGITS = 1e-4  # constants are the same if they agree to four digits, as 0.7071 and 2**-0.5 do
+_LEAST = 2.0**-14  # the least normal f16; a constant beyond this or its inverse is a factor like any other
 
 
 class Factor(NamedTuple):
@@ -25,17 +26,26 @@ class Product(NamedTuple):
 
     @staticmethod
     def of(expr: ir.Expr) -> Product:
-        if isinstance(expr, tirx.FloatImm) and expr.value and math.isfinite(expr.value):
-            return Product(expr.value)
-        if isinstance(expr, tirx.Mul):
-            return Product.of(expr.a).times(Product.of(expr.b))
-        if isinstance(expr, tirx.Div):
-            return Product.of(expr.a).times(Product.of(expr.b).inverse())
-        if isinstance(expr, tirx.Sub) and _constant(expr.a) == 0:
-            return Product(-1.0).times(Product.of(expr.b))
-        if op_name(expr) == "tirx.pow" and (power := _constant(expr.args[1])) in (2, 3):
-            return functools.reduce(Product.times, [Product.of(expr.args[0])] * int(power))
-        return Product(1.0, (Factor(expr),))
+        scale, factors, waiting = 1.0, [], [Factor(expr)]
+        while waiting:
+            part, divides = factor = waiting.pop()
+            if _LEAST <= abs(number := _constant(part)) <= 1 / _LEAST:
+                scale *= 1 / number if divides else number
+            elif isinstance(part, tirx.Mul | tirx.Div):
+                waiting += [Factor(part.b, divides != isinstance(part, tirx.Div)), Factor(part.a, divides)]
+            elif isinstance(part, tirx.Sub) and _constant(part.a) == 0:
+                scale = -scale
+                waiting.append(Factor(part.b, divides))
+            elif op_name(part) == "tirx.pow" and (power := _constant(part.args[1])) in (2, 3):
+                waiting += [Factor(part.args[0], divides)] * int(power)
+            else:
+                factors.append(factor)
+        return Product(scale, tuple(factors))
+
+    @property
+    def is_moderate(self) -> bool:
+        """Whether every float type holds its constant."""
+        return _LEAST <= abs(self.scale) <= 1 / _LEAST
 
     @property
     def is_one(self) -> bool:

@@ -1,7 +1,7 @@
 """The pass: one walk over each function's device code."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
 import tvm_ffi
@@ -14,8 +14,7 @@ from tirx_cuda.registry.compat import dtype_of, effects_in, identity
 from tirx_cuda.selection.patterns import Match, Pattern
 from tirx_cuda.selection.rules import Rule, rules_for
 
-# Their sizes may be computed by the host, where there are no intrinsics.
-_DECLARATIONS = (tirx.ScopeIdDefStmt, tirx.AllocBuffer, tirx.DeclBuffer, tirx.Var)
+_DECLARATIONS = (tirx.ScopeIdDefStmt, tirx.AllocBuffer, tirx.DeclBuffer)
 
 
 def select(module: ir.IRModule, fast_math: bool) -> tuple[ir.IRModule, dict[str, int]]:
@@ -24,8 +23,8 @@ def select(module: ir.IRModule, fast_math: bool) -> tuple[ir.IRModule, dict[str,
     for name, function in module.functions.items():
         target: Any = function.attrs.get("target") if isinstance(function, tirx.PrimFunc) else None
         if arch := compat.arch_of(target):
-            selector = _Selector(function, arch, fast_math, is_device_code=target.host is None)
-            body = selector.rewrite(function.body)
+            selector = _Selector(function, arch, fast_math)
+            body = (selector.in_device_code if target.host is None else selector.in_host_code)(function.body)
             if selector.fired:
                 selected[name] = function.with_body(body, function.span)
                 fired += selector.fired
@@ -33,56 +32,84 @@ def select(module: ir.IRModule, fast_math: bool) -> tuple[ir.IRModule, dict[str,
 
 
 class _Selector:
-    """Patterns are tried from the root down, so that the largest wins. Rules for a class get a node whose
-    parts are already rewritten. What a rule adds is never matched again, so selection always ends."""
+    """TVM walks the expressions, not Python: a traced one may be deeper than Python can recurse."""
 
-    def __init__(self, function: tirx.PrimFunc, arch: Arch, fast_math: bool, is_device_code: bool) -> None:
+    def __init__(self, function: tirx.PrimFunc, arch: Arch, fast_math: bool) -> None:
         self.fired = Counter[str]()
         self._context = {Arch: arch, tirx.PrimFunc: function}
-        self._is_device_code = is_device_code
-        self._done: dict[int, tuple[Any, Any]] = {}  # holds each node too, so that its identity stays its own
-        ops = set(map(compat.op_name, compat.calls_in(function.body)))
+        self._calls = compat.calls_in(function.body)
+        ops = set(map(compat.op_name, self._calls))
         self._triggers = [(r, t) for r in rules_for(arch, fast_math) for t in r.triggers if t.ops <= ops]
-        classes = {tirx.AttrStmt, tirx.For, *(kind for _, t in self._triggers for kind in t.classes)}
-        self._callbacks = [
-            (_DECLARATIONS, lambda node, _: node),
-            (tuple(classes), compat.crosses_ffi(self._visit)),
-        ]
+        self._frozen: dict[int, ir.Expr] = {}  # holds each node, so that its identity stays its own
 
-    def rewrite(self, node: Any) -> Any:
-        return tvm_ffi.structural_mutate(node, self._callbacks)
-
-    def _visit(self, node: Any, mutator: Any) -> Any:
-        if compat.starts_threads(node):
-            was, self._is_device_code = self._is_device_code, True
-            body = mutator.mutate(node.body)
-            self._is_device_code = was
-            return node if body.same_as(node.body) else compat.with_body(node, body)
-        if not self._is_device_code:
+    def in_host_code(self, body: tirx.Stmt) -> tirx.Stmt:
+        def visit(node: tirx.Stmt, mutator: Any) -> tirx.Stmt:
+            if compat.starts_threads(node):
+                return compat.with_body(node, self.in_device_code(node.body))
             return mutator.default_mutate(node)
-        # One node may stand in several places, and must stay one node: a call in it then runs once.
-        if identity(node) not in self._done:
-            self._done[identity(node)] = node, self._replace(node, mutator)
-        return self._done[identity(node)][1]
 
-    def _replace(self, node: Any, mutator: Any) -> Any:
+        return tvm_ffi.structural_mutate(body, ((tirx.AttrStmt, tirx.For), compat.crosses_ffi(visit)))
+
+    def in_device_code(self, body: tirx.Stmt) -> tirx.Stmt:
+        """Patterns go from the root down, so that the largest wins. Rules for a class then go back up."""
+        tvm_ffi.structural_walk(body, ((*_DECLARATIONS, tirx.AttrStmt, tirx.For), self._freeze_sizes))
+        self._freeze_shared_effects(body)
+        for is_pattern, order, visit in ((True, "pre", self._by_pattern), (False, "post", self._by_class)):
+            classes = {kind for _, t in self._triggers if bool(t.pattern) == is_pattern for kind in t.classes}
+            if classes:
+                body = tvm_ffi.structural_map(body, (tuple(classes), compat.crosses_ffi(visit)), order=order)
+        return body
+
+    def _freeze(self, root: Any, apart_from: Collection[int] = ()) -> None:
+        """No rule is tried at these expressions."""
+
+        def visit(expr: ir.Expr) -> Any:
+            if identity(expr) in apart_from or identity(expr) in self._frozen:
+                return tvm_ffi.WalkResult.SKIP
+            self._frozen[identity(expr)] = expr
+            return None
+
+        tvm_ffi.structural_walk(root, (ir.Expr, visit), order="pre")
+
+    def _freeze_sizes(self, node: tirx.Stmt) -> None:
+        """The host may compute them, and it has no intrinsics."""
+        if isinstance(node, _DECLARATIONS):
+            self._freeze(node)
+        elif compat.starts_threads(node):
+            self._freeze(node.extent if isinstance(node, tirx.For) else node.value)
+
+    def _freeze_shared_effects(self, body: tirx.Stmt) -> None:
+        """One node in two places runs its calls once. Rewriting would make it two nodes."""
+        counts = Counter(map(identity, self._calls))
+        if effects_in([call for call in self._calls if counts[identity(call)] > 1]):
+            exprs: list[ir.Expr] = []
+            tvm_ffi.structural_walk(body, (ir.Expr, exprs.append))
+            counts = Counter(map(identity, exprs))
+            self._freeze([expr for expr in exprs if counts[identity(expr)] > 1 and effects_in(expr)])
+
+    def _by_pattern(self, node: ir.Expr) -> ir.Expr:
         for rule, pattern in self._candidates(node):
             if pattern and (match := pattern.match(node)):
                 replacement = self._apply(rule, node, match.operands)
                 if replacement is not None and _keeps_effects(node, match, replacement):
                     self.fired[rule.name] += 1
-                    return self._finish(replacement, match)
-        node = mutator.default_mutate(node)
+                    # The walk goes on into the operands. What the rule added is left, so selection ends.
+                    self._freeze(replacement, apart_from=set(map(identity, match.operands)))
+                    return self._by_pattern(replacement) if match.rest is None else replacement * match.rest
+        return node
+
+    def _by_class(self, node: Any) -> Any:
         for rule, pattern in self._candidates(node):
-            if pattern is None and (replacement := self._apply(rule, node, [node])) is not None:
-                self.fired[rule.name] += not replacement.same_as(node)
+            replacement = None if pattern else self._apply(rule, node, [node])
+            if replacement is not None and not replacement.same_as(node):
+                self.fired[rule.name] += 1
                 return replacement
         return node
 
-    def _candidates(self, node: Any) -> Iterator[tuple[Rule, Pattern | None]]:
-        return (
-            (rule, trigger.pattern) for rule, trigger in self._triggers if isinstance(node, trigger.classes)
-        )
+    def _candidates(self, node: Any) -> list[tuple[Rule, Pattern | None]]:
+        if identity(node) in self._frozen:
+            return []
+        return [(rule, t.pattern) for rule, t in self._triggers if isinstance(node, t.classes)]
 
     def _apply(self, rule: Rule, node: Any, operands: list[Any]) -> Any:
         context = {name: self._context[kind] for name, kind in rule.context.items()}
@@ -93,16 +120,6 @@ class _Selector:
         if replacement is not None and _kind(replacement) != _kind(node):
             raise _blame(rule, node, f"returned {_kind(replacement)} in place of {_kind(node)}")
         return replacement
-
-    def _finish(self, replacement: ir.Expr, match: Match) -> ir.Expr:
-        """Rewrite the parts of the original that the replacement holds."""
-        parts = set(map(identity, match.operands))
-
-        def visit(expr: ir.Expr, mutator: Any) -> ir.Expr:
-            return self.rewrite(expr) if identity(expr) in parts else mutator.default_mutate(expr)
-
-        replacement = tvm_ffi.structural_mutate(replacement, (ir.Expr, compat.crosses_ffi(visit)))
-        return replacement if match.rest is None else replacement * self.rewrite(match.rest)
 
 
 def _keeps_effects(node: ir.Expr, match: Match, replacement: ir.Expr) -> bool:

@@ -65,7 +65,9 @@ def register_rule(
 
     A parameter annotated `tc.Arch` receives the target, and one annotated `tirx.PrimFunc` the function.
     """
-    if not patterns or not all(map(callable, patterns)):
+    # Without parentheses the rule itself would arrive here, known by its operand types.
+    is_rule = any(map(is_scalar, getattr(patterns[0], "__annotations__", {}).values())) if patterns else False
+    if not patterns or not all(map(callable, patterns)) or (is_rule and inspect.isfunction(patterns[0])):
         raise RegistrationError("register_rule needs patterns, as in @register_rule(lambda x: T.exp(x) - 1)")
 
     def decorate(replace: Callable[..., Any]) -> Rule:
