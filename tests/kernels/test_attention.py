@@ -129,6 +129,14 @@ def test_nan_reaches_only_the_queries_that_see_it(arch):
     )
 
 
+@both
+def test_causal_prefill_ignores_the_unwritten_part_of_a_cache(arch):
+    q, k, v = inputs(70, 200, 64, (1, 1))
+    expected = check(q, k, v, True, arch=arch)
+    k[:, :, 70:] = v[:, :, 70:] = torch.nan
+    assert torch.equal(attention(q, k, v, True, arch=arch), expected)
+
+
 def test_empty_inputs():
     assert attention(*inputs(0, 5)).shape == (1, 2, 0, 128)
     assert not attention(*inputs(3, 0)).any()

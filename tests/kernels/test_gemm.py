@@ -175,6 +175,14 @@ def test_fp8_with_scales(arch, m):
         check(a, b, scale_a=0.25, scale_b=torch.tensor(3.0), out_dtype=torch.float32, arch=arch)
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 1), (70, 1), (3, 70, 1), (1, 40)])
+def test_a_broadcast_scale_is_never_expanded(shape):
+    scale, spans = torch.rand(shape), []
+    with launching.listening(lambda _, args: spans.extend(a for a in args if torch.is_tensor(a))):
+        check(matrix(3, 70, 32), matrix(32, 40), scale_a=scale, arch="sm_80")
+    assert spans[-1].numel() == scale.numel()
+
+
 def test_fp8_sums_are_kept_in_float32():
     """With the hardware's own short sums, 4096 small terms on top of a large one would be lost."""
     a = torch.full((65, 4096), 2.0**-4).index_fill(1, torch.tensor([0]), 256).to(torch.float8_e4m3fn)
@@ -267,6 +275,8 @@ A = torch.ones(8, 8).half()
         (A[0, 0], A, {}, "at least one dimension"),
         (A, A.bfloat16(), {}, "b is bfloat16; it must be float16"),
         (A.double(), A.double(), {}, "a is float64"),
+        (A, torch._neg_view(A), {}, "b.resolve_neg"),
+        (A, A, {"out": A.clone().as_strided((8, 8), (4, 1))}, "overlap"),
         (A, None, {}, "b must be a torch tensor"),
         (A, A, {"arch": "sm_75"}, "needs sm_80 or later"),
         (A, A, {"out_dtype": torch.int32}, "must be one of float32"),

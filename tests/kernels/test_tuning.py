@@ -85,6 +85,15 @@ def test_no_right_candidate_is_an_error(timed, monkeypatch):
         tune()
 
 
+def test_results_at_the_ends_of_float16(timed):
+    with tc.kernels.autotune():
+        with pytest.warns(UserWarning, match="not finite"):
+            assert tc.kernels.gemm(A * 100, A.T * 100, arch="sm_80").isinf().any()
+        with pytest.warns(UserWarning, match="stages=4"):
+            tc.kernels.gemm(A / 1e4, A.T / 1e4, arch="sm_80")
+    assert timed == [SLOW, FAST]
+
+
 def test_attention(timed, monkeypatch):
     shapes = [AttentionConfig("mma", 64, 64), AttentionConfig("mma", 64, 128)]
     monkeypatch.setattr(flash.configs, "candidates", lambda problem: shapes)

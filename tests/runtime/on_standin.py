@@ -10,7 +10,9 @@ import tirx_cuda as tc
 from scripts import standin
 from scripts.standin import as_cuda
 from tests.runtime.programs import axpy, reverse_in_cluster, tma_copy
-from tirx_cuda.kernels.api import RMSNORM
+from tirx_cuda.arch import get_arch
+from tirx_cuda.kernels import launching
+from tirx_cuda.kernels.api import RMSNORM, SOFTMAX
 
 POINTER, INT, FLOAT = ctypes.c_void_p, ctypes.c_int, ctypes.c_float
 MAX_DYNAMIC_SHARED_SIZE = 8
@@ -143,6 +145,20 @@ def test_tvms_runtime_accepts_the_hopper_kernels_launches(driver, monkeypatch, n
     assert (launch.grid, launch.cluster, [tensor_map["box"] for tensor_map in driver.tensor_maps]) == expected
     assert launch.block == (384, 1, 1)
     assert (MAX_DYNAMIC_SHARED_SIZE, launch.shared_bytes) in driver.attributes
+
+
+def test_a_remembered_strided_launcher_refuses_what_it_cannot_take(driver):
+    rows = torch.zeros(8, 32)
+    spec = SOFTMAX.spec_for([rows[:, :16]] * 2, strided=True)
+    kernel, x = launching.built(SOFTMAX, spec, get_arch("sm_80")), as_cuda(rows[:, :16])
+    kernel(x, x)
+    for out, message in (
+        (rows[:1, :16].expand(8, 16), "overlap"),
+        (torch.zeros(8, 17)[:, :16], "not aligned"),
+    ):
+        with pytest.raises(tc.LaunchError, match=message):
+            kernel(x, as_cuda(out))
+    assert len(driver.launches) == 1
 
 
 def test_more_than_2_31_elements(driver):

@@ -34,6 +34,8 @@ def target(inputs: Mapping[str, Any], out: Any, arch: str | None, oldest: str = 
             raise LaunchError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
         if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
             raise LaunchError(f"{name} must be a dense tensor on the CPU or a CUDA GPU")
+        if tensor.is_neg():  # its memory holds the opposite values
+            raise LaunchError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         if tensor.device != first.device:
             raise LaunchError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
     chosen = gpu.default_arch(first.device.index) if arch is None else get_arch(arch)
@@ -57,8 +59,11 @@ def shape_is(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
 def output(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     dtype_among("out", out, [dtype])
     shape_is("out", out, shape)
-    if any(stride == 0 and size > 1 for stride, size in zip(out.stride(), shape, strict=True)):
-        raise LaunchError("out is a broadcast view, so its elements overlap")
+    reach = 1  # of the axes with smaller strides
+    for stride, size in sorted(zip(out.stride(), shape, strict=True)) if out.numel() else ():
+        if size > 1 and stride < reach:
+            raise LaunchError("out's elements overlap, as in a broadcast view")
+        reach += (size - 1) * stride
     return out
 
 

@@ -62,7 +62,7 @@ class Operation:
         kernel = launching.run(self, self.spec_for(ready, not is_dense), target, *ready, *scalars)
         is_view = [a.data_ptr() == b.data_ptr() for a, b in zip(ready, given, strict=True)]
         if not is_view[-1]:
-            result.copy_(ready[-1].view(result.shape))
+            result.detach().copy_(ready[-1].view(result.shape))
         if key is not None and first.is_cuda and all(is_view):
             self.launchers[key] = kernel._on_gpu if is_dense else _viewing(kernel._on_gpu, full, first.shape)
         return result

@@ -87,7 +87,7 @@ def replayed(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
 
 def _describe(value: Any) -> tuple[Any, ...]:
     if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16
+        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16, value.is_neg()
     return type(value), value, repr(value) if isinstance(value, float) else None  # -0.0 equals 0.0
 
 

@@ -138,6 +138,10 @@ def row_kernel(name: str, spec: RowSpec, compute: Callable[..., Values]) -> tirx
         for stride in (buffer.ty.strides[0] for buffer in buffers.values() if buffer.ty.strides):
             with T.Assert(stride % spec.vector == 0, "the rows are not aligned", "ValueError"):
                 pass
+        if spec.strided:
+            apart = tirx.any(rows == 1, buffers["out"].ty.strides[0] >= spec.width)
+            with T.Assert(apart, "the output's rows overlap", "ValueError"):
+                pass
         T.device_entry()
         if layout.threads > MAX_THREADS_PER_BLOCK // 2:
             leave_room_for(blocks=1)

@@ -67,12 +67,20 @@ def choose(task: Task[Config]) -> Config:
         winner = next((c for c in task.candidates() if _fields(c) == stored), None)
         if winner is not None:
             return winner
-    return _tune(task, gpu) if is_tuning() else task.default
+    if not is_tuning():
+        return task.default
+    try:
+        with torch.no_grad():
+            return _tune(task, gpu)
+    except torch.OutOfMemoryError:
+        warnings.warn(f"{task.key} is not tuned: the reference result does not fit in memory", stacklevel=1)
+        return task.default
 
 
 def _tune(task: Task[Config], gpu: str) -> Config:
-    expected, times = task.expected(), {}
-    allowed = _TOLERANCE * expected.abs().max()
+    expected, times = task.expected().to(task.out.dtype).float(), {}
+    floor = torch.finfo(task.out.dtype).tiny if task.out.is_floating_point() else 0
+    allowed = _TOLERANCE * expected.abs().max().clamp(min=floor)
     if not allowed.isfinite():
         warnings.warn(f"{task.key[0]} is not tuned on inputs whose result is not finite", stacklevel=1)
         return task.default

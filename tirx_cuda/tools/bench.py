@@ -1,5 +1,6 @@
 """Build a library kernel, check it against torch, and time it on a GPU or count its work without one."""
 
+import math
 from typing import Any
 
 import torch
@@ -20,16 +21,28 @@ _DTYPES = {name_of(dtype): dtype for dtype in DTYPES} | {
     "f16": torch.float16,
     "bf16": torch.bfloat16,
 }
-# In units of the output type's epsilon. A float32 result also shows the error of float32 arithmetic.
+# In units of the output type's epsilon. A float32 result also shows the error of float32 arithmetic,
+# which grows as the root of the number of terms that are added one after another.
 _TOLERANCE = {torch.float32: 32.0, torch.float16: 2.0, torch.bfloat16: 2.0}
 _MOST_EMULATED_ELEMENTS = 1 << 27
 _FLOPS_PER_ELEMENT = 256  # that take the emulator about as long
 
 
-def select(names: list[str]) -> list[str]:
+def select(
+    names: list[str], dtype_name: str = "bf16", shape: str | None = None, arch: str | None = None
+) -> list[str]:
+    """The kernels named, or else all that take these options."""
     if unknown := [name for name in names if name not in CASES]:
         raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(CASES)}")
-    return names or list(CASES)
+    target = default_arch() if arch is None else get_arch(arch)
+    fitting = [
+        name
+        for name, case in CASES.items()
+        if _DTYPES.get(dtype_name) in case.dtypes
+        and target.has(case.oldest)
+        and (shape is None or len(shape.lower().split("x")) == len(case.axes))
+    ]
+    return names or fitting or list(CASES)  # if none fits, running the first says why
 
 
 def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) -> dict[str, Any]:
@@ -57,7 +70,7 @@ def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) ->
         "dtype": name_of(dtype),
         "arch": arch.name,
         "device": torch.cuda.get_device_name() if has_gpu else "emulator",
-        "passed": error <= _TOLERANCE[dtype],
+        "passed": error <= _TOLERANCE[dtype] + (dtype == torch.float32) * 2 * math.sqrt(case.terms(*sizes)),
         "error_in_epsilons": error,
         "registers": resources.registers,
         "spill_bytes": resources.spill_bytes,
@@ -110,6 +123,7 @@ def _times(
         "gigabytes_per_second": record["bytes"] / ours / 1e3,
         "teraflops": record["flops"] / ours / 1e6,
         "share_of_copy_bandwidth": median(lambda: destination.copy_(source)) / ours,
+        "torch_eager_runs": case.peer,
         "torch_eager_us": median(lambda: case.reference(*inputs)),
     }
     try:

@@ -20,7 +20,11 @@ class Case:
     on_gpu: Shape = (16384, 4096)  # well past the size of L2
     in_emulator: Shape = (256, 4096)
     flops: Callable[..., int] = lambda *sizes: 0  # on tensor cores
+    terms: Callable[..., int] = lambda *sizes: 0  # that are added one after another
     error_floor: float = 1e-3  # see `bench.error_of`
+    peer: str = "torch"  # what `reference` runs on a GPU
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    oldest: str = "sm_75"
     exact: Callable[..., torch.Tensor] | None = None  # for float64, where `reference` will not do
 
 
@@ -48,6 +52,9 @@ CASES = {
         on_gpu=(4096, 4096, 4096),
         in_emulator=(512, 512, 512),
         flops=lambda m, n, k: 2 * m * n * k,
+        terms=lambda m, n, k: k,
+        peer="cuBLAS",
+        oldest="sm_80",
         error_floor=1.0,
     ),
     "attention": Case(
@@ -59,6 +66,9 @@ CASES = {
         in_emulator=(1, 2, 512, 128),
         flops=lambda batch, heads, length, head_dim: 4 * batch * heads * length**2 * head_dim,
         error_floor=1.0,
+        peer="SDPA",
+        dtypes=(torch.float16, torch.bfloat16),
+        oldest="sm_80",
         exact=_attention_by_head,
     ),
 }

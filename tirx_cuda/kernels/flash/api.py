@@ -4,6 +4,7 @@ import math
 import numbers
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -47,8 +48,11 @@ def attention(
             replay.empty(q.shape, q.dtype, q.device) if out is None else checks.output(out, q.shape, q.dtype)
         )
         if result.numel() == 0 or k.shape[2] == 0:
-            return result.zero_()
+            result.detach().zero_()
+            return result
 
+        if causal:  # no query sees the rest, which may be a cache's unwritten part: 0 * NaN is NaN
+            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
         direct = result.is_contiguous() and is_in_chunks(result) and not checks.overlaps(result, q, k, v)
         written = result if direct else q.new_empty(q.shape)
         if (
@@ -68,7 +72,9 @@ def attention(
             ):
                 raise LaunchError(f"cannot use {config}: {reason}")
         call.launch(config or tuning.choose(call.task(written.view(q.shape))), written.view(q.shape))
-        return result if direct else result.copy_(written)
+        if not direct:
+            result.detach().copy_(written)
+        return result
 
 
 def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: object, scale: object) -> None:
@@ -85,12 +91,12 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: object, sc
     checks.shape_is("v", v, k.shape)
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
         raise LaunchError(f"q has {q.shape[1]} heads, which is not a multiple of k's {k.shape[1]}")
-    if not isinstance(causal, int):  # torch's fourth argument is a mask
+    if not isinstance(causal, int | np.bool_):  # torch's fourth argument is a mask
         raise LaunchError(
             f"causal must be True or False, not {type(causal).__name__}; there are no other masks"
         )
-    if scale is not None and not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
-        raise LaunchError(f"scale must be a positive number, not {scale!r}")
+    if scale is not None and not (isinstance(scale, numbers.Real) and 1e-30 < float(scale) < 1e30):
+        raise LaunchError(f"scale must be a positive number from 1e-30 to 1e30, not {scale!r}")
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ def gemm(
         )
         extras = {name: _broadcast(name, s, shape, full_shape) for name, s in scales.items()}
         if result.numel() == 0 or a.shape[-1] == 0:
-            return result.zero_()
+            result.detach().zero_()
+            return result
 
         call = Product.of(left, right, full_shape, extras, tf32, target)
         problem = call.problem()
@@ -63,7 +64,9 @@ def gemm(
         matrices = written.view(problem.batch, problem.m, problem.n)
         config = config or tuning.choose(call.task(problem, matrices))
         call.launch(config, matrices)
-        return result if direct else result.copy_(written)
+        if not direct:
+            result.detach().copy_(written)
+        return result
 
 
 def _why_not(config: Any, problem: Problem) -> str | None:

@@ -58,11 +58,13 @@ class Product:
             return stacked[:1] if stacked.stride(0) == 0 else stacked
 
         a, b, count = stack(a), stack(b.mT), math.prod(batch)
-        if len(b) == 1 and len(a) == count and (m == 1 or a.stride(0) == m * a.stride(1)):
+        extras = {name: e if isinstance(e, float) else _stack_extra(e, count) for name, e in extras.items()}
+        by_row = [a, *(extra for extra in extras.values() if not isinstance(extra, float))]
+        if len(b) == 1 and len(a) == count and all(m == 1 or t.stride(0) == m * t.stride(1) for t in by_row):
             a, count = a.reshape(1, -1, a.shape[-1]), 1  # one tall product reads B once
+            extras = {name: e if isinstance(e, float) else e.reshape(1, -1, n) for name, e in extras.items()}
         if max(*a.shape, n, count) > checks.MAX_EXTENT:
             raise LaunchError(f"each of M, N, K and the batch must be at most {checks.MAX_EXTENT}")
-        extras = {name: e if isinstance(e, float) else _stack_extra(e, count) for name, e in extras.items()}
         return Product(a, b, count, extras, tf32, arch)
 
     def _dtype_in_kernel(self, operand: torch.Tensor) -> torch.dtype:
