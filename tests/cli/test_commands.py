@@ -71,6 +71,18 @@ def test_bench_labels_counts_as_counts():
 
 
 @pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ("--shape 2x64 --arch sm_75", ["rmsnorm", "softmax", "silu_mul"]),
+        ("--shape 8x8x4096 --dtype f32", ["gemm"]),
+        ("--shape 1x2x70x64", ["attention"]),
+    ],
+)
+def test_bench_runs_the_kernels_that_take_its_options(options, names):
+    assert [record["name"] for record in json.loads(run("bench", *options.split(), "--json"))] == names
+
+
+@pytest.mark.parametrize(
     "wrong", [lambda x, **options: None, lambda x, arch, out: out.copy_(x.softmax(-1) * 1.03)]
 )
 def test_bench_fails_a_wrong_kernel(monkeypatch, wrong):
@@ -104,6 +116,7 @@ def test_the_gpu_report_from_known_times(monkeypatch, capsys):
         "90%",
         "-",
         "30.0",
+        "ATen",
         "12.0",
     ]
 

@@ -57,7 +57,9 @@ def _finish(data: Any, as_json: bool, show: Callable[[Any], None], passed: bool 
 
 @app.command()
 def bench(
-    names: Annotated[list[str] | None, typer.Argument(help="Kernels to run. Default: all.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Kernels to run. Default: all that take the options.")
+    ] = None,
     dtype: Annotated[str, typer.Option(help="float32, float16 or bfloat16.")] = "bfloat16",
     shape: Annotated[str | None, typer.Option(help="Sizes joined by x, such as 256x4096.")] = None,
     arch: Arch = None,
@@ -68,7 +70,7 @@ def bench(
         from tirx_cuda.tools import bench as tool
 
         records = []
-        for name in tool.select(names or []):
+        for name in tool.select(names or [], dtype, shape, arch):
             print(f"running {name}", file=sys.stderr)
             records.append(tool.run(name, dtype, shape, arch))
     _finish(records, as_json, tables.bench, all(record["passed"] for record in records))

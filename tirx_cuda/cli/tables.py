@@ -43,6 +43,7 @@ def bench(records: list[Record]) -> None:
             "share_of_copy_bandwidth": (">of copy", ".0%"),
             "teraflops": (">TFLOP/s", ".0f"),
             "torch_eager_us": (">torch", ".1f"),
+            "torch_eager_runs": ("which runs", ""),
             "torch_compile_us": (">torch.compile", ".1f"),
         }
         rows = [

@@ -28,9 +28,7 @@ _MOST_EMULATED_ELEMENTS = 1 << 27
 _FLOPS_PER_ELEMENT = 256  # that take the emulator about as long
 
 
-def select(
-    names: list[str], dtype_name: str = "bf16", shape: str | None = None, arch: str | None = None
-) -> list[str]:
+def select(names: list[str], dtype_name: str, shape: str | None, arch: str | None) -> list[str]:
     """The kernels named, or else all that take these options."""
     if unknown := [name for name in names if name not in CASES]:
         raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(CASES)}")

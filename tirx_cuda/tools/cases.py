@@ -22,7 +22,7 @@ class Case:
     flops: Callable[..., int] = lambda *sizes: 0  # on tensor cores
     terms: Callable[..., int] = lambda *sizes: 0  # that are added one after another
     error_floor: float = 1e-3  # see `bench.error_of`
-    peer: str = "torch"  # what `reference` runs on a GPU
+    peer: str = "ATen"  # what `reference` runs on a GPU
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
     oldest: str = "sm_75"
     exact: Callable[..., torch.Tensor] | None = None  # for float64, where `reference` will not do
