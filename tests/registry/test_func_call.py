@@ -154,6 +154,18 @@ def test_shared_and_ordered_helpers():
     assert torch.equal(run_map(lambda x: outer(x) + other(x) + inner(x), X), (X + 1) * 10 + (X + 2) + (X + 1))
 
 
+def test_a_codegen_may_call_other_intrinsics_but_not_for_ever():
+    @tc.register_codegen("cuda.countdown")
+    def countdown(x, steps) -> tc.f32:
+        return call(
+            "twice", T.cuda.countdown(x, steps.value - 1) if steps.value else T.cuda.tc.max_nan(x, 1.0)
+        )
+
+    assert torch.equal(run_map(lambda x: countdown(x, 2), X), 8 * X.clamp(min=1))
+    with pytest.raises(tc.BuildError, match=r"countdown.*never end"):
+        run_map(lambda x: countdown(x, -1), X)
+
+
 def test_a_false_pure_is_refused():
     source = '__device__ float noisy(float x) { asm("bar.sync 0;"); return x; }'
     noisy = tc.register_codegen("cuda.noisy", pure=True)(lambda x: call("noisy", x, source=source))

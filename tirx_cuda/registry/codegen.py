@@ -76,7 +76,10 @@ class Codegen:
         call = unit.calls.get((self.name, compat.identity(args))) if unit else None
         with self.named_in_errors(call):
             own = unit or Unit(compat.current_arch() or self.example_arch)
-            func_call = self._expand(compat.to_expressions(args), own, call).func_call
+            expansion = self._expand(compat.to_expressions(args), own, call)
+            func_call = expansion.func_call
+            if expansion.function is None:
+                own.expect_generated(compat.calls_in(list(func_call.args)), by=call)
         own.add(self.name, func_call.sources)
         return func_call.to_ir("" if unit else own.text()), list(func_call.tags)
 

@@ -16,9 +16,11 @@ from typing import Any
 from tvm import ir
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.registry.compat import identity
+from tirx_cuda.errors import BuildError
+from tirx_cuda.registry.compat import identity, op_name
 from tirx_cuda.registry.effects import strip_comments
 
+_DEEPEST_EXPANSION = 32
 _MARK = "// intrinsic "
 _END = "// end of intrinsics"
 _TOKEN = re.compile(
@@ -45,6 +47,7 @@ class Unit:
     arch: Arch
     calls: dict[tuple[str, int], ir.Call] = field(default_factory=dict)
     functions: dict[Any, Any] = field(default_factory=dict)  # bodies that are already rendered
+    _depths: dict[int, int] = field(default_factory=dict)  # of calls that codegens made
     _sources: set[str] = field(default_factory=set)
     _declarations: dict[str, _Declaration] = field(default_factory=dict)
 
@@ -63,6 +66,16 @@ class Unit:
     def expect(self, call: ir.Call) -> None:
         """Note a call. A codegen gets only its arguments, yet needs its type and its line."""
         self.calls[call.op.name, identity(call.args)] = call
+
+    def expect_generated(self, calls: Sequence[ir.Call], by: ir.Call | None) -> None:
+        """Note the calls that a codegen made itself. TVM would expand an endless chain until it crashed."""
+        depth = 1 + self._depths.get(identity(by), 0) if by is not None else 1
+        for call in calls:
+            if op_name(call) and (op_name(call), identity(call.args)) not in self.calls:
+                self.expect(call)
+                self._depths[identity(call)] = depth
+        if depth > _DEEPEST_EXPANSION:
+            raise BuildError("its codegen returns a call that leads back to it, so it would never end")
 
     def add(self, owner: str, sources: Sequence[str]) -> None:
         for source in sources:
