@@ -11,7 +11,13 @@ def _private_cache(tmp_path_factory):
     os.environ["TIRX_CUDA_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow suites too")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow; pass --slow")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -35,3 +35,23 @@ class LaunchError(Error, ValueError):
 
 class DeviceError(Error):
     """The GPU is missing, or its driver refused a request."""
+
+
+class GraphError(Error, ValueError):
+    """A tensor operation was given shapes, dtypes or arguments that it cannot take."""
+
+
+class IndexingError(GraphError, IndexError):
+    """An index is outside its axis."""
+
+
+class TraceError(Error):
+    """A function cannot become a graph: it uses syntax or an op that we do not lower, or branches on data."""
+
+
+class InvalidPlan(Error, ValueError):
+    """A plan is malformed, or would not compute its graph."""
+
+
+class FileError(Error, ValueError):
+    """A file is missing, damaged, or not what it should be."""

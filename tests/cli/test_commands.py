@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from tirx_cuda.cli import tables
-from tirx_cuda.cli.commands import app
+from tirx_cuda.cli.application import app
 from tirx_cuda.runtime.timing import Timing
 from tirx_cuda.tools import bench
 from tirx_cuda.tools.cases import CASES

@@ -1,9 +1,11 @@
 """The `tirx-cuda` command. Tools are imported inside each command, so `--help` needs neither TVM nor torch.
 
-commands.py  arguments and exit codes
-tables.py    output for people
+application.py               shared options and exit codes
+commands.py, tables.py       `bench`, `ops`, `inspect` and `doctor`, and their output for people
+plan.py, run.py, export.py   one command each
 """
 
-from tirx_cuda.cli.commands import main
+from tirx_cuda.cli import commands, export, plan, run  # noqa: F401 - importing one registers it
+from tirx_cuda.cli.application import main
 
 __all__ = ["main"]

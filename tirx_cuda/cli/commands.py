@@ -1,27 +1,14 @@
-"""Each command's arguments. Exit 0 is success, 1 a failed check and 2 bad input."""
+"""The arguments of `bench`, `ops`, `inspect` and `doctor`."""
 
-import contextlib
 import enum
-import json
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tirx_cuda.cli import tables
-from tirx_cuda.errors import CheckError, DeviceError, Error
-
-app = typer.Typer(
-    help="Add a GPU instruction to TVM with one decorator, and check the kernel with no GPU.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-Arch = Annotated[str | None, typer.Option(help="Such as sm_80. Default: the GPU present, else sm_90a.")]
+from tirx_cuda.cli.application import Arch, Json, app, exit_codes, finish
 
 
 class Section(enum.StrEnum):
@@ -29,30 +16,6 @@ class Section(enum.StrEnum):
     ptx = "ptx"
     sass = "sass"
     resources = "resources"
-
-
-def main() -> None:
-    app(prog_name="tirx-cuda")
-
-
-@contextlib.contextmanager
-def _exit_codes() -> Iterator[None]:
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # a kernel's printf must not spoil the JSON
-            yield
-    except Error as error:
-        from tirx_cuda.emulator import KernelFault
-
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1 if isinstance(error, KernelFault | CheckError | DeviceError) else 2) from None
-
-
-def _finish(data: Any, as_json: bool, show: Callable[[Any], None], passed: bool = True) -> None:
-    if as_json:
-        print(json.dumps(data, indent=2))
-    else:
-        show(data)
-    raise typer.Exit(0 if passed else 1)
 
 
 @app.command()
@@ -66,14 +29,14 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Build the library's kernels and check them against torch. Times on a GPU; counts without one."""
-    with _exit_codes():
+    with exit_codes():
         from tirx_cuda.tools import bench as tool
 
         records = []
         for name in tool.select(names or [], dtype, shape, arch):
             print(f"running {name}", file=sys.stderr)
             records.append(tool.run(name, dtype, shape, arch))
-    _finish(records, as_json, tables.bench, all(record["passed"] for record in records))
+    finish(records, as_json, tables.bench, all(record["passed"] for record in records))
 
 
 @app.command()
@@ -86,7 +49,7 @@ def ops(
     as_json: Json = False,
 ) -> None:
     """List or search the registered intrinsics, show one with its generated source, or check them."""
-    with _exit_codes():
+    with exit_codes():
         from tirx_cuda.tools import catalogue, user_files
 
         for path in file or ():
@@ -95,7 +58,7 @@ def ops(
         data = shown or catalogue.search(query, builtins and not check)
         if check:
             data = catalogue.check([data] if isinstance(data, dict) else data, arch)
-    _finish(data, as_json, tables.checks if check else tables.op if shown else tables.ops)
+    finish(data, as_json, tables.checks if check else tables.op if shown else tables.ops)
 
 
 @app.command()
@@ -117,20 +80,20 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a kernel's CUDA, PTX, SASS and resources, or where its instructions and memory traffic go."""
-    with _exit_codes():
+    with exit_codes():
         from tirx_cuda.tools.inspection import inspect_kernel
 
         report = inspect_kernel(target, arch, fast_math, profile, inputs, sizes or [])
     wanted = show or ([Section.resources] if "profile" in report and not as_json else list(Section))
     report = {key: value for key, value in report.items() if key in wanted or key not in list(Section)}
-    _finish(report, as_json, tables.inspection)
+    finish(report, as_json, tables.inspection)
 
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Check that this installation can build, emulate and, if there is a GPU, launch."""
-    with _exit_codes():
+    with exit_codes():
         from tirx_cuda.tools.doctor import checks
 
         results = list(checks())
-    _finish(results, as_json, tables.doctor, all(result["status"] != "failed" for result in results))
+    finish(results, as_json, tables.doctor, all(result["status"] != "failed" for result in results))
