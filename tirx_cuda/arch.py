@@ -29,6 +29,7 @@ _LIMITS = {
     120: (1536, 24, 100),
     121: (1536, 24, 100),
 }
+_TEGRA = (87, 110)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ class Arch:
         if need.suffix == "f" and not (self.suffix and self.capability // 10 == need.capability // 10):
             return False
         return self.capability >= need.capability
+
+    def runs_on(self, capability: int) -> bool:
+        """Whether a GPU can load this target's cubins (Programming Guide, "Binary Compatibility")."""
+        if self.suffix == "a" or self.capability in _TEGRA:
+            return capability == self.capability
+        return capability // 10 == self.capability // 10 and capability >= self.capability
 
     def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
         """The share of an SM's warp slots that blocks of this size can fill."""

@@ -2,11 +2,13 @@
 
 An entry is written under another name and then renamed, so other processes see all of it or none. Zip's
 checksums make a damaged entry a miss. A folder that cannot be written costs a warning, not the build.
+Past its size limit, the entries that were used longest ago are removed.
 """
 
+import contextlib
 import io
 import os
-import tempfile
+import time
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -14,12 +16,28 @@ from pathlib import Path
 
 import platformdirs
 
+from tirx_cuda.files import UNFINISHED, replacing
+
 FORMAT = 1
+_DEFAULT_LIMIT_MIB = 512
+_ABANDONED_SECONDS = 3600  # after which an unfinished file's writer must have been killed
 
 
 def folder() -> Path:
     chosen = os.environ.get("TIRX_CUDA_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("tirx-cuda")
+
+
+def limit() -> float:
+    """In bytes."""
+    text = os.environ.get("TIRX_CUDA_CACHE_MIB") or _DEFAULT_LIMIT_MIB
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 2**20
+    warnings.warn(
+        f"TIRX_CUDA_CACHE_MIB is {text!r}, which is no size; using {_DEFAULT_LIMIT_MIB}", stacklevel=1
+    )
+    return _DEFAULT_LIMIT_MIB * 2**20
 
 
 def _path(key: str) -> Path:
@@ -30,9 +48,13 @@ def load(key: str) -> dict[str, bytes] | None:
     try:
         with zipfile.ZipFile(io.BytesIO(_path(key).read_bytes())) as archive:
             parts = {name: archive.read(name) for name in archive.namelist()}
-            return parts if archive.comment == _label(key, parts) else None
+            if archive.comment != _label(key, parts):
+                return None
     except Exception:  # zipfile meets damage with many kinds of error, and each is a miss
         return None
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(_path(key))
+    return parts
 
 
 def store(key: str, parts: Mapping[str, bytes]) -> None:
@@ -42,22 +64,37 @@ def store(key: str, parts: Mapping[str, bytes]) -> None:
         for name, data in parts.items():
             archive.writestr(name, data)
     write_atomically(_path(key), packed.getvalue())
+    _trim(_path(key).parent)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """For any file under `folder()`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(data)
-            os.replace(temporary, path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(data)
     except OSError as error:
         reason = f"cannot write the cache in {folder()} ({error.strerror}); set TIRX_CUDA_CACHE_DIR"
         warnings.warn(reason, stacklevel=1)
+
+
+def _trim(entries: Path) -> None:
+    """It takes no lock: an entry that vanishes under another process is only a miss."""
+    files, abandoned = [], time.time() - _ABANDONED_SECONDS
+    with contextlib.suppress(OSError), os.scandir(entries) as listing:
+        for entry in listing:
+            with contextlib.suppress(OSError):
+                status = entry.stat()
+                if entry.name.endswith(".zip"):
+                    files.append((status.st_mtime_ns, status.st_size, entry.path))
+                elif entry.name.endswith(UNFINISHED) and status.st_mtime < abandoned:
+                    os.unlink(entry.path)
+    room = limit()
+    for _, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _label(key: str, parts: Mapping[str, bytes]) -> bytes:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, TypeVar, cast
 
@@ -183,8 +183,23 @@ def stock_header(tags: Iterable[str]) -> str:
     return str(_stock_header(list(tags)))
 
 
-def cuda_runtime_library() -> Path:
-    return Path(tvm.base._LOADED_LIBS["tvm_runtime"]._name).with_name("libtvm_runtime_cuda.so")
+def packed_with_cubin(host: Any, cubin: bytes) -> bytes:
+    """A host module's one CUDA import as tvm-ffi reads it from a library, with `cubin` for its code.
+
+    With no driver TVM would keep the source there. The import must have been "compiled" to its own source.
+    """
+
+    def field(data: bytes) -> bytes:
+        return len(data).to_bytes(8, "little") + data
+
+    packed = tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(host)
+    # The tree of imports, each module's kind, and then CUDA's: its format, its functions and its code.
+    head, kind, module = ctypes.string_at(packed.data_ptr(), packed.numel())[8:].partition(field(b"cuda"))
+    code = field(host.imports[0].inspect_source("cuda").encode())
+    if not module.endswith(code):
+        raise BuildError(f"TVM {tvm.__version__} stores a CUDA module in a way that we do not know")
+    functions = module[16 + int.from_bytes(module[8:16], "little") : -len(code)]
+    return field(head + kind + field(field(b"cubin") + functions + field(cubin)))
 
 
 # Ops and TVMScript

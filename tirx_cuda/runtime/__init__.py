@@ -6,6 +6,7 @@ gpu.py       CUDA tensors: TVM's CUDA runtime with our cubin
 emulated.py  CPU tensors: the emulator in place of that runtime
 tensors.py   CPU memory as the host function expects to see it
 timing.py    GPU timing
+export/      artifacts, which run without the compiler
 """
 
 from tirx_cuda import _plugin

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from tirx_cuda.arch import get_arch
+from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.compiler import toolkit
 from tirx_cuda.compiler.program import Program, Resources, compile_function
-from tirx_cuda.errors import Error, LaunchError
+from tirx_cuda.errors import ArchError, Error, LaunchError
+from tirx_cuda.loader import driver
 from tirx_cuda.runtime import emulated, gpu
+from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
 from tirx_cuda.runtime.timing import Timing, time_on_gpu
+
+Interceptor = Callable[["Kernel", Sequence[Any]], None]
+
+_interceptor: ContextVar[Interceptor | None] = ContextVar("tirx_cuda_interceptor", default=None)
 
 
 def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select: bool = True) -> Kernel:
@@ -25,7 +33,18 @@ def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select
     select: rewrite what a rule of instruction selection matches.
     """
     target = gpu.default_arch() if arch is None else get_arch(arch)
-    return Kernel(compile_function(func, target, bool(fast_math), bool(select)))
+    compile_for = functools.partial(compile_function, func, fast_math=bool(fast_math), select=bool(select))
+    return Kernel(compile_for(target), compile_for)
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Inside the block, a call of any kernel goes to `interceptor` and launches nothing."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
 
 
 class Kernel:
@@ -35,8 +54,8 @@ class Kernel:
     emulator. Either way the kernel works on the tensors' own memory.
     """
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, compile_for: Callable[[Arch], Program] | None = None) -> None:
+        self._program, self._compile_for = program, compile_for
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(self._program.parameters)}) for {self.arch}>"
@@ -79,17 +98,24 @@ class Kernel:
         return dict(self._program.rules)
 
     def __call__(self, *args: Any) -> None:
+        if interceptor := _interceptor.get():
+            return interceptor(self, args)
         on_gpu = _is_for_gpu(args)
         try:
             (self._on_gpu if on_gpu else self._emulated)(*args)
         except Error:
             raise
-        except (TypeError, ValueError, AssertionError, OverflowError) as error:  # the host function's checks
+        except (*driver.ARGUMENT_ERRORS, RuntimeError) as error:
+            if on_gpu:
+                raise driver.explain(error, self.name, self.arch) from None
             raise LaunchError(f"{self.name}: {error}") from None
-        except RuntimeError as error:
-            raise (
-                gpu.explain(error, self._program) if on_gpu else LaunchError(f"{self.name}: {error}")
-            ) from None
+
+    def export(self, path: writing.Location, archs: writing.Archs = None) -> None:
+        """Write an artifact that `load` launches without the compiler.
+
+        archs: such as `["sm_80", "sm_90a"]`. The default is this kernel's own.
+        """
+        writing.write_kernel(path, self, archs)
 
     def benchmark(self, *args: Any, repeats: int = 50) -> Timing:
         """Time calls on the GPU with CUDA events, each with a cold L2 cache."""
@@ -100,6 +126,16 @@ class Kernel:
             )
         index = next(arg for arg in args if is_tensor(arg)).__dlpack_device__()[1]
         return time_on_gpu(lambda: self(*args), torch.device("cuda", index), repeats)
+
+    def _program_for(self, arch: Arch) -> Program:
+        if arch.name == self.arch:
+            return self._program
+        if self._compile_for is None:
+            raise ArchError(
+                f"{self.name} was built for {self.arch}, and cannot be built again for {arch}: it was "
+                "unpickled, or it is one of the library's, which must be given arch="
+            )
+        return self._compile_for(arch)
 
     @functools.cached_property
     def _on_gpu(self) -> Callable[..., Any]:

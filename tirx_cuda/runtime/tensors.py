@@ -8,27 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import tvm_ffi
 from torch.utils.dlpack import from_dlpack
 
 from tirx_cuda.errors import LaunchError
-
-DL_CUDA = 2
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
+from tirx_cuda.loader.dlpack import DL_CUDA, DLTensor
 
 
 def is_tensor(value: object) -> bool:
@@ -45,7 +28,7 @@ class HostTensor:
     value: Any  # a torch tensor or a NumPy array
     address: int
     size: int  # bytes from its first element to the end of its last
-    descriptor: _DLTensor
+    descriptor: DLTensor
 
     @staticmethod
     def of(name: str, value: Any) -> HostTensor:
@@ -63,29 +46,17 @@ class HostTensor:
                 str(value.dtype).removeprefix("torch."),
                 [*value.stride()],
             )
+        shape = list(value.shape)
         try:
-            element = tvm_ffi.dtype(dtype)
+            descriptor = DLTensor.of(address, 0, dtype, shape, strides)
         except ValueError:
             raise LaunchError(f"{name} has dtype {dtype}, which TVM does not have") from None
-        shape, longs = list(value.shape), ctypes.c_int64 * len(strides)
         last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-        descriptor = _DLTensor(
-            address,
-            DL_CUDA,
-            0,
-            len(shape),
-            element.type_code,
-            element.bits,
-            1,
-            longs(*shape),
-            longs(*strides),
-            0,
-        )
         return HostTensor(name, value, address, 0 if 0 in shape else (last + 1) * value.itemsize, descriptor)
 
     @property
     def handle(self) -> ctypes.c_void_p:
-        return ctypes.c_void_p(ctypes.addressof(self.descriptor))
+        return self.descriptor.handle
 
     def starting_at(self, address: int) -> Any:
         """The tensor itself, or the rest of its bytes if the host code has offset its pointer."""

@@ -1,0 +1,93 @@
+"""TVM's CUDA runtime: finding it, and explaining its errors."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from tirx_cuda.errors import DeviceError, Error, LaunchError
+from tirx_cuda.loader.dlpack import DL_CUDA
+
+LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
+# What the host function's checks raise, and tvm-ffi for an argument that it cannot convert.
+ARGUMENT_ERRORS = (TypeError, ValueError, AssertionError, OverflowError, BufferError)
+
+_COMPUTE_VERSION = 4  # in TVM's DeviceAttrKind
+_loading = threading.Lock()
+
+
+def installed(distribution: str, relative: str) -> Path | None:
+    """A file of another package, found without importing it."""
+    try:
+        path = Path(str(metadata.distribution(distribution).locate_file(relative)))
+    except metadata.PackageNotFoundError:
+        return None
+    return path if path.exists() else None
+
+
+def library_folder() -> Path:
+    """TVM's own comes first: a process that later imports TVM could not hold a second copy."""
+    return installed("apache-tvm", "tvm/lib") or Path(__file__).parent / "lib"
+
+
+@functools.cache
+def load_runtime() -> ctypes.CDLL:
+    """Returns CUDA's runtime. TVM skips its own in silence if that is not on the loader's path."""
+    try:
+        with _loading:
+            ctypes.CDLL("libcuda.so.1")
+            cudart = _cudart()
+            for name, proof in zip(LIBRARIES, ("runtime.GetDeviceAttr", "device_api.cuda"), strict=True):
+                if not tvm_ffi.get_global_func(proof, allow_missing=True):
+                    ctypes.CDLL(str(library_folder() / name), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise DeviceError(f"cannot load TVM's CUDA runtime, which needs a CUDA 13 driver: {error}") from error
+    return cudart
+
+
+def _cudart() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcudart.so.13")  # torch's, if torch is loaded
+    except OSError:
+        if path := installed("nvidia-cuda-runtime", "nvidia/cu13/lib/libcudart.so.13"):
+            return ctypes.CDLL(str(path))
+        raise
+
+
+def capability(device: int) -> int:
+    """Such as 90."""
+    load_runtime()
+    version = tvm_ffi.get_global_func("runtime.GetDeviceAttr")(DL_CUDA, device, _COMPUTE_VERSION)
+    return int(str(version).replace(".", ""))
+
+
+def keeping_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A host function makes its tensors' GPU the current one, and would leave it so."""
+    cudart, count = load_runtime(), ctypes.c_int()
+    cudart.cudaGetDeviceCount(ctypes.byref(count))
+    get_device, set_device = cudart.cudaGetDevice, cudart.cudaSetDevice
+
+    def call(*args: Any) -> Any:
+        before = ctypes.c_int()
+        get_device(ctypes.byref(before))
+        try:
+            return function(*args)
+        finally:
+            set_device(before)
+
+    return call if count.value > 1 else function
+
+
+def explain(error: Exception, name: str, arch: str) -> Error:
+    """Our error for one of TVM's, from a launch on a GPU."""
+    message = str(error).partition("// func_name=")[0].strip()  # TVM appends the source
+    if isinstance(error, ARGUMENT_ERRORS):
+        return LaunchError(f"{name}: {message}")
+    if "NO_BINARY_FOR_GPU" in message:
+        message += f"; it was built for {arch}, so build it again with this GPU's architecture"
+    return DeviceError(f"{name}: {message}")

@@ -1,0 +1,133 @@
+"""An artifact is a zip file of `manifest.json`, libraries and constants. docs/export.md has the fields.
+
+Zip's checksums find damage, and every member is read, and so checked, before any of them is used.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import platform
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from tirx_cuda.arch import parse_arch
+from tirx_cuda.errors import Error, FileError
+from tirx_cuda.loader.routine import Launch, Routine, View
+
+FORMAT = "tirx-cuda artifact"
+VERSION = 1
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Library:
+    """A TVM module as a shared library: one kernel's host function, and its cubin."""
+
+    function: str
+    contents: bytes
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    variants: dict[str, Library | Routine]  # by architecture; a routine's launches name `Library`s
+    host: str = platform.machine()
+
+
+def write(file: IO[bytes], contents: Contents) -> None:
+    members: dict[str, bytes] = {}
+
+    def stored(folder: str, data: bytes, suffix: str) -> str:
+        name = f"{folder}/{hashlib.sha256(data).hexdigest()[:16]}{suffix}"  # so equal ones are stored once
+        members[name] = data
+        return name
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Library):
+            return {"library": {"function": value.function, "file": stored("kernels", value.contents, ".so")}}
+        if isinstance(value, bytes):
+            return {"constant": stored("constants", value, ".bin")}
+        if isinstance(value, Routine | Launch | View):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            if not isinstance(value, View):
+                fields = {name: encode(item) for name, item in fields.items()}
+            return {type(value).__name__.lower(): fields}
+        if isinstance(value, dict):
+            return {"dict": {key: encode(item) for key, item in value.items()}}
+        if isinstance(value, tuple):
+            return {"tuple": [encode(item) for item in value]}
+        if isinstance(value, float):
+            return {"float": repr(value)}  # JSON has no infinities
+        return [encode(item) for item in value] if isinstance(value, list) else value
+
+    variants = {arch: encode(variant) for arch, variant in contents.variants.items()}
+    header = {"format": FORMAT, "version": VERSION, "name": contents.name, "host": contents.host}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in {
+            _MANIFEST: json.dumps(header | {"variants": variants}).encode(),
+            **members,
+        }.items():
+            method = zipfile.ZIP_STORED if name.endswith(".bin") else zipfile.ZIP_DEFLATED
+            archive.writestr(zipfile.ZipInfo(name), data, method)  # with no date, so exports are repeatable
+
+
+def read(path: Path) -> Contents:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        with file, zipfile.ZipFile(file) as archive:
+            manifest = json.loads(archive.read(_MANIFEST))
+            if manifest["format"] != FORMAT or manifest["version"] < 1:
+                raise ValueError("its manifest is of another format")
+            if manifest["version"] != VERSION:
+                raise FileError(
+                    f"{path} has format version {manifest['version']}, but this loader reads only version "
+                    f"{VERSION}; install the runtime of the tirx-cuda that exported it"
+                )
+            return _contents(manifest, {name: archive.read(name) for name in archive.namelist()})
+    except (FileError, MemoryError):
+        raise
+    except Exception as error:  # zipfile meets damage with many kinds of error
+        reason = error if isinstance(error, Error | ValueError | zipfile.BadZipFile) else repr(error)
+        raise FileError(f"{path} is damaged, or is not an artifact ({reason}); export it again") from None
+
+
+def _contents(manifest: dict[str, Any], members: dict[str, bytes]) -> Contents:
+    def decode(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [decode(item) for item in value] if isinstance(value, list) else value
+        ((tag, body),) = value.items()
+        match tag:
+            case "library":
+                return Library(str(body["function"]), members[body["file"]])
+            case "constant":
+                return members[body]
+            case "view":
+                return View(**body | {"shape": tuple(body["shape"]), "strides": tuple(body["strides"])})
+            case "routine" | "launch" | "dict":
+                kind = {"routine": Routine, "launch": Launch, "dict": dict}[tag]
+                return kind(**{key: decode(item) for key, item in body.items()})
+            case "tuple":
+                return tuple(decode(item) for item in body)
+            case "float":
+                return float(body)
+        raise ValueError(f"unknown field {tag!r}")
+
+    variants = {parse_arch(arch).name: decode(variant) for arch, variant in manifest["variants"].items()}
+    for variant in variants.values():
+        kernels = (
+            [launch.kernel for launch in variant.launches] if isinstance(variant, Routine) else [variant]
+        )
+        if not all(isinstance(kernel, Library) for kernel in kernels):
+            raise ValueError("a kernel has no library")
+        if isinstance(variant, Routine):
+            variant.validate()
+    if not variants:
+        raise ValueError("it has no architectures")
+    return Contents(str(manifest["name"]), variants, str(manifest["host"]))

@@ -1,0 +1,86 @@
+"""A function as data: its buffers, and a straight-line list of launches over views of them.
+
+Buffers are numbered: first the function's inputs (a number takes a place too), then `Routine.buffers`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm_ffi
+
+Number = bool | int | float
+
+INPUT_ALIGNMENT = 16  # bytes; the widest access that a kernel makes, and what TMA needs
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor within a buffer."""
+
+    buffer: int
+    dtype: str  # as torch and TVM both spell it, such as "bfloat16"
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    offset: int = 0  # in bytes
+
+    @property
+    def itemsize(self) -> int:
+        return int(tvm_ffi.dtype(self.dtype).itemsize)
+
+    @property
+    def end(self) -> int:
+        """How many bytes its buffer must have."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + (last + 1) * self.itemsize if math.prod(self.shape) else 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any  # a `Kernel` on its way into an artifact; the name of its library once there
+    args: list[View | Number]
+
+
+@dataclass(frozen=True)
+class Routine:
+    inputs: list[View | Number]  # input `i` as a view of buffer `i`, or the number that it must be
+    buffers: list[int | bytes]  # the size of one to allocate for each call, or a constant's contents
+    launches: list[Launch]
+    outputs: Any  # views, numbers and None, in any nesting of tuples, lists and dicts
+
+    def validate(self) -> None:
+        """Raises ValueError, or TypeError, unless each view lies within its buffer."""
+        sizes = [given.end if isinstance(given, View) else None for given in self.inputs]
+        sizes += [len(buffer) if isinstance(buffer, bytes) else buffer for buffer in self.buffers]
+
+        def check(view: View) -> None:
+            numbers = (view.buffer, view.offset, *view.shape, *view.strides)
+            if not all(type(number) is int and number >= 0 for number in numbers):
+                raise ValueError(f"{view} has a negative or fractional field")
+            size = sizes[view.buffer] if view.buffer < len(sizes) else None
+            if size is None or view.end > size or view.offset % view.itemsize:
+                raise ValueError(f"{view} does not lie in its buffer")
+
+        for index, given in enumerate(self.inputs):
+            if isinstance(given, View) and given != replace(given, buffer=index, offset=0):
+                raise ValueError(f"input {index} must be the whole of buffer {index}, not {given}")
+        for value in (*self.inputs, *(arg for launch in self.launches for arg in launch.args)):
+            if not isinstance(value, View | Number):
+                raise TypeError(f"an argument must be a tensor or a number, not {type(value).__name__}")
+        map_views(check, [self.inputs, [launch.args for launch in self.launches], self.outputs])
+
+
+def map_views(function: Callable[[View], Any], value: Any) -> Any:
+    if isinstance(value, View):
+        return function(value)
+    if isinstance(value, tuple | list):
+        items = [map_views(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: map_views(function, item) for key, item in value.items()}
+    if value is None or isinstance(value, Number):
+        return value
+    raise TypeError(f"a result must hold tensors, numbers and None, not {type(value).__name__}")
