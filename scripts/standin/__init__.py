@@ -1,7 +1,7 @@
 """A stand-in CUDA driver, so that the real GPU launch path can run on a machine with no GPU.
 
 The loader reads its path when a process starts, so code that needs the stand-in runs in a child process
-with `environment(folder)`.
+with `environment(folder)`. `Driver` only watches; `emulating.EmulatingDriver` also runs each launch.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from unittest import mock
 
 _SOURCE = Path(__file__).with_name("driver.c")
 _Hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
+_MAJOR_VERSION = 75  # cudaDevAttrComputeCapabilityMajor; the next is the minor
 _CLUSTER_DIMENSION = 4  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 
 
@@ -23,22 +24,10 @@ def environment(folder: Path) -> dict[str, str]:
     """Compile the stand-in into `folder`, and return the environment of a process that loads it."""
     versions = folder / "cudart.map"
     versions.write_text("libcudart.so.13 { global: cuda*; };")
-    for name, flags in {
-        "libcuda.so.1": [],
-        "libcudart.so.13": ["-DCUDART", f"-Wl,--version-script={versions}"],
-    }.items():
-        command = [
-            "cc",
-            "-O2",
-            "-shared",
-            "-fPIC",
-            f"-Wl,-soname,{name}",
-            *flags,
-            _SOURCE,
-            "-o",
-            folder / name,
-        ]
-        subprocess.run(command, check=True)
+    runtime = ["-DCUDART", f"-Wl,--version-script={versions}", folder / "libcuda.so.1"]
+    for name, flags in {"libcuda.so.1": [], "libcudart.so.13": runtime}.items():
+        options = ["-O2", "-shared", "-fPIC", f"-Wl,-soname,{name}"]
+        subprocess.run(["cc", *options, _SOURCE, *flags, "-o", folder / name], check=True)
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}
 
 
@@ -87,12 +76,20 @@ class Driver:
 
     types: list[Any] = field(default_factory=list)
     load_result: int = 0
+    capabilities: tuple[int, ...] = (90,)  # of each GPU
+    calls: list[str] = field(default_factory=list)
     images: list[int] = field(default_factory=list)
     attributes: list[tuple[int, int]] = field(default_factory=list)
     tensor_maps: list[dict[str, Any]] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
 
     def answer(self, name: bytes, args: Any) -> int:
+        self.calls.append(name.decode())
+        if name == b"cudaGetDeviceCount":
+            ctypes.c_int.from_address(args[0]).value = len(self.capabilities)
+        if name == b"cudaDeviceGetAttribute":
+            version = divmod(self.capabilities[args[2]], 10)
+            ctypes.c_int.from_address(args[0]).value = version[args[1] - _MAJOR_VERSION]
         if name == b"cuModuleLoadData":
             self.images.append(args[0])
             return self.load_result
@@ -110,8 +107,6 @@ class Driver:
     def _launch(self, config: _Config, function: int, parameters: int) -> Launch:
         attributes = {a.id: tuple(a.value[:3]) for a in config.attributes[: config.attribute_count]}
         places = (ctypes.c_void_p * len(self.types)).from_address(parameters)
-        device = ctypes.c_int()
-        ctypes.CDLL("libcudart.so.13").cudaGetDevice(ctypes.byref(device))
         return Launch(
             ctypes.string_at(function).decode(),
             tuple(config.grid),
@@ -119,14 +114,20 @@ class Driver:
             attributes.get(_CLUSTER_DIMENSION),
             config.shared_bytes,
             config.stream or 0,
-            device.value,
+            current_device(),
             [kind.from_address(place).value for kind, place in zip(self.types, places, strict=True)],
         )
 
 
+def current_device() -> int:
+    device = ctypes.c_int()
+    ctypes.CDLL("libcudart.so.13").cudaGetDevice(ctypes.byref(device))
+    return device.value
+
+
 @contextlib.contextmanager
-def watching() -> Iterator[Driver]:
-    driver = Driver()
+def watching(driver: Driver | None = None) -> Iterator[Driver]:
+    driver = driver or Driver()
     hook, slot = _Hook(driver.answer), ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_hook")
     slot.value = ctypes.cast(hook, ctypes.c_void_p).value
     try:

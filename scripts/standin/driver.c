@@ -1,10 +1,18 @@
-/* A stand-in for libcuda.so.1 and libcudart.so.13 that launches nothing.
+/* A stand-in for libcuda.so.1 and libcudart.so.13. Device memory is the host's, and it launches nothing.
  *
  * It reports each call to a hook, so that tests see exactly what TVM's CUDA runtime asks of a driver.
  * With no hook it only returns, which leaves the cost of the launch path itself.
  */
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
+
+typedef uintptr_t word;
+
+/* Takes the function's name and its arguments as words, and returns its status. */
+extern int (*standin_hook)(const char* name, const word* args);
+
+#define REPORT(...) (standin_hook ? standin_hook(__func__, (const word[]){__VA_ARGS__}) : 0)
 
 #ifdef CUDART
 
@@ -12,28 +20,37 @@ static __thread int current_device;
 
 int cudaGetDevice(int* device) { return *device = current_device, 0; }
 int cudaSetDevice(int device) { return current_device = device, 0; }
-int cudaGetDeviceCount(int* count) { return *count = 2, 0; }
+int cudaGetDeviceCount(int* count) { return *count = 1, REPORT((word)count); }
 const char* cudaGetErrorName(int error) { return "cudaErrorNotSupported"; }
 const char* cudaGetErrorString(int error) { return "the stand-in does not model this call"; }
 
-/* TVM links against these too. A launch must need none of them, or a CUDA graph could not capture it. */
+int cudaDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == 75 ? 9 : 0; /* compute capability 9.0, unless the hook says otherwise */
+  return REPORT((word)value, attribute, device);
+}
+
+int cudaMalloc(void** memory, size_t size) {
+  *memory = memset(aligned_alloc(256, (size / 256 + 1) * 256), 0xFF, size);
+  return REPORT(size);
+}
+
+int cudaFree(void* memory) { return free(memory), REPORT(0); }
+int cudaMemGetInfo(size_t* unused, size_t* total) { return *unused = *total = (size_t)1 << 36, 0; }
+int cudaMemcpyAsync(void* to, const void* from, size_t size) { return memcpy(to, from, size), REPORT(size); }
+int cudaStreamSynchronize(word stream) { return REPORT(stream); }
+
+/* TVM links against these too. */
 #define REFUSED(name) int name(void) { return 801; }
-REFUSED(cudaDeviceGetAttribute) REFUSED(cudaEventCreate) REFUSED(cudaEventDestroy)
-REFUSED(cudaEventElapsedTime) REFUSED(cudaEventRecord) REFUSED(cudaEventSynchronize) REFUSED(cudaFree)
-REFUSED(cudaFreeHost) REFUSED(cudaGetDeviceProperties) REFUSED(cudaGetLastError) REFUSED(cudaGraphDestroy)
-REFUSED(cudaGraphExecDestroy) REFUSED(cudaGraphInstantiate) REFUSED(cudaGraphLaunch) REFUSED(cudaMalloc)
-REFUSED(cudaMallocHost) REFUSED(cudaMemGetInfo) REFUSED(cudaMemcpyAsync) REFUSED(cudaMemcpyPeerAsync)
-REFUSED(cudaPeekAtLastError) REFUSED(cudaStreamBeginCapture) REFUSED(cudaStreamCreate)
-REFUSED(cudaStreamCreateWithFlags) REFUSED(cudaStreamDestroy) REFUSED(cudaStreamEndCapture)
-REFUSED(cudaStreamSynchronize) REFUSED(cudaStreamWaitEvent)
+REFUSED(cudaEventCreate) REFUSED(cudaEventDestroy) REFUSED(cudaEventElapsedTime) REFUSED(cudaEventRecord)
+REFUSED(cudaEventSynchronize) REFUSED(cudaFreeHost) REFUSED(cudaGetDeviceProperties) REFUSED(cudaGetLastError)
+REFUSED(cudaGraphDestroy) REFUSED(cudaGraphExecDestroy) REFUSED(cudaGraphInstantiate) REFUSED(cudaGraphLaunch)
+REFUSED(cudaMallocHost) REFUSED(cudaMemcpyPeerAsync) REFUSED(cudaPeekAtLastError)
+REFUSED(cudaStreamBeginCapture) REFUSED(cudaStreamCreate) REFUSED(cudaStreamCreateWithFlags)
+REFUSED(cudaStreamDestroy) REFUSED(cudaStreamEndCapture) REFUSED(cudaStreamWaitEvent)
 
 #else
 
-/* Takes the function's name and its arguments as words, and returns its CUresult. */
-int (*standin_hook)(const char* name, const uintptr_t* args);
-
-#define REPORT(...) (standin_hook ? standin_hook(__func__, (const uintptr_t[]){__VA_ARGS__}) : 0)
-typedef uintptr_t word;
+int (*standin_hook)(const char* name, const word* args);
 
 int cuModuleLoadData(word* module, word image) { return *module = image, REPORT(image); }
 int cuModuleUnload(word module) { return 0; }
@@ -48,13 +65,16 @@ int cuLaunchKernelEx(word config, word function, word params, word extra) { retu
 
 int cuTensorMapEncodeTiled(word map, int type, unsigned rank, word address, word dims, word strides, word box,
                            word steps, int interleave, int swizzle, int promotion, int fill) {
-  return REPORT(map, type, rank, address, dims, strides, box, swizzle);
+  return REPORT(map, type, rank, address, dims, strides, box, swizzle, steps, interleave, promotion, fill);
 }
 
 int cuDeviceGetName(char* name, int length, int device) { return strncpy(name, "stand-in", length), 0; }
 
 int cuGetErrorName(int error, const char** name) {
-  *name = error == 209 ? "CUDA_ERROR_NO_BINARY_FOR_GPU" : "CUDA_ERROR_UNKNOWN";
+  *name = error == 1     ? "CUDA_ERROR_INVALID_VALUE"
+          : error == 209 ? "CUDA_ERROR_NO_BINARY_FOR_GPU"
+          : error == 719 ? "CUDA_ERROR_LAUNCH_FAILED"
+                         : "CUDA_ERROR_UNKNOWN";
   return 0;
 }
 

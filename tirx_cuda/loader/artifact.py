@@ -135,17 +135,13 @@ class _Player:
         ]
         addresses += [buffer.data_ptr() for buffer in buffers]
 
-        def describe(view: View) -> DLTensor:
-            address = addresses[view.buffer] + view.offset
-            return DLTensor.of(address, self._device, view.dtype, view.shape, view.strides)
-
         def result(view: View) -> Any:
             buffer = (*args, *buffers)[view.buffer]
             return buffer if view in routine.inputs else memory.tensor(buffer, view)
 
         with memory.stream():
             for launch, arguments in self._launches:
-                values = map_views(describe, arguments)
+                values = map_views(lambda view: view.at(addresses[view.buffer], self._device), arguments)
                 launch(*(value.handle if isinstance(value, DLTensor) else value for value in values))
         return map_views(result, routine.outputs)
 
@@ -160,8 +156,9 @@ class _Player:
         """The host functions see only our views, so nothing but this checks the caller's tensors."""
         wanted = self._routine.inputs[index]
         if not isinstance(wanted, View):
-            if not (isinstance(arg, Number) and (arg == wanted or (arg != arg and wanted != wanted))):
-                raise ValueError(f"argument {index} was fixed at {wanted!r} by the export, but got {arg!r}")
+            found = arg if isinstance(arg, Number) else f"a {type(arg).__name__}"
+            if found != wanted and repr(found) != repr(wanted):  # NaN differs from itself
+                raise ValueError(f"argument {index} was fixed at {wanted} by the export, but got {found}")
             return 0
         if not hasattr(arg, "__dlpack_device__") or _device_of((arg,)) != self._device:
             raise ValueError(f"argument {index} must be a tensor on GPU {self._device}")

@@ -8,7 +8,6 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.loader.dlpack import DLTensor
 from tirx_cuda.loader.routine import View
 
 
@@ -33,8 +32,7 @@ class TvmMemory:
 
     def tensor(self, buffer: Any, view: View) -> Any:
         owner = tvm_ffi.from_dlpack(buffer)
-        address = owner.data_ptr() + view.offset
-        return DLTensor.of(address, self.device, view.dtype, view.shape, view.strides).owned_by(owner)
+        return view.at(owner.data_ptr(), self.device).owned_by(owner)
 
 
 class TorchMemory:

@@ -12,6 +12,8 @@ from typing import Any
 
 import tvm_ffi
 
+from tirx_cuda.loader.dlpack import DLTensor
+
 Number = bool | int | float
 
 INPUT_ALIGNMENT = 16  # bytes; the widest access that a kernel makes, and what TMA needs
@@ -37,10 +39,14 @@ class View:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.offset + (last + 1) * self.itemsize if math.prod(self.shape) else 0
 
+    def at(self, address: int, device: int) -> DLTensor:
+        """In a buffer that starts at `address`."""
+        return DLTensor.of(address + self.offset, device, self.dtype, self.shape, self.strides)
+
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Any  # a `Kernel` on its way into an artifact; the name of its library once there
+    kernel: Any  # a `Kernel` on its way into an artifact; a `Library` once there
     args: list[View | Number]
 
 

@@ -89,6 +89,14 @@ class _Call:
         return None
 
 
+class _DryCall(_Call):
+    def launch(self, *_: Any) -> None:
+        pass
+
+    def encode_tensor_map(self, *_: Any) -> None:
+        pass
+
+
 _current: ContextVar[_Call] = ContextVar("tirx_cuda_emulated_call")
 
 
@@ -101,7 +109,8 @@ def _global(method: str, *bound: int) -> str:
     return name
 
 
-def launcher(program: Program) -> Callable[..., Any]:
+def launcher(program: Program, dry: bool = False) -> Callable[..., Any]:
+    """If `dry`, only the host function runs, and so only checks the arguments."""
     module = ir.load_json(program.launcher)
     kernels = list(kernel_signatures(module).items())
     names = {name: _global("launch", index) for index, (name, _) in enumerate(kernels)}
@@ -123,7 +132,7 @@ def launcher(program: Program) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         names = (*program.parameters, *["an extra argument"] * len(args))
         tensors = {i: HostTensor.of(names[i], arg) for i, arg in enumerate(args) if is_tensor(arg)}
-        token = _current.set(_Call(program, kernels, list(tensors.values())))
+        token = _current.set((_DryCall if dry else _Call)(program, kernels, list(tensors.values())))
         try:
             return function(*(tensors[i].handle if i in tensors else arg for i, arg in enumerate(args)))
         finally:

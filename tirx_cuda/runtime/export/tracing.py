@@ -18,7 +18,7 @@ from tirx_cuda.runtime.export.writing import Archs, Location, chosen_archs, writ
 from tirx_cuda.runtime.kernel import Kernel, intercepting
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_READERS = {"numpy", "tolist", "__array__"}  # they reach a tensor's memory without an op
+_READERS = {"item", "numpy", "tolist", "__array__"}  # most reach a tensor's memory without an op
 
 
 def export(function: Callable[..., Any], path: Location, *args: Any, archs: Archs = None) -> None:

@@ -7,13 +7,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.errors import ArchError, FileError, LaunchError
 from tirx_cuda.files import replacing
 from tirx_cuda.loader import manifest
-from tirx_cuda.loader.routine import Launch, Routine, View
+from tirx_cuda.loader.dlpack import DLTensor
+from tirx_cuda.loader.driver import ARGUMENT_ERRORS
+from tirx_cuda.loader.routine import Launch, Routine, View, map_views
+from tirx_cuda.runtime import emulated
 from tirx_cuda.runtime.export.library import link
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 
 Archs = Iterable[str] | str | None
 Location = str | os.PathLike[str]
+
+_SOME_ADDRESS = 1 << 32  # the host function never follows a device's pointers
 
 
 def chosen_archs(archs: Archs, default: Callable[[], str | Arch]) -> list[Arch]:
@@ -40,8 +45,19 @@ def write_function(path: Location, name: str, routines: Mapping[str, Routine]) -
     """`routines` has one for each architecture, whose launches name `Kernel`s."""
 
     @functools.cache
-    def library(kernel: Kernel, arch: str) -> manifest.Library:
-        return link(kernel._program_for(get_arch(arch)))
+    def prepared(kernel: Kernel, arch: str) -> tuple[manifest.Library, Callable[..., Any]]:
+        program = kernel._program_for(get_arch(arch))
+        return link(program), emulated.launcher(program, dry=True)
+
+    def checked(launch: Launch, arch: str) -> Launch:
+        """A wrong argument must fail now, and not on the machine that loads the artifact."""
+        library, check = prepared(launch.kernel, arch)
+        values = map_views(lambda view: view.at(_SOME_ADDRESS, device=0), launch.args)
+        try:
+            check(*(value.handle if isinstance(value, DLTensor) else value for value in values))
+        except (*ARGUMENT_ERRORS, RuntimeError) as error:
+            raise LaunchError(f"cannot export {name}: {launch.kernel.name}: {error}") from None
+        return Launch(library, launch.args)
 
     def linked(routine: Routine, arch: str) -> Routine:
         try:
@@ -50,8 +66,7 @@ def write_function(path: Location, name: str, routines: Mapping[str, Routine]) -
             raise LaunchError(f"cannot export {name}: {error}") from None
         if not any(isinstance(given, View) for given in routine.inputs):
             raise LaunchError(f"cannot export {name}: it needs a tensor argument, to say which GPU runs it")
-        launches = [Launch(library(launch.kernel, arch), launch.args) for launch in routine.launches]
-        return replace(routine, launches=launches)
+        return replace(routine, launches=[checked(launch, arch) for launch in routine.launches])
 
     variants = {get_arch(arch).name: linked(routine, arch) for arch, routine in routines.items()}
     _write(path, manifest.Contents(name, {**variants}))

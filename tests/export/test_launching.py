@@ -1,0 +1,71 @@
+"""Artifacts launch: against the stand-in driver everywhere, and for real where there is a GPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+import torch
+
+import tirx_cuda as tc
+from scripts import standin
+from tests.runtime.programs import axpy
+from tests.support import ROOT
+from tirx_cuda.runtime.export.wheel import write_wheel
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in driver needs a C compiler")
+
+
+def run(*command, **options):
+    child = subprocess.run([sys.executable, *command], capture_output=True, text=True, **options)
+    assert child.returncode == 0, child.stdout + child.stderr
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch needs the real libcudart")
+def test_with_torch_tensors(tmp_path):
+    options = "-q", "-p", "no:cacheprovider"
+    run("-m", "pytest", *options, "tests/export/on_standin.py", cwd=ROOT, env=standin.environment(tmp_path))
+
+
+def test_with_only_the_runtime_wheel_and_tvm_ffi(tmp_path):
+    weight, site = torch.linspace(0, 1, 100), tmp_path / "site"
+
+    def layer(x, arch):
+        return tc.kernels.softmax(tc.kernels.rmsnorm(x, weight, arch=arch), arch=arch).T
+
+    tc.build(axpy).export(tmp_path / "axpy.tirx", ["sm_80", "sm_90a"])
+    tc.export(layer, tmp_path / "layer.tirx", torch.empty(3, 100), archs=["sm_80", "sm_90a"])
+    wheel = write_wheel(tmp_path)
+    assert wheel.stat().st_size < 2 << 20
+    run("-m", "pip", "install", "--no-index", "--no-deps", "--target", site, wheel)
+    (installed,) = metadata.distributions(path=[str(site)])
+    assert sorted(need.partition("<")[0] for need in installed.requires) == [
+        "apache-tvm-ffi",
+        "nvidia-cuda-runtime",
+    ]
+    for name in (
+        "apache-tvm-ffi",
+        "typing_extensions",
+        "numpy",
+        "ml_dtypes",
+    ):  # the last two are the stand-in's
+        package = metadata.distribution(name)
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            (site / top).symlink_to(package.locate_file(top))
+    environment = standin.environment(tmp_path) | {"PYTHONPATH": str(site), "PATH": os.devnull}
+    run("-S", ROOT / "tests/export/deployed.py", tmp_path, ROOT, cwd=tmp_path, env=environment)
+
+
+@pytest.mark.gpu
+def test_an_exported_function_can_be_captured(tmp_path):
+    x, graph = torch.randn(8, 1000, device="cuda"), torch.cuda.CUDAGraph()
+    tc.export(tc.kernels.softmax, tmp_path / "a", x)
+    softmax = tc.load(tmp_path / "a")
+    softmax(x)
+    with torch.cuda.graph(graph):
+        y = softmax(x)
+    x.mul_(2)
+    graph.replay()
+    torch.testing.assert_close(y, x.softmax(-1))

@@ -1,0 +1,58 @@
+"""Exports a kernel or a function of a user's file."""
+
+from pathlib import Path
+from typing import Any
+
+from tvm import ir, tirx
+
+from tirx_cuda.loader.artifact import load
+from tirx_cuda.runtime import gpu
+from tirx_cuda.runtime.export import tracing, wheel
+from tirx_cuda.runtime.export.writing import chosen_archs
+from tirx_cuda.runtime.kernel import Kernel, build
+from tirx_cuda.tools import user_files
+from tirx_cuda.tools.inspection import _find
+from tirx_cuda.tools.user_files import UserFileError
+
+
+def export_target(
+    target: str, output: Path | None, archs: list[str] | None, inputs: str | None, fast_math: bool
+) -> dict[str, Any]:
+    """`target` is `FILE` or `FILE:NAME`. `inputs` names a function of the file that makes the arguments."""
+    first, *_ = chosen_archs(archs, gpu.default_arch)
+    file, _colon, name = target.rpartition(":")
+    path, name = (Path(file), name) if file and name.isidentifier() else (Path(target), "")
+    names = user_files.load(path)
+    found = names[name] if callable(names.get(name)) else _find(names, name, path)
+    if isinstance(found, tirx.PrimFunc | ir.IRModule):
+        found = build(found, first.name, fast_math)
+    elif fast_math:
+        raise UserFileError(f"--fast-math applies only to a @T.prim_func, which {target} is not")
+    output = output or Path(f"{name or found.name}.tirx")
+    if output.exists() and output.samefile(path):
+        raise UserFileError(f"{output} is the source file; choose another --output")
+
+    if inputs is None and isinstance(found, Kernel):
+        found.export(output, archs)
+    elif inputs is None:
+        raise UserFileError(f"to export {target}, name a function that returns its arguments with --inputs")
+    elif not callable(names.get(inputs)):
+        raise UserFileError(f"{path} has no function called {inputs}")
+    else:
+        with user_files.running(path):
+            args = names[inputs]()
+            args = args if isinstance(args, tuple | list) else [args]
+            if hasattr(found, "export") and not isinstance(found, Kernel):  # a compiled function
+                found.export(output, *args, archs=archs)
+            else:
+                tracing.export(found, output, *args, archs=archs)
+    artifact = load(output)
+    return _record(output, artifact.name, list(artifact.archs))
+
+
+def export_runtime(folder: Path) -> dict[str, Any]:
+    return _record(wheel.write_wheel(folder), wheel.NAME, [])
+
+
+def _record(path: Path, name: str, archs: list[str]) -> dict[str, Any]:
+    return {"path": str(path), "name": name, "archs": archs, "bytes": path.stat().st_size}
