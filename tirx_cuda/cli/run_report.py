@@ -1,0 +1,130 @@
+"""What `tirx-cuda run` shows: progress while it runs, then a table."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from tirx_cuda.cli import tables
+from tirx_cuda.errors import Error
+from tirx_cuda.workloads.files import log, printable
+from tirx_cuda.workloads.job import Job, label
+from tirx_cuda.workloads.score import Baseline
+from tirx_cuda.workloads.trace import CPU, EMULATOR, Correctness, Performance, Trace
+from tirx_cuda.workloads.worker import WorkerLost
+
+_MOST_LOG_LINES = 12
+
+
+class Report(logging.Handler):
+    """Inside `with`, it shows a progress bar and the sweep's warnings, and takes Ctrl-C as the end."""
+
+    def __init__(self, json_lines: TextIO | None) -> None:
+        super().__init__()
+        self.is_interrupted = False
+        self._json_lines = json_lines
+        self._traces: dict[tuple[str, str], Trace | None] = {}  # by job, in the order of the files
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal or bool(json_lines and json_lines.isatty()),
+        )
+
+    def __enter__(self) -> Self:
+        log.addHandler(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._bar.live.stop()
+        log.removeHandler(self)
+        self.is_interrupted = isinstance(error, KeyboardInterrupt)
+        if isinstance(error, WorkerLost):
+            self.error(error)
+        return isinstance(error, KeyboardInterrupt | WorkerLost)
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [trace for trace in self._traces.values() if trace]
+
+    @property
+    def all_passed(self) -> bool:
+        return all(trace and trace.passed for trace in self._traces.values())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(printable(record.getMessage()))
+
+    def error(self, error: Error) -> None:
+        self._console.print(printable(f"error: {error}"))
+
+    def expect(self, jobs: Sequence[Job]) -> None:
+        self._traces = dict.fromkeys(job.keys for job in jobs)
+        self._task = self._bar.add_task("", total=len(jobs))
+        self._bar.start()
+
+    def add(self, job: Job, trace: Trace) -> None:
+        self._traces[job.keys] = trace
+        self._bar.advance(self._task)
+        if self._json_lines:
+            print(trace.model_dump_json(), file=self._json_lines, flush=True)
+        if not self._console.is_terminal:
+            count = f"{self._bar.tasks[0].completed:.0f}/{len(self._traces)}"
+            self._console.print(printable(f"[{count}] {job.label}: {trace.evaluation.status}"))
+
+    def table(self, baseline: Baseline | None) -> None:
+        if not (traces := self.traces):
+            return
+        columns: dict[str, Callable[[Trace], Any]] = {
+            "problem": lambda t: printable(t.definition),
+            "axes": lambda t: printable(label("", t.workload.axes).strip()) or None,
+            "status": lambda t: t.evaluation.status,
+            ">largest\nerror": lambda t: _error(t.evaluation.correctness),
+            ">launches": lambda t: t.facts.get("launches"),
+            ">bytes": lambda t: t.facts.get("bytes"),
+            ">roofline\nbound, us": lambda t: _figure(t.facts.get("bound_us"), ",.2f"),
+        }
+        if any(_timed(trace).latency_ms for trace in traces):
+            columns[">time, us"] = lambda t: _figure(_timed(t).latency_ms * 1e3, ",.1f")
+            columns[">speed-up\non torch"] = lambda t: _figure(_timed(t).speedup_factor, ".2f")
+        if baseline:
+            columns[">SOL\nscore"] = lambda t: None if (s := baseline.score(t)) is None else f"{s:.2f}"
+        tables._table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
+        print(*_failures(traces), "", _summary(traces), sep="\n")
+
+
+def _timed(trace: Trace) -> Performance:
+    return trace.evaluation.performance or Performance()
+
+
+def _figure(value: float | None, spec: str) -> str | None:
+    return format(value, spec) if value else None
+
+
+def _error(found: Correctness | None) -> str | None:
+    if found is None:
+        return None
+    error = math.nan if found.has_nan else math.inf if found.has_inf else found.max_absolute_error
+    return f"{error:.2g}"
+
+
+def _failures(traces: Sequence[Trace]) -> list[str]:
+    """Workloads of a problem that fail in the same words are explained once."""
+    logs = dict.fromkeys((t.definition, t.evaluation.log) for t in traces if not t.passed)
+    lines = [line for name, text in logs for line in f"{name}: {text}".split("\n")[:_MOST_LOG_LINES]]
+    return [""] * bool(lines) + [printable(line) for line in lines]
+
+
+def _summary(traces: Sequence[Trace]) -> str:
+    places = dict.fromkeys(trace.evaluation.environment.hardware for trace in traces)
+    words = {EMULATOR: "in the emulator, which gives no times", CPU: "on the CPU"}
+    where = " and ".join(words.get(place, f"on {place}") for place in places)
+    text = f"{sum(trace.passed for trace in traces)} of {len(traces)} passed {where}."
+    if gpus := dict.fromkeys(trace.facts["bound_gpu"] for trace in traces if trace.facts):
+        text += f" The bound is the least time on an ideal {' or '.join(gpus)}."
+    return text

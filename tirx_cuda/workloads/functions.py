@@ -1,0 +1,136 @@
+"""Loads and calls other people's Python: a problem's reference, and a solution."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tirx_cuda.errors import ArchError, BuildError, Error, OperandError, RegistrationError, TraceError
+from tirx_cuda.runtime.kernel import Kernel
+from tirx_cuda.tools import user_files
+from tirx_cuda.workloads.definition import Definition
+from tirx_cuda.workloads.inputs import EntryPoint, Values
+from tirx_cuda.workloads.solution import Solution
+from tirx_cuda.workloads.trace import Failure, Status
+
+_PACKAGE = "solution"
+_COMPILE_ERRORS = (ArchError, BuildError, OperandError, RegistrationError, TraceError)
+
+Outputs = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Function:
+    """An implementation of a definition."""
+
+    call: Callable[..., Any]
+    definition: Definition
+    file: Path  # to name a line of, when it raises
+    blame: Status = Status.RUNTIME_ERROR
+    takes_outputs: bool = False  # after its inputs, in place of returning them
+
+    def __call__(self, inputs: Values, destinations: Outputs | None = None) -> Outputs:
+        with blaming(self.blame, self.file):
+            result = self.call(*inputs.values(), *(destinations or {}).values())
+        return destinations or self._named(result)
+
+    def _named(self, result: Any) -> Outputs:
+        declared = self.definition.outputs
+        if isinstance(result, Mapping):
+            result = [result[name] for name in declared if name in result]
+        values = result if isinstance(result, tuple | list) else [] if result is None else [result]
+        if len(values) != len(declared):
+            status = Status.INCORRECT_SHAPE if self.blame == Status.RUNTIME_ERROR else self.blame
+            wanted = f"{len(declared)} ({', '.join(declared)})"
+            raise Failure(status, f"{self.file} returned {len(values)} outputs, not {wanted}")
+        return {name: self._tensor(name, value) for name, value in zip(declared, values, strict=True)}
+
+    def _tensor(self, name: str, value: Any) -> torch.Tensor:
+        if isinstance(value, np.ndarray | np.generic):
+            return torch.tensor(value)
+        if isinstance(value, int | float):
+            is_declared = isinstance(value, float) == (
+                "float" in (dtype := self.definition.outputs[name].dtype)
+            )
+            return torch.tensor(value, dtype=getattr(torch, dtype) if is_declared else None)
+        if type(value) not in (torch.Tensor, torch.nn.Parameter):  # a subclass could put off its work
+            raise Failure(
+                self.blame, f"{self.file} returned a {type(value).__name__} as {name}, not a tensor"
+            )
+        return torch.Tensor.detach(value)
+
+
+def load_reference(definition: Definition, folder: Path) -> tuple[Function, EntryPoint | None]:
+    """From a real file, since TVMScript and Triton read their functions' source."""
+    path = folder / "reference.py"
+    path.write_text(definition.reference, "utf-8")
+    with blaming(Status.INVALID_REFERENCE, path):
+        names = user_files.load(path)
+
+    def entry_point(values: dict[str, Any], device: torch.device) -> Any:
+        with blaming(Status.INVALID_REFERENCE, path):
+            return names[definition.custom_inputs_entrypoint or ""](values, device)
+
+    run = _in_order(names["run"], list(definition.inputs))
+    function = Function(run, definition, path, Status.INVALID_REFERENCE)
+    return function, entry_point if definition.custom_inputs_entrypoint else None
+
+
+def load_solution(definition: Definition, solution: Solution, origin: Path | None, folder: Path) -> Function:
+    """A Python file runs where it is, among its data, if this machine has it. All else is written out."""
+    if origin and origin.suffix == ".py" and origin.is_file():
+        with blaming(Status.COMPILE_ERROR, path := origin):
+            names = user_files.load(path)
+    else:
+        root = folder / _PACKAGE
+        for source in solution.sources:
+            (root / source.path).parent.mkdir(parents=True, exist_ok=True)
+            (root / source.path).write_text(source.content, "utf-8")
+        path = root / solution.spec.file
+        sys.path[:0] = map(str, (folder, path.parent, root))  # for relative imports, and for plain ones
+        with blaming(Status.COMPILE_ERROR, path):
+            names = vars(importlib.import_module(".".join(path.relative_to(folder).with_suffix("").parts)))
+    function = names.get(solution.spec.function)
+    if not callable(function):
+        raise Failure(Status.COMPILE_ERROR, f"{path} must define a function `{solution.spec.function}`")
+    takes_outputs = solution.spec.destination_passing_style
+    if takes_outputs is None:
+        takes_outputs = isinstance(function, Kernel) or len(_parameters(function)) > len(definition.inputs)
+    arguments = [*definition.inputs, *(definition.outputs if takes_outputs else ())]
+    return Function(_in_order(function, arguments), definition, path, takes_outputs=takes_outputs)
+
+
+@contextmanager
+def blaming(status: Status, file: Path) -> Iterator[None]:
+    try:
+        with user_files.running(file):
+            yield
+    except Failure:
+        raise
+    except Error as error:
+        is_ours = status == Status.RUNTIME_ERROR and isinstance(error, _COMPILE_ERRORS)
+        raise Failure(Status.COMPILE_ERROR if is_ours else status, str(error)) from error
+
+
+def _parameters(function: Callable[..., Any], with_defaults: bool = False) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a built-in
+        return []
+    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return [p.name for p in positional if with_defaults or p.default is p.empty]
+
+
+def _in_order(function: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
+    """Arguments go by position, unless the function has the same names in another order."""
+    own = _parameters(function, with_defaults=True)[: len(names)]
+    if own == list(names) or set(own) != set(names):
+        return function
+    return lambda *values: function(*(values[names.index(name)] for name in own))

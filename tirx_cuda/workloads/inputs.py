@@ -1,0 +1,109 @@
+"""A case's inputs: random, scalar, from a safetensors file, or from the reference's own entry point."""
+
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+
+from tirx_cuda.workloads.definition import FP4, Shape
+from tirx_cuda.workloads.draws import random_tensor
+from tirx_cuda.workloads.problem import Case
+from tirx_cuda.workloads.trace import Failure, Status
+
+_SEED = 200
+
+Values = dict[str, Any]  # by input, in the order of the arguments
+EntryPoint = Callable[[dict[str, Any], torch.device], Any]
+
+
+def make(case: Case, entry_point: EntryPoint | None, device: torch.device, draw: int) -> Values:
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(_SEED + draw)  # for each draw, or a solution that sets the seed would get the same one again
+    sources = case.workload.inputs
+    values: Values = {name: source.value for name, source in sources.items() if source.type == "scalar"}
+    custom = entry_point(case.axes | values, device) if entry_point and is_custom(case) else {}
+    for name, source in sources.items():
+        if source.type == "random":
+            values[name] = random_tensor(case, name, device)
+        elif source.type == "safetensors":
+            values[name] = _checked(case, name, _loaded(case, name), device, Status.RUNTIME_ERROR)
+        elif source.type == "custom":
+            if not isinstance(custom, Mapping) or name not in custom:
+                message = f"{case.definition.custom_inputs_entrypoint} must return a dict that holds {name!r}"
+                raise Failure(Status.INVALID_REFERENCE, message)
+            values[name] = _checked(case, name, custom[name], device, Status.INVALID_REFERENCE)
+    return {name: values[name] for name in sources}
+
+
+def is_custom(case: Case) -> bool:
+    return any(source.type == "custom" for source in case.workload.inputs.values())
+
+
+def without_data(case: Case) -> Values:
+    """Meta tensors, which are enough to trace with."""
+    return {
+        name: case.workload.inputs[name].value
+        if operand.shape is None
+        else torch.empty(_stored_shape(case, name), dtype=getattr(torch, operand.dtype), device="meta")
+        for name, operand in case.definition.inputs.items()
+    }
+
+
+def copies(values: Values) -> Values:
+    return {name: v.clone() if isinstance(v, torch.Tensor) else v for name, v in values.items()}
+
+
+def changed(before: Values, after: Values) -> set[str]:
+    """The tensors that are no longer the same, bit for bit."""
+    return {
+        name
+        for name, x in before.items()
+        if isinstance(x, torch.Tensor)
+        and not ((y := after[name]).shape == x.shape and y.dtype == x.dtype and _bits(x).equal(_bits(y)))
+    }
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(integers[tensor.itemsize])
+
+
+def _stored_shape(case: Case, name: str) -> Shape:
+    """Two fp4 values share a byte."""
+    operand = case.definition.inputs[name]
+    shape = operand.sizes(case.axes)
+    if operand.dtype != FP4:
+        return shape
+    if not shape or shape[-1] % 2:
+        raise Failure(Status.INVALID_REFERENCE, f"input {name}: fp4 needs a last dimension that is even")
+    return (*shape[:-1], shape[-1] // 2)
+
+
+def _loaded(case: Case, name: str) -> torch.Tensor:
+    source = case.workload.inputs[name]
+    if name not in case.blobs:
+        where = "in the current folder, or any folder above the workload's file"
+        raise Failure(Status.RUNTIME_ERROR, f"input {name}: there is no {source.path} {where}")
+    with safetensors.safe_open(case.blobs[name], "pt") as file:
+        tensor: torch.Tensor = file.get_tensor(source.tensor_key or "")
+    return tensor
+
+
+def _checked(case: Case, name: str, value: Any, device: torch.device, blame: Status) -> Any:
+    operand = case.definition.inputs[name]
+    if operand.shape is None or (value is None and operand.optional):
+        return value
+    shapes = (_stored_shape(case, name), operand.sizes(case.axes))  # files declare fp4 both ways
+    if (
+        isinstance(value, torch.Tensor)
+        and value.shape in shapes
+        and value.dtype == getattr(torch, operand.dtype)
+    ):
+        return value.to(device)
+    found = f"{value.dtype} {list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
+    raise Failure(
+        blame, f"input {name} is {found}, but the definition says {operand.dtype} {list(shapes[1])}"
+    )

@@ -1,0 +1,96 @@
+"""The file of traces: each is appended as it finishes, and a later sweep finds it there."""
+
+import fcntl
+import json
+import os
+import threading
+from pathlib import Path
+
+from tirx_cuda.errors import FileError
+from tirx_cuda.workloads import files, trace
+from tirx_cuda.workloads.files import FieldError
+from tirx_cuda.workloads.job import Job
+from tirx_cuda.workloads.trace import Trace
+
+_OPENING = b'{"definition":'  # of each line that we write
+
+
+class Journal:
+    """Holds the file, against other sweeps, until it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        try:
+            if path.exists() and not path.is_file():
+                raise FileError(f"{path}: not a regular file; give -o a file for the traces")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("a+b", buffering=0)
+        except OSError as error:
+            raise FileError(f"{path}: cannot write the traces: {error.strerror}") from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._finished = self._recover()
+        except BaseException as error:
+            self._file.close()
+            if isinstance(error, BlockingIOError):
+                raise FileError(
+                    f"{path}: another sweep is writing to it; wait, or use another file"
+                ) from None
+            raise
+
+    def find(self, job: Job) -> Trace | None:
+        return next((self._finished[key] for key in job.keys if key in self._finished), None)
+
+    def append(self, record: Trace) -> None:
+        line = memoryview(record.model_dump_json().encode() + b"\n")
+        try:
+            with self._lock:
+                while line:
+                    line = line[self._file.write(line) :]
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            raise FileError(f"{self._path}: cannot write a trace: {error.strerror}") from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _recover(self) -> dict[str | None, Trace]:
+        """Changes nothing until it knows that the file holds traces and nothing else."""
+        self._file.seek(0)
+        data = self._file.read()
+        whole = _without_torn_line(data)
+        advice = "give -o a new file, or one that an earlier sweep wrote"
+        if (
+            not json.detect_encoding(whole).startswith("utf-8")
+            or whole.lstrip(b"\xef\xbb\xbf \r\n")[:1] == b"["
+        ):
+            raise FileError(f"{self._path}: traces can be appended only to JSON Lines in UTF-8; {advice}")
+        finished = {}
+        try:
+            for entry in files.entries(self._path, whole):
+                record = entry.parse(Trace, warn=False)
+                libs = record.evaluation.environment.libs
+                if libs.get(trace.FORMAT_KEY, trace.FORMAT) != trace.FORMAT:
+                    raise entry.locate(FieldError("a later version of tirx-cuda wrote this record"))
+                finished[libs.get(trace.JOB_KEY)] = record
+        except FileError as error:
+            raise FileError(f"{error}; {advice}") from None
+        if whole != data:
+            files.log.warning("warning: %s: its last record was cut short, and is dropped", self._path)
+            self._file.truncate(len(whole))
+        elif data and not data.endswith(b"\n"):
+            self._file.write(b"\n")
+        return finished
+
+
+def _without_torn_line(data: bytes) -> bytes:
+    """A full disk or a power cut can leave the first part of a record at the end."""
+    start = data.rfind(b"\n") + 1
+    if not _OPENING.startswith(data[start : start + len(_OPENING)]):
+        return data
+    try:
+        json.loads(data[start:])
+    except (ValueError, RecursionError):
+        return data[:start]
+    return data
