@@ -209,16 +209,24 @@ def test_the_bound_counts_the_references_products(tmp_path):
 
 @pytest.mark.parametrize(("dialect", "milliseconds"), [(Dialect.SOL, 1), (Dialect.FLASHINFER, 3)])
 def test_gpu_timing_follows_the_dialect(tmp_path, monkeypatch, dialect, milliseconds):
-    """With a stand-in for the timer, which needs a GPU."""
-    calls, medians = [], iter([1000, 2000, 6000])
+    """With CPU tensors, and a stand-in for the timer."""
+    x, addresses, medians = torch.randn(3, 5).T, [], iter([1000, 2000, 6000])
 
-    def timer(call, device, repeats):
-        assert (len(calls), repeats) == (10, 50)
+    def run(given, scale):
+        assert (given.equal(x), given.stride(), scale) == (True, x.stride(), 2)
+        addresses.append(given.data_ptr())
+
+    def timer(call, device, repeats, prepare):
+        for _ in range(repeats):
+            prepare()
+            call()
         return Timing(next(medians), 0, 0, repeats)
 
     monkeypatch.setattr(timing, "time_on_gpu", timer)
-    function = functions.Function(calls.append, case_of(tmp_path).definition, tmp_path)
-    assert timing.milliseconds(function, {"x": 1}, {}, dialect, torch.device("cuda")) == milliseconds
+    function = functions.Function(run, case_of(tmp_path).definition, tmp_path)
+    assert timing.milliseconds(function, {"x": x, "s": 2}, {}, dialect, torch.device("cuda")) == milliseconds
+    timed = [256 * call for call in range(1, 51)] if dialect == Dialect.SOL else [0] * 150
+    assert [address - addresses[0] for address in addresses] == [0] * 10 + timed
 
 
 @pytest.mark.gpu

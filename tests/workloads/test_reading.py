@@ -92,7 +92,7 @@ def test_loading_never_runs_the_reference(tmp_path):
         ({"inputs": {"x": tensor(*[1] * 17)}}, "inputs.x.shape", "shape", "at most 16"),
         ({"axes": {"n": const(-1)}}, "axes.n.value", "-1", "greater than or equal to 0"),
         ({"axes": {"n": const(True)}}, "axes.n.value", "true", "whole number"),
-        ({"axes": {"n": {"type": "const"}}}, "axes.n.value", '"n"', "type is const"),
+        ({"axes": {"n": {"type": "const"}}}, "axes.n.value", '"n"', "type const needs it"),
         ({"axes": {"n": expr("m"), "m": expr("n")}}, "axes.n.expression", '"m"', "declared before"),
         ({"reference": "def run(x:"}, "reference", "def run", "not valid Python"),
         ({"reference": "x = " + "(" * 5000}, "reference", "(((", "not valid Python"),

@@ -72,7 +72,7 @@ class Report(logging.Handler):
         self._traces[job.keys] = trace
         self._bar.advance(self._task)
         if self._json_lines:
-            print(trace.model_dump_json(), file=self._json_lines, flush=True)
+            print(trace.line(), file=self._json_lines, flush=True)
         if not self._console.is_terminal:
             count = f"{self._bar.tasks[0].completed:.0f}/{len(self._traces)}"
             self._console.print(printable(f"[{count}] {job.label}: {trace.evaluation.status}"))

@@ -25,7 +25,13 @@ class Timing:
     repeats: int
 
 
-def time_on_gpu(call: Callable[[], object], device: torch.device, repeats: int = 50) -> Timing:
+def time_on_gpu(
+    call: Callable[[], object],
+    device: torch.device,
+    repeats: int = 50,
+    prepare: Callable[[], object] = lambda: None,
+) -> Timing:
+    """`prepare` runs before each timed call, off the clock."""
     if not (isinstance(repeats, int) and repeats > 0):
         raise LaunchError(f"repeats must be a positive int, not {repeats!r}")
     with torch.cuda.device(device):
@@ -35,6 +41,7 @@ def time_on_gpu(call: Callable[[], object], device: torch.device, repeats: int =
         for _ in range(_WARM_UP_CALLS):
             call()
         for start, end in events:
+            prepare()
             flush.max()  # a read: a write would leave dirty lines for the kernel to evict
             start.record()
             call()

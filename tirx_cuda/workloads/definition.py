@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tirx_cuda.dtypes import DTYPES
 from tirx_cuda.workloads import expressions
-from tirx_cuda.workloads.files import FieldError, Model
+from tirx_cuda.workloads.files import FieldError, Model, check_fields_of_type
 
 MOST_RANK = 16
 MOST_SOURCE_CHARACTERS = 1 << 20
@@ -55,9 +55,7 @@ class Axis(Model):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for kind, field in (("const", "value"), ("expr", "expression")):
-            if (getattr(self, field) is None) == (self.type == kind):
-                raise FieldError(f"an axis has this field if, and only if, its type is {kind}", field)
+        check_fields_of_type(self, value="const", expression="expr")
         return self
 
 

@@ -4,6 +4,7 @@ import difflib
 import json
 import logging
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -90,9 +91,20 @@ class Entry:
         return ": ".join(filter(None, [_place(self._file.path, text, at), ".".join(map(str, field))]))
 
 
+def check_fields_of_type(model: Any, **types: str) -> None:
+    """Each of these fields belongs to one `type` of the model, which needs it."""
+    for name, owner in types.items():
+        if getattr(model, name) is None and model.type == owner:
+            raise FieldError(f"this field is missing, and type {owner} needs it", name)
+        if getattr(model, name) is not None and model.type != owner:
+            raise FieldError(f"this field is for type {owner}, but the type is {model.type}", name)
+
+
 def printable(text: str) -> str:
-    """Spells out control characters, with which a name from a file could redraw a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Spells out control characters, with which a name could redraw a terminal, and those it lacks."""
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def read_bytes(path: Path) -> bytes:

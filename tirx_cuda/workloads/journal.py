@@ -42,7 +42,7 @@ class Journal:
         return next((self._finished[key] for key in job.keys if key in self._finished), None)
 
     def append(self, record: Trace) -> None:
-        line = memoryview(record.model_dump_json().encode() + b"\n")
+        line = memoryview(record.line().encode() + b"\n")
         try:
             with self._lock:
                 while line:

@@ -40,6 +40,8 @@ class Problem:
         self.definition = self._entry.parse(Definition)
         self._file = layouts.workload_file(path)
         lines = list(files.read(self._file)) if self._file else []
+        if self._file and not lines:
+            files.log.warning("warning: %s: it holds no workload", self._file)
         entries = [self._unwrapped(line) for line in lines]
         self._workloads = [(entry, entry.parse(Workload)) for entry in entries]
         self.dialect = self._dialect(is_bare=bool(lines) and entries[0] is lines[0])

@@ -1,6 +1,7 @@
 """A trace: the record of one solution on one workload. It has no field that the formats lack."""
 
 import enum
+import json
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -81,6 +82,10 @@ class Trace(Model):
     workload: Workload
     solution: str | None
     evaluation: Evaluation
+
+    def line(self) -> str:
+        """In ASCII, which no terminal's encoding or reader's idea of a line can spoil."""
+        return json.dumps(json.loads(self.model_dump_json()), separators=(",", ":"))
 
     @property
     def passed(self) -> bool:

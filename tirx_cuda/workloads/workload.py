@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from tirx_cuda.workloads.definition import Name, Size
-from tirx_cuda.workloads.files import FieldError, Model
+from tirx_cuda.workloads.files import Model, check_fields_of_type
 
-Scalar = int | float | bool
+Scalar = float | int | bool
 _Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -33,9 +33,7 @@ class Input(Sparse):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for kind, field in (("scalar", "value"), ("safetensors", "path"), ("safetensors", "tensor_key")):
-            if (getattr(self, field) is None) == (self.type == kind):
-                raise FieldError(f"an input has this field if, and only if, its type is {kind}", field)
+        check_fields_of_type(self, value="scalar", path="safetensors", tensor_key="safetensors")
         return self
 
 
