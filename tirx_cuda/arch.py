@@ -5,6 +5,7 @@ and of `cuda_occupancy.h`.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tirx_cuda.errors import ArchError
@@ -108,6 +109,12 @@ def get_arch(name: str | Arch) -> Arch:
     if not isinstance(name, str) or name not in ARCHS:
         raise ArchError(f"unknown architecture {name!r}; choose one of {', '.join(ARCHS)}")
     return ARCHS[name]
+
+
+def best_for(capability: int, archs: Iterable[Arch] = ARCHS.values()) -> Arch | None:
+    """The newest and most specific of these targets whose cubins a GPU can run."""
+    usable = (arch for arch in archs if arch.runs_on(capability))
+    return max(usable, key=lambda arch: (arch.capability, ("", "f", "a").index(arch.suffix)), default=None)
 
 
 def parse_arch(name: str | Arch) -> Arch:

@@ -53,7 +53,7 @@ REFUSED(cudaStreamDestroy) REFUSED(cudaStreamEndCapture) REFUSED(cudaStreamWaitE
 int (*standin_hook)(const char* name, const word* args);
 
 int cuModuleLoadData(word* module, word image) { return *module = image, REPORT(image); }
-int cuModuleUnload(word module) { return 0; }
+int cuModuleUnload(word module) { return REPORT(module); }
 
 int cuModuleGetFunction(word* function, word module, const char* name) {
   *function = (word)strdup(name);

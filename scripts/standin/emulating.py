@@ -29,7 +29,7 @@ _SHARED_WITHOUT_OPT_IN, _PORTABLE_CLUSTER = 48 * 1024, 8
 
 @dataclass
 class EmulatingDriver(standin.Driver):
-    errors: list[Exception] = field(default_factory=list)  # why each refusal was made
+    emulates: bool = True
     ptx: dict[int, str] = field(default_factory=dict)  # by module, and by function
     _allowed: dict[tuple[int, int], int] = field(default_factory=dict)  # by function and attribute
 
@@ -37,7 +37,6 @@ class EmulatingDriver(standin.Driver):
         try:
             return super().answer(name, args) or getattr(self, name.decode(), lambda _: 0)(args) or 0
         except Exception as error:  # ctypes would print it and report success
-            self.errors.append(error)
             print(f"stand-in driver: {error if isinstance(error, Error) else repr(error)}", file=sys.stderr)
             return _INVALID_VALUE if isinstance(error, LaunchError) else _LAUNCH_FAILED
 
@@ -73,6 +72,8 @@ class EmulatingDriver(standin.Driver):
         is_portable = np.prod(launch.cluster or 1) <= _PORTABLE_CLUSTER
         if not (is_portable or self._allowed.get((function, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED))):
             raise LaunchError(f"it has not opted in to a cluster of {launch.cluster}")
+        if not self.emulates:
+            return
         sizes = [symbol.size for _, symbol in kernel.linked.parameters]
         places = (ctypes.c_void_p * len(sizes)).from_address(args[2])
         values = [ctypes.string_at(place, size) for place, size in zip(places, sizes, strict=True)]

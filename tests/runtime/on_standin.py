@@ -1,14 +1,17 @@
 """TVM's real CUDA runtime against the stand-in driver. `test_gpu.py` runs this in a child process."""
 
 import ctypes
+import gc
 
 import pytest
 import torch
 import tvm_ffi
+from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from scripts import standin
 from scripts.standin import as_cuda
+from scripts.standin.emulating import EmulatingDriver
 from tests.runtime.programs import axpy, reverse_in_cluster, tma_copy
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels import launching
@@ -31,6 +34,7 @@ def test_a_launch_has_our_cubin_and_the_tensors_own_memory(driver):
     kernel(y, x, 2)
     (image,) = driver.images
     assert ctypes.string_at(image, len(kernel.cubin)) == kernel.cubin
+    assert not {"cudaMalloc", "cudaStreamSynchronize"} & set(driver.calls)  # or a graph could not capture it
     assert driver.launches == [
         standin.Launch(
             "axpy_kernel", (8, 1, 1), (128, 1, 1), None, 0, 0, 0, [a.data_ptr(), b.data_ptr(), alpha, 1000]
@@ -56,6 +60,7 @@ def test_building_asks_nothing_of_the_driver_or_of_tvms_compiler(driver, monkeyp
 
 
 def test_the_current_stream_and_the_tensors_device(driver):
+    driver.capabilities = (90, 90)
     x = tvm_ffi.from_dlpack(as_cuda(torch.ones(4), device=1))
     with tvm_ffi.use_raw_stream(x.device, 0x5EED0):
         tc.build(axpy)(x, x, 1.0)
@@ -166,3 +171,64 @@ def test_more_than_2_31_elements(driver):
     tc.kernels.silu_mul(huge, huge, out=huge)
     tc.kernels.softmax(huge, out=huge)
     assert [launch.grid[0] for launch in driver.launches] == [2**32 // 2048, 2**20]
+
+
+def test_every_integer_type_reaches_the_kernel():
+    @T.prim_func
+    def keep(
+        A: T.Buffer((6,), "int64"), a: T.bool, b: T.int8, c: T.uint8, d: T.int16, e: T.uint16, f: T.uint64
+    ):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        A[0] = T.Cast("int64", a)
+        A[1] = T.Cast("int64", b)
+        A[2] = T.Cast("int64", c)
+        A[3] = T.Cast("int64", d)
+        A[4] = T.Cast("int64", e)
+        A[5] = T.Cast("int64", f)
+
+    values = [True, -3, 200, -300, 60000, 2**40 + 1]
+    for place in (as_cuda, lambda tensor: tensor):
+        out = torch.zeros(6, dtype=torch.int64)
+        with standin.watching(EmulatingDriver()):
+            tc.build(keep)(place(out), *values)
+        assert out.tolist() == values
+
+
+@pytest.mark.parametrize(("dynamic", "launched"), [(32768, 32768), (32772, 49152), (50000, 50000)])
+def test_static_shared_memory_counts_towards_the_opt_in(dynamic, launched):
+    @T.prim_func
+    def both(A: T.Buffer((32,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([32])
+        fixed = T.alloc_shared((4096,), "int32")
+        pool = T.alloc_buffer((dynamic // 4,), "int32", scope="shared.dyn")
+        T.attr({"tirx.dyn_smem_bytes": dynamic})
+        fixed[t * 128] = t
+        pool[t] = 100
+        T.cuda.cta_sync()
+        A[t] = fixed[(31 - t) * 128] + pool[31 - t]
+
+    out = torch.zeros(32, dtype=torch.int32)
+    with standin.watching(EmulatingDriver()) as driver:
+        tc.build(both)(as_cuda(out))
+    assert (out.tolist(), driver.launches[0].shared_bytes) == (list(range(131, 99, -1)), launched)
+
+
+def test_a_size_that_overflows_its_int32_is_refused(driver):
+    huge = torch.empty(2**32 + 2)
+    for tensor in (huge, as_cuda(huge), as_cuda(huge[: 2**31])):
+        with pytest.raises(tc.LaunchError, match="the size n does not fit in int32"):
+            tc.build(axpy)(tensor, tensor, 1.0)
+    assert driver.launches == []
+
+
+def test_a_cubin_outlives_its_kernel_and_the_current_device_is_kept(driver):
+    driver.capabilities, x = (90, 90), as_cuda(torch.ones(4), device=1)
+    for _ in range(2):
+        tc.build(axpy, "sm_90")(x, x, 1.0)
+        gc.collect()
+    assert (len(driver.images), len(driver.launches), standin.current_device()) == (1, 2, 0)
+    assert "cuModuleUnload" not in driver.calls

@@ -6,11 +6,13 @@ import sys
 
 import pytest
 import torch
+from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from scripts import standin
 from tests.runtime.programs import axpy
 from tests.support import ROOT
+from tirx_cuda.runtime import gpu
 from tirx_cuda.tools import bench
 
 
@@ -70,3 +72,39 @@ def test_more_than_2_31_elements():
     torch.testing.assert_close(
         tc.kernels.silu_mul(x, x)[-1], (torch.nn.functional.silu(x[-1].float()) * x[-1]).half()
     )
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [((8, 6), "sm_86"), ((8, 8), "sm_86"), ((9, 0), "sm_90a"), ((10, 7), "sm_103f"), ((12, 1), "sm_121a")],
+)
+def test_the_default_target_is_one_that_the_gpu_can_run(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert gpu.default_arch().name == expected
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    with pytest.raises(tc.ArchError, match="sm_70"):
+        gpu.default_arch()
+
+
+def test_what_tvms_runtime_would_refuse_is_refused_with_no_gpu():
+    @T.prim_func
+    def fill(A: T.Buffer((1,), "float16"), value: T.float16):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        A[0] = value
+
+    @T.prim_func
+    def describe(A: T.Buffer((8, 8), "int16")):
+        where: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+        T.tensormap_encode_tiled(where, A.data, 8, 8, 16, 8, 8, 1, 1, descriptor_dtype="int16", rank=2)
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        A[0, 0] = T.Cast("int16", T.address_of(where))
+
+    with pytest.raises(tc.BuildError, match="cannot pass value, a float16"):
+        tc.build(fill)
+    with pytest.raises(tc.LaunchError, match="refuses a tensor map of int16"):
+        tc.build(describe)(torch.zeros(8, 8, dtype=torch.int16))

@@ -99,8 +99,19 @@ def lower(module: ir.IRModule, arch: Arch) -> Lowered:
             source = compat.codegen_build(device, target).inspect_source("cuda")
     for name, function in device.functions.items():
         if _LAUNCH_TAGS in function.attrs:
+            _check_parameters(function, entry)
             host[name] = function.with_body(tirx.Evaluate(0))
     return Lowered(str(source), host)
+
+
+def _check_parameters(kernel: tirx.PrimFunc, entry: tirx.PrimFunc) -> None:
+    for var in kernel.params:
+        dtype = compat.dtype_of(var) if isinstance(var.ty, ir.PrimType) else ""
+        if "float" in dtype and dtype not in ("float32", "float64"):
+            raise BuildError(
+                f"{entry.attrs['global_symbol']}: TVM's runtime cannot pass {var.name}, a {dtype}, to a GPU; "
+                "pass a float32, and cast it after T.device_entry()"
+            )
 
 
 @contextlib.contextmanager

@@ -70,6 +70,10 @@ class Program:
             threads=self.threads,
         )
 
+    def static_shared_bytes(self, kernel: str) -> int:
+        report = self.log.partition(f"entry function '{kernel}'")[2].partition("entry function")[0]
+        return int(match[1]) if (match := re.search(r"(\d+) bytes smem", report)) else 0
+
 
 def compile_function(func: Any, arch: Arch, fast_math: bool, select: bool = True) -> Program:
     module = bind_target(as_module(func), arch)

@@ -11,7 +11,7 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.arch import parse_arch
+from tirx_cuda.arch import best_for, parse_arch
 from tirx_cuda.errors import ArchError, DeviceError, Error, FileError, LaunchError
 from tirx_cuda.loader import driver, manifest
 from tirx_cuda.loader.dlpack import DL_CUDA, DLTensor
@@ -79,16 +79,14 @@ class Artifact:
 
     def _prepare(self, device: int) -> tuple[str, Runner]:
         capability = driver.capability(device)
-        usable = [arch for arch in map(parse_arch, self.archs) if arch.runs_on(capability)]
-        if not usable:
+        if (arch := best_for(capability, map(parse_arch, self.archs))) is None:
             raise ArchError(
                 f"{self.name} was exported for {', '.join(self.archs)}, but GPU {device} is sm_{capability}; "
                 "export it again with that architecture"
             )
-        arch = max(usable, key=lambda arch: (arch.capability, "fa".find(arch.suffix or " "))).name
-        variant = self._contents.variants[arch]
+        variant = self._contents.variants[arch.name]
         run = _open(variant) if isinstance(variant, Library) else _Player(variant, device)
-        return arch, driver.keeping_device(run)
+        return arch.name, driver.keeping_device(run)
 
 
 def _device_of(args: tuple[Any, ...]) -> int | None:

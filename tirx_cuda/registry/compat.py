@@ -38,6 +38,7 @@ PIPELINES: dict[str, Callable[..., Any]] = compilation_pipeline.PIPELINE_MAP
 BUILTIN_OPS = frozenset(map(str, ir.Op.list_op_names()))
 IF_THEN_ELSE = "prim.if_then_else"
 
+_INT64_ARRAY_ELEMENT = 17  # in TVMStructFieldKind
 _EFFECT_KINDS = {"pure": 1, "reads": 2, "opaque": 3}
 
 _stock_header = header.header_generator
@@ -106,6 +107,13 @@ def with_body(node: tirx.Stmt, body: tirx.Stmt) -> tirx.Stmt:
         return tirx.AttrStmt(node.node, node.attr_key, node.value, body, node.span)
     head = node.loop_var, node.min, node.extent, node.kind
     return tirx.For(*head, body, node.thread_binding, node.annotations, node.step, node.span)
+
+
+def narrowed_size(value: ir.Expr) -> ir.Call | None:
+    """If a host function's `value` is a cast of an entry of a tensor's shape, that int64 entry."""
+    read: Any = value.value if isinstance(value, tirx.Cast) else None
+    is_size = op_name(read) == "tirx.tvm_struct_get" and int(read.args[2]) == _INT64_ARRAY_ELEMENT
+    return read if is_size else None
 
 
 def is_row_major(buffer: Any) -> bool:

@@ -58,6 +58,11 @@ class _Call:
         values = iter(rest)
         dims, strides, box, steps = ([next(values) for _ in range(n)] for n in (rank, rank - 1, rank, rank))
         *modes, forced_type = (*values, -1)[:5]
+        if str(dtype) in ("int16", "bool") or steps[0] != 1:  # the driver would take them
+            raise LaunchError(
+                f"TVM's runtime refuses a tensor map of {dtype} with element strides {steps}: "
+                "describe int16 and bool as unsigned, and make the first element stride 1"
+            )
         element = str(dtype) if forced_type < 0 else forced_type
         encoded = emulator.TensorMap.encode_tiled(
             self._argument(data), element, dims, strides, box, steps, *modes

@@ -9,25 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import tvm_ffi
-from tvm import ir
 
-from tirx_cuda.compiler.lower import compiled_by
 from tirx_cuda.compiler.program import Program
 from tirx_cuda.errors import BuildError
 from tirx_cuda.loader.manifest import Library
 from tirx_cuda.registry import compat
-from tirx_cuda.runtime.host import compile_host
+from tirx_cuda.runtime import gpu
 
 _LINKERS = ("ld", "ld.lld", "cc")
 
 
 def link(program: Program) -> Library:
     linker = _linker()
-    host, devices = compat.split_host_device_mods(ir.load_json(program.launcher))
-    ((target, signatures),) = devices.items()
-    module = compile_host(host)
-    with compiled_by(str.encode):
-        module.import_module(compat.codegen_build(signatures, target))
+    module, device = gpu.modules(program, str.encode)
+    module.import_module(device)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         module.write_to_file(str(folder / "host.o"), "o")
