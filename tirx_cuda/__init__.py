@@ -26,6 +26,13 @@ from tirx_cuda.errors import (
 if TYPE_CHECKING:
     from tirx_cuda import emulator, kernels, ops
     from tirx_cuda.checking.api import check_intrinsic
+    from tirx_cuda.frontends.epilogues.epilogue import Epilogue, epilogue
+    from tirx_cuda.frontends.tensor.calls import Output, iterate, kernel_call
+    from tirx_cuda.frontends.tensor.files import load_safetensors, save_safetensors
+    from tirx_cuda.frontends.tensor.tensor import Tensor, realize
+    from tirx_cuda.frontends.tracing.function import CompiledFunction, compile
+    from tirx_cuda.loader.artifact import Artifact, load
+    from tirx_cuda.plan.plan import Plan
     from tirx_cuda.registry.bodies import asm, cpp
     from tirx_cuda.registry.intrinsic import Intrinsic
     from tirx_cuda.registry.names import canonical_name
@@ -53,60 +60,19 @@ if TYPE_CHECKING:
         u32,
         u64,
     )  # fmt: skip
+    from tirx_cuda.runtime.export.tracing import export
     from tirx_cuda.runtime.kernel import Kernel, build
     from tirx_cuda.selection.rules import register_rule
 
 __all__ = [
-    "CODEGEN_REGISTRY",
-    "Arch",
-    "ArchError",
-    "BuildError",
-    "CheckError",
-    "DeviceError",
-    "Error",
-    "FileError",
-    "GraphError",
-    "IndexingError",
-    "Intrinsic",
-    "InvalidPlan",
-    "Kernel",
-    "LaunchError",
-    "OperandError",
-    "RegistrationError",
-    "TraceError",
-    "array",
-    "asm",
-    "bf16",
-    "bf16x2",
-    "build",
-    "canonical_name",
-    "check_intrinsic",
-    "cpp",
-    "e4m3",
-    "e5m2",
-    "emulator",
-    "f16",
-    "f16x2",
-    "f32",
-    "f64",
-    "get_codegen",
-    "i8",
-    "i16",
-    "i32",
-    "i64",
-    "inout",
-    "kernels",
-    "ops",
-    "out",
-    "override_codegen",
-    "pred",
-    "ptr",
-    "register_codegen",
-    "register_rule",
-    "u8",
-    "u16",
-    "u32",
-    "u64",
+    "CODEGEN_REGISTRY", "Arch", "ArchError", "Artifact", "BuildError", "CheckError", "CompiledFunction",
+    "DeviceError", "Epilogue", "Error", "FileError", "GraphError", "IndexingError", "Intrinsic",
+    "InvalidPlan", "Kernel", "LaunchError", "OperandError", "Output", "Plan", "RegistrationError", "Tensor",
+    "TraceError", "array", "asm", "bf16", "bf16x2", "build", "canonical_name", "check_intrinsic", "compile",
+    "cpp", "e4m3", "e5m2", "emulator", "epilogue", "export", "f16", "f16x2", "f32", "f64", "get_codegen",
+    "i8", "i16", "i32", "i64", "inout", "iterate", "kernel_call", "kernels", "load", "load_safetensors",
+    "ops", "out", "override_codegen", "pred", "ptr", "realize", "register_codegen", "register_rule",
+    "save_safetensors", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 _SUBMODULES = ("emulator", "kernels", "ops")
@@ -118,6 +84,14 @@ _HOMES = {  # every other name is an operand type
     "selection.rules": ("register_rule",),
     "runtime.kernel": ("Kernel", "build"),
     "checking.api": ("check_intrinsic",),
+    "runtime.export.tracing": ("export",),
+    "loader.artifact": ("Artifact", "load"),
+    "plan.plan": ("Plan",),
+    "frontends.tensor.tensor": ("Tensor", "realize"),
+    "frontends.tensor.calls": ("Output", "iterate", "kernel_call"),
+    "frontends.tensor.files": ("load_safetensors", "save_safetensors"),
+    "frontends.tracing.function": ("CompiledFunction", "compile"),
+    "frontends.epilogues.epilogue": ("Epilogue", "epilogue"),
 }
 
 

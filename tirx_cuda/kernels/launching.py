@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.compiler.program import compile_recipe
+from tirx_cuda.compiler.program import compile_function, compile_recipe
+from tirx_cuda.graph.ops import Opaque
 from tirx_cuda.registry import table
 from tirx_cuda.runtime.kernel import Kernel
 
@@ -44,7 +45,10 @@ def forget_shortcuts() -> None:
 @functools.lru_cache(maxsize=1024)
 def built(template: Callable[[Any], Any], spec: Hashable, arch: Arch) -> Kernel:
     """The template's name and the spec's `repr` must together describe the kernel in full."""
-    return Kernel(compile_recipe(f"{template.__name__} {spec!r}", lambda: template(spec), arch))
+    recipe = f"{template.__name__} {spec!r}"
+    if f"{Opaque.__name__}(" in recipe:  # a user's intrinsic, which only its traced calls describe
+        return Kernel(compile_function(template(spec), arch, fast_math=False, select=False))
+    return Kernel(compile_recipe(recipe, lambda: template(spec), arch))
 
 
 def run(template: Callable[[Any], Any], spec: Hashable, arch: Arch, *args: Any) -> Kernel:

@@ -1,8 +1,9 @@
 """The elementwise template, for contiguous tensors of any size."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
@@ -12,7 +13,7 @@ from tirx_cuda.kernels.parts.language import Expr, when
 from tirx_cuda.kernels.parts.tile import Argument, Layout, Tile, Values, declare, flat_views
 
 _THREADS = 128
-_PER_THREAD = 16  # elements: enough to spread a block's set-up, few enough to keep small tensors parallel
+PER_THREAD = 16  # elements: enough to spread a block's set-up, few enough to keep small tensors parallel
 
 
 @dataclass(frozen=True)
@@ -27,33 +28,39 @@ class PointwiseSpec:
 
 def pointwise_kernel(name: str, spec: PointwiseSpec, compute: Callable[..., Values]) -> tirx.PrimFunc:
     """`compute(spec, **inputs)` gives the output's values."""
-    layout = Layout(_THREADS, spec.vector, _PER_THREAD // spec.vector)
     with IRBuilder() as builder, T.prim_func():
         T.func_name(name)
         shape = [tirx.Var(f"size{axis}", "int64") for axis in range(spec.rank)]
         buffers, inputs = declare(spec.arguments, spec.dtype, shape)
         size = T.Bind(math.prod(shape, start=T.int64(1)), var=tirx.Var("size", "int64"))
-        T.device_entry()
-        block = T.cta_id([T.Cast("int32", (size + layout.elements - 1) // layout.elements)])
-        thread = T.thread_id([_THREADS])
-        first, flat, result = (
-            T.Cast("int64", block) * layout.elements,
-            flat_views(buffers),
-            compute(spec, **inputs),
-        )
+        first, thread = launch_elements(size, PER_THREAD)
+        flat, result = flat_views(buffers), compute(spec, **inputs)
 
-        def run(layout: Layout, start: Expr, count: Expr) -> None:
-            def address(tensor: str, index: Expr) -> Expr:
-                return T.address_of(flat[tensor][first + T.Cast("int64", index)])
+        def address(tensor: str, index: Expr) -> Expr:
+            return T.address_of(flat[tensor][first + T.Cast("int64", index)])
 
-            Tile(layout, thread, address, start, count).store("out", spec.dtype, result)
-
-        is_whole = first + layout.elements <= size
-        with when(is_whole):
-            run(layout, 0, layout.elements)
-        with when(T.Not(is_whole)):  # the last block: its whole vectors, then what is left
-            count = T.Cast("int32", size - first)
-            run(layout, 0, count - count % spec.vector)
-            if spec.vector > 1:
-                run(Layout(_THREADS, 1, 1), count - count % spec.vector, count % spec.vector)
+        for tile in element_tiles(size - first, thread, spec.vector, PER_THREAD, address):
+            tile.store("out", spec.dtype, result)
     return builder.get()
+
+
+def launch_elements(size: Expr, per_thread: int) -> tuple[Expr, Expr]:
+    """Start the device code. Returns the block's first element, and the thread."""
+    per_block = _THREADS * per_thread
+    T.device_entry()
+    block = T.cta_id([T.Cast("int32", (size + per_block - 1) // per_block)])
+    return T.Cast(str(size.ty.dtype), block) * per_block, T.thread_id([_THREADS])
+
+
+def element_tiles(
+    left: Expr, thread: Expr, vector: int, per_thread: int, address: Any = None
+) -> Iterator[Tile]:
+    """The tiles of a block that has `left` elements from its first one on."""
+    layout = Layout(_THREADS, vector, per_thread // vector)
+    with when(left >= layout.elements):
+        yield Tile(layout, thread, address, 0, layout.elements)
+    with when(left < layout.elements):  # the last block: its whole vectors, then what is left
+        count = T.Cast("int32", left)
+        yield Tile(layout, thread, address, 0, count - count % vector)
+        if vector > 1:
+            yield Tile(Layout(_THREADS, 1, 1), thread, address, count - count % vector, count % vector)

@@ -40,6 +40,9 @@ class Intrinsic:
         return restore, (self.name, self._codegen.backend, self._codegen.origin.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for arg in (*args, *kwargs.values()):
+            if hasattr(type(arg), "_call_intrinsic"):  # a lazy tensor
+                return arg._call_intrinsic(self, args, kwargs)
         codegen, signature = self._codegen, self._codegen.signature
         with compat.errors_at_kernel_line(), codegen.named_in_errors():
             if codegen.backend != "cuda":

@@ -47,6 +47,10 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
         _interceptor.reset(token)
 
 
+def is_intercepted() -> bool:
+    return _interceptor.get() is not None
+
+
 class Kernel:
     """A compiled function. Call it with its arguments in order.
 

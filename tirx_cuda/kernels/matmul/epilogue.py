@@ -2,13 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.kernels.parts.matrices import Matrices
+
+Value = Callable[[Expr, Expr, Expr, Expr], Expr]  # what to store for a sum at (batch, row, column)
+
+
+class Slot(Protocol):
+    """Hashable, with a `repr` that describes it in full."""
+
+    def declare(self, m: Expr, n: Expr) -> Value:
+        """Declare the parameters that follow `out`. A TMA store asks for values past the edges too."""
 
 
 @dataclass(frozen=True)
@@ -32,27 +41,28 @@ class Epilogue:
     extras: tuple[Extra, ...]
     function: Callable[..., Expr] = field(repr=False, compare=False)
 
+    def declare(self, m: Expr, n: Expr) -> Value:
+        parameters: dict[Extra, Any] = {
+            extra: Matrices(extra.name, extra.dtype, 3) if extra.dtype else T.arg(extra.name, T.float32())
+            for extra in self.extras
+        }
 
-def declare(epilogue: Epilogue | None, m: Expr, n: Expr) -> Callable[[Expr, Expr, Expr, Expr], Expr]:
-    """Declare the extras' parameters. Returns the stored value of a sum at (batch, row, column)."""
-    if epilogue is None:
-        return lambda accum, batch, row, column: accum
-    parameters: dict[Extra, Any] = {
-        extra: Matrices(extra.name, extra.dtype, 3) if extra.dtype else T.arg(extra.name, T.float32())
-        for extra in epilogue.extras
-    }
+        def value(accum: Expr, batch: Expr, row: Expr, column: Expr) -> Expr:
+            def read(extra: Extra) -> Expr:
+                if extra.dtype is None:
+                    return parameters[extra]
+                inside = tirx.all(not extra.by_row or row < m, not extra.by_column or column < n)
+                element = parameters[extra][
+                    batch, row if extra.by_row else 0, column if extra.by_column else 0
+                ]
+                return T.if_then_else(inside, T.Cast("float32", element), T.float32(0))
 
-    def value(accum: Expr, batch: Expr, row: Expr, column: Expr) -> Expr:
-        def read(extra: Extra) -> Expr:
-            if extra.dtype is None:
-                return parameters[extra]
-            # A TMA store computes past the edges too, and drops the results.
-            inside = tirx.all(not extra.by_row or row < m, not extra.by_column or column < n)
-            element = parameters[extra][batch, row if extra.by_row else 0, column if extra.by_column else 0]
-            return T.if_then_else(inside, T.Cast("float32", element), T.float32(0))
+            return self.function(
+                T.Cast("float32", accum), **{extra.name: read(extra) for extra in parameters}
+            )
 
-        return epilogue.function(
-            T.Cast("float32", accum), **{extra.name: read(extra) for extra in parameters}
-        )
+        return value
 
-    return value
+
+def declare(slot: Slot | None, m: Expr, n: Expr) -> Value:
+    return slot.declare(m, n) if slot else lambda accum, batch, row, column: accum

@@ -8,7 +8,7 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.kernels.matmul import epilogue
-from tirx_cuda.kernels.matmul.epilogue import Epilogue
+from tirx_cuda.kernels.matmul.epilogue import Slot
 from tirx_cuda.kernels.parts.language import (
     Expr,
     assign,
@@ -72,7 +72,7 @@ def gemm_pack(spec: PackSpec) -> None:
 class AddSpec:
     sum_dtype: str
     out_dtype: str
-    epilogue: Epilogue | None
+    epilogue: Slot | None
 
 
 @template

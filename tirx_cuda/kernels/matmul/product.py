@@ -14,11 +14,12 @@ from tirx_cuda.kernels.launching import processors, run
 from tirx_cuda.kernels.matmul import config as configs
 from tirx_cuda.kernels.matmul.ampere import gemm_mma
 from tirx_cuda.kernels.matmul.config import GemmConfig, Problem
-from tirx_cuda.kernels.matmul.epilogue import Epilogue, Extra
+from tirx_cuda.kernels.matmul.epilogue import Epilogue, Extra, Slot
 from tirx_cuda.kernels.matmul.hopper import gemm_wgmma
 from tirx_cuda.kernels.matmul.passes import AddSpec, PackSpec, gemm_add_splits, gemm_pack
 from tirx_cuda.kernels.matmul.spec import GemmSpec, Side
 from tirx_cuda.kernels.parts.matrices import CHUNK, PANEL, arguments, is_in_chunks
+from tirx_cuda.kernels.parts.sums import STORED_IN_PAIRS
 
 KINDS = {
     torch.float16: "f16",
@@ -41,6 +42,7 @@ class Product:
     extras: dict[str, Any]
     tf32: bool
     arch: Arch
+    fused: tuple[Slot, list[Any]] | None = None  # an epilogue in place of `extras`, and its arguments
 
     @staticmethod
     def of(
@@ -108,7 +110,7 @@ class Product:
             self._prepare(self.b, config.block_n),
         )
         operands = [batch, m, n, k, *arguments(a), len(a), *arguments(b), len(b)]
-        epilogue, extras = self._epilogue(out.dtype)
+        epilogue, extras = self.fused or self._epilogue(out.dtype)
         promotes = a.dtype in FP8 and (config.template == "wgmma" or not self.problem().widens_fp8)
         sides = (a_side, b_side)
         spec = GemmSpec(
@@ -175,6 +177,8 @@ def _stack_extra(extra: torch.Tensor, count: int) -> torch.Tensor:
 
 def _vector(out: torch.Tensor) -> int:
     """See `GemmSpec.out_vector`."""
+    if name_of(out.dtype) not in STORED_IN_PAIRS:
+        return 1
     if out.itemsize == 2 and is_in_chunks(out):
         return 8
     return math.gcd(2, out.shape[-1], out.data_ptr() // out.itemsize)

@@ -7,7 +7,7 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.kernels.matmul import epilogue
 from tirx_cuda.kernels.matmul.config import GemmConfig
-from tirx_cuda.kernels.matmul.epilogue import Epilogue
+from tirx_cuda.kernels.matmul.epilogue import Slot
 from tirx_cuda.kernels.parts.language import Expr, ceil_div, divide, integers, keep
 from tirx_cuda.kernels.parts.matrices import PANEL, Matrices
 from tirx_cuda.kernels.parts.shared_tile import SharedTile
@@ -29,7 +29,7 @@ class GemmSpec:
     b: Side
     out_dtype: str
     out_vector: int  # elements that `out` can take in one aligned store: 1, 2, or 8 for TMA
-    epilogue: Epilogue | None = None
+    epilogue: Slot | None = None
     promotes: bool = False  # add each tile of K on in float32: fp8 tensor cores keep only 14 bits of a sum
 
     @property

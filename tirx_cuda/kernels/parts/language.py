@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec
 
+import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
@@ -93,6 +94,15 @@ def variable(name: str, value: Expr) -> Expr:
 
 
 keep = variable  # for a value that is computed once, here, and never changed
+
+
+def constant(value: bool | int | float, dtype: str) -> Expr:
+    """Any value of a type that C++ has. TVM prints neither the ends of int64 nor a float in full."""
+    if dtype == "bool" or (isinstance(value, int) and not dtype.startswith("float") and abs(value) < 2**31):
+        return tirx.const(value, dtype)
+    bits = np.array(value, dtype).view(f"u{np.dtype(dtype).itemsize}")
+    word = tirx.const(int(bits), bits.dtype.name) if int(bits) < 2**63 else ~T.uint64(int(~bits))
+    return T.reinterpret(dtype, word) if dtype.startswith("float") else T.Cast(dtype, word)
 
 
 def loop(start: Expr, stop: Expr, step: Expr = None) -> Any:

@@ -22,6 +22,8 @@ from tirx_cuda.kernels.parts.shared_tile import STEP, SharedTile
 
 Value = Callable[[Expr, Expr], Expr]  # what to store for the thread's own row and column
 
+STORED_IN_PAIRS = ("float32", "float16", "bfloat16", "int32")  # a value of any other type comes as that type
+
 STAGING = SharedTile(rows=16, panels=1)
 STAGING_BYTES = 2 * STAGING.size  # for each warp: it fills one panel while TMA drains the other
 
@@ -85,7 +87,11 @@ class Sums:
                 when(self.column(group * vector) < columns_left),
             ):
                 values = [value(i, group * vector + n) for n in range(vector)]
-                pointer = T.address_of(out.at(start + wide(self.column(group * vector))))
+                element = out.at(start + wide(self.column(group * vector)))
+                if out.dtype not in STORED_IN_PAIRS:
+                    assign(element, values[0])
+                    return
+                pointer = T.address_of(element)
                 if out.dtype == "int32":  # the same store, of the same bits
                     values = [T.reinterpret("float32", v) for v in values]
                     pointer = T.reinterpret(ir.PointerType(ir.PrimType("float32"), "global"), pointer)

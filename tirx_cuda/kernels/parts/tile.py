@@ -63,7 +63,7 @@ class Tile:
         self,
         layout: Layout,
         thread: Expr,
-        address: Callable[[str, Expr], Expr],
+        address: Any,
         start: Expr,
         count: Expr,
         active: Expr = None,
@@ -87,24 +87,23 @@ class Tile:
                     assign(held[chunk, i], values.source(*(o[chunk, i] for o in operands)))
         return self._registers[values]
 
-    def fold(self, total: Expr, combine: Callable[[Expr, Expr], Expr], values: Values) -> None:
-        """Combine this thread's elements into the variable `total`."""
-        held = self.registers(values)
-        with self._chunks() as (chunk, _), unrolled(self.layout.vector) as i:
+    def fold(self, total: Expr, combine: Callable[[Expr, Expr], Expr], held: Any) -> None:
+        """Combine this thread's elements, in the registers `held`, into the variable `total`."""
+        with self.chunks() as (chunk, _), unrolled(self.layout.vector) as i:
             assign(total, combine(total, held[chunk, i]))
 
     def store(self, name: str, dtype: str, values: Values) -> None:
         held = self.registers(values)
-        with self._chunks() as (chunk, index):
+        with self.chunks() as (chunk, index):
             for offset, part in self._accesses(held, chunk, dtype):
                 do(store_floats(self.address(name, index + offset), part))
 
     def _load(self, held: Any, argument: Argument) -> None:
-        if not self._is_whole:  # the lanes past the end still take part in the arithmetic
+        if not self.is_whole:  # the lanes past the end still take part in the arithmetic
             with unrolled(self.layout.chunks) as chunk, unrolled(self.layout.vector) as i:
                 assign(held[chunk, i], T.float32(0))
         reuse = "often" if argument.kind == "row" else "once"
-        with self._chunks() as (chunk, index):
+        with self.chunks() as (chunk, index):
             for offset, part in self._accesses(held, chunk, argument.dtype):
                 do(load_floats(part, self.address(argument.name, index + offset), reuse))
 
@@ -115,11 +114,11 @@ class Tile:
             yield offset, [held[chunk, offset + i] for i in range(step)]
 
     @property
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
         return self.active is None and isinstance(self.count, int) and self.count == self.layout.elements
 
     @contextmanager
-    def _chunks(self) -> Iterator[tuple[Expr, Expr]]:
+    def chunks(self) -> Iterator[tuple[Expr, Expr]]:
         """Loop over this thread's vectors that exist: each one's number, and its first element."""
         threads, vector = self.layout.threads, self.layout.vector
         with unrolled(self.layout.chunks) as chunk:
@@ -129,7 +128,7 @@ class Tile:
                 exists = tirx.any(chunk < self.count // (threads * vector), exists)
             if self.active is not None:
                 exists = tirx.all(self.active, exists)
-            with nullcontext() if self._is_whole else when(exists):
+            with nullcontext() if self.is_whole else when(exists):
                 yield chunk, self.start + offset
 
 

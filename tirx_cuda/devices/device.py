@@ -1,0 +1,75 @@
+"""What every device does."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.graph.elements import ELEMENTS
+from tirx_cuda.plan.describe import Task
+from tirx_cuda.plan.fusion import Abilities
+from tirx_cuda.plan.loop import Loop
+
+TORCH_TYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}
+
+
+class Scan(NamedTuple):
+    """`cumsum` or `argsort`. Its kernel takes the input and the output, both flat, the rows and the width."""
+
+    op: str
+    dtype: str
+
+
+class Flash(NamedTuple):
+    """Its kernel takes Q, K and V as `kernels.attention` does, and the flat output."""
+
+    causal: bool
+    scale: float
+
+
+Work = Loop | Scan | Flash | Task  # only the interpreter is given a `Task`
+Compiled = Callable[..., Any]
+
+
+class Device(abc.ABC):
+    """Memory is torch's, so that results need no copy."""
+
+    name: str
+    memory = torch.device("cpu")
+    abilities: Abilities
+
+    def __init__(self, arch: Arch) -> None:
+        self.arch = arch  # for any PTX that it runs
+
+    def allocate(self, count: int, dtype: str) -> torch.Tensor:
+        """Flat, and aligned to 16 bytes."""
+        return torch.empty(count, dtype=TORCH_TYPES[dtype], device=self.memory)
+
+    def copy(self, source: torch.Tensor) -> torch.Tensor:
+        """To new, contiguous memory of this device."""
+        return source.to(self.memory, copy=True, memory_format=torch.contiguous_format)
+
+    @abc.abstractmethod
+    def compile(self, work: Work) -> Compiled:
+        """Equal work gives the same kernel, from a cache."""
+
+    def run(self, kernel: Compiled, args: Sequence[Any]) -> None:
+        kernel(*args)
+
+    @abc.abstractmethod
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
+        """Multiply strided [batch, m, k] by [batch, k, n], and run `loop` on the sums."""
+
+    def synchronise(self) -> None:  # noqa: B027 - only a GPU runs behind its caller
+        """Wait for everything that was run."""
+
+    def is_dry(self) -> bool:
+        """Whether launches are only being recorded, so that memory holds nothing."""
+        return False
+
+    def __str__(self) -> str:
+        return self.name

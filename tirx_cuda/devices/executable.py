@@ -1,0 +1,158 @@
+"""A plan, ready to run, and the cache of those."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tirx_cuda.devices.device import Device
+from tirx_cuda.devices.steps import Step, step_for
+from tirx_cuda.errors import GraphError, IndexingError
+from tirx_cuda.graph.graph import Graph, Structure
+from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.ops import OPS
+from tirx_cuda.plan import attention
+from tirx_cuda.plan.describe import Task
+from tirx_cuda.plan.planner import make_plan
+from tirx_cuda.registry import table
+
+_MOST_CACHED = 256
+
+_cache: OrderedDict[tuple[Structure, Device, bool], Executable] = OrderedDict()
+_lock = threading.Lock()
+table.on_replacement(_cache.clear)
+
+
+def executable_for(
+    structure: Structure, arguments: Sequence[Node], device: Device, fuse: bool = True
+) -> Executable:
+    """Planned once for each structure, whatever the arguments hold. Kernels are compiled by its first run."""
+    key = (structure, device, fuse)
+    with _lock:
+        found = _cache.pop(key, None)
+    if found is None or not found.suits([node.data for node in arguments]):
+        found = Executable(Graph.of(structure, arguments), device, fuse)
+    with _lock:
+        _cache[key] = found
+        if len(_cache) > _MOST_CACHED:
+            _cache.popitem(last=False)
+    return found
+
+
+class Executable:
+    """A run keeps everything in one list of slots: the plan's buffers, then the scalars, then the flags."""
+
+    def __init__(self, graph: Graph, device: Device, fuse: bool) -> None:
+        self.plan = make_plan(graph, device.abilities, fuse)
+        self._device, self._fuse = device, fuse
+        graph, schedule = self.plan._graph, self.plan.schedule
+        homes = {buffer.input: number for number, buffer in enumerate(schedule.buffers)}
+        homes |= {write.value: write.buffer for item in schedule.work_items for write in item.writes}
+        self._slots = {
+            (graph.nodes[value], False): home for value, home in homes.items() if value is not None
+        }
+        scalars = [(node, False) for node in graph.arguments if node.op == "scalar"]
+        self._checks = [node for node in graph.nodes if node.op == "check"]
+        others = [*scalars, *((node, True) for node in self._checks)]
+        self._slots |= {name: len(schedule.buffers) + number for number, name in enumerate(others)}
+        self._count = len(schedule.buffers) + len(others)
+        self._own = [(n, b.element_count, b.dtype) for n, b in enumerate(schedule.buffers) if b.input is None]
+        self._arguments = [self._slots[node, False] for node in graph.arguments]
+        self._outputs = [(self._slots[node, False], node.shape) for node in graph.outputs]
+        updated = {node.inputs[0] for node in graph.nodes if OPS[node.op].kind == "update"}
+        self.written = [number for number, node in enumerate(graph.arguments) if node in updated]
+        flash = [task for task in self.plan._tasks if task.kind == "flash_attention"]
+        assumed = {node for task in flash for node in attention.assumptions(graph, task.root)}
+        self._assumed = [
+            (number, node.data) for number, node in enumerate(graph.arguments) if node in assumed
+        ]
+
+    def suits(self, arguments: Sequence[Any]) -> bool:
+        """Whether the scalars that shaped the plan, such as an attention's scale, still have their values."""
+        return all(arguments[number] == value for number, value in self._assumed)
+
+    def run(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """Takes flat memory for each input, and a number for each scalar."""
+        outputs, failed = self.attempt(arguments)
+        if failed:
+            raise error_of(failed[0])
+        return outputs
+
+    def attempt(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any]]:
+        """The outputs, and the attributes of the checks that failed. Only checks make it wait for a GPU."""
+        device, steps = self._device, self._steps
+        slots: list[Any] = [None] * self._count
+        for slot, value in zip(
+            self._arguments, self._apart(arguments) if self.written else arguments, strict=True
+        ):
+            slots[slot] = value - 2**64 if type(value) is int and value >= 2**63 else value
+        for slot, count, dtype in self._own:
+            slots[slot] = device.allocate(count, dtype)
+        if self._checks:
+            flags = device.allocate(len(self._checks), "int32").zero_()
+            slots[-len(self._checks) :] = flags.split(1)
+        for run, parameters in steps:
+            run([slots[slot] for slot in parameters])
+        outputs = [slots[slot].view(shape) for slot, shape in self._outputs]
+        if not self._checks or device.is_dry():
+            return outputs, []
+        device.synchronise()
+        return outputs, [node.attrs for node, flag in zip(self._checks, flags.tolist(), strict=True) if flag]
+
+    def _apart(self, arguments: Sequence[Any]) -> list[Any]:
+        """The plan takes its inputs to be separate, so one that shares memory with a written one is copied."""
+        arguments = list(arguments)
+        spans = sorted(
+            (x.data_ptr(), n)
+            for n, x in enumerate(arguments)
+            if isinstance(x, torch.Tensor) and not x.is_meta
+        )
+        written, open_spans = set(self.written), list[tuple[int, int]]()
+        for start, number in spans:
+            open_spans = [(end, other) for end, other in open_spans if end > start]
+            for _, other in open_spans:
+                if {number, other} <= written:
+                    raise GraphError(
+                        "two tensors that share memory are both written; write through views of one"
+                    )
+                for read in {number, other} - written if {number, other} & written else ():
+                    arguments[read] = self._device.copy(arguments[read])
+            open_spans.append((start + arguments[number].nbytes, number))
+        return arguments
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[Any, list[int]]]:
+        graph = self.plan._graph
+        tasks = [task for task in self.plan._tasks if task.kind == "kernel_call" or _has_elements(task)]
+        steps = [self._iterate(t) if t.kind == "iterate" else step_for(graph, t, self._device) for t in tasks]
+        return [(step.run, [self._slots[name] for name in step.parameters]) for step in steps]
+
+    def _iterate(self, task: Task) -> Step:
+        node, device = task.root, self._device
+        types, structure, sources, most = node.attrs
+        body = Executable(Graph.of(structure), device, self._fuse)
+
+        def run(args: list[Any]) -> None:
+            values = args[: len(node.inputs)]
+            for _ in range(1 if device.is_dry() else most):
+                if not device.is_dry() and values[len(types)]:
+                    break
+                values[: len(types) + 1] = (x.view(-1) for x in body.run([values[i] for i in sources]))
+            for result, memory in zip(task.writes, args[len(node.inputs) :], strict=True):
+                memory.copy_(values[result.attrs])
+
+        return Step(run, [(x, False) for x in (*node.inputs, *task.writes)])
+
+
+def error_of(check: tuple[bool, str]) -> GraphError:
+    is_index, message = check
+    return (IndexingError if is_index else GraphError)(message)
+
+
+def _has_elements(task: Task) -> bool:
+    return any((x.inputs[1] if OPS[x.op].kind == "update" else x).size for x in task.writes)

@@ -1,0 +1,56 @@
+"""NumPy, op by op. It defines what each op means, and follows the plan that a GPU would."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.devices.arrays import to_numpy
+from tirx_cuda.devices.device import Compiled, Device, Work
+from tirx_cuda.graph.elements import convert
+from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.ops import OPS, evaluate
+from tirx_cuda.plan.describe import Task
+from tirx_cuda.plan.fusion import Abilities
+from tirx_cuda.plan.loop import Loop
+
+
+def parameters(task: Task) -> list[tuple[Node, bool]]:
+    """What an interpreted item takes: values, and with True, the flags of checks."""
+    scalars = [node for node in task.computed if node.op == "scalar"]
+    flags = [(node, True) for node in task.computed if node.op == "check"]
+    return [*((node, False) for node in (*task.reads, *scalars, *task.writes)), *flags]
+
+
+class Interpreter(Device):
+    name = "interpreter"
+
+    def __init__(self, arch: Arch, abilities: Abilities) -> None:
+        super().__init__(arch)
+        self.abilities = abilities
+
+    def compile(self, work: Work) -> Compiled:
+        assert isinstance(work, Task)
+        names = parameters(work)
+
+        def interpret(*args: Any) -> None:
+            given = dict(zip(names, args, strict=True))
+            values = {node: to_numpy(given[node, False]).reshape(node.shape) for node in work.reads}
+            for node in work.computed:
+                operands = [values[x] for x in node.inputs]
+                is_given = node.op == "scalar"
+                values[node] = (
+                    convert(given[node, False], node.dtype) if is_given else evaluate(node, operands)
+                )
+                if node.op == "check" and not np.all(operands[0]):
+                    given[node, True].fill_(1)
+            for node in work.writes:
+                if OPS[node.op].kind != "update":
+                    to_numpy(given[node, False]).reshape(node.shape)[...] = values[node]
+
+        return interpret
+
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
+        raise AssertionError("the interpreter takes a product as one more op of its item")

@@ -1,0 +1,44 @@
+"""Devices by name."""
+
+import functools
+
+import torch
+
+from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.devices.device import Device
+from tirx_cuda.errors import DeviceError, GraphError
+from tirx_cuda.runtime import gpu
+
+NAMES = ("interpreter", "cpu", "emulator", "cuda")
+
+
+def device_for(name: str | torch.device, arch: str | None = None) -> Device:
+    """`arch` is by default that of the GPU present, or else sm_90a. `cpu` uses it only to emulate intrinsics."""
+    kind, colon, index = str(name).partition(":")
+    if kind not in NAMES or (colon and not (kind == "cuda" and index.isdecimal())):
+        raise GraphError(f"there is no device {name!r}; choose one of {', '.join(NAMES)}")
+    number = None
+    if kind == "cuda":
+        if int(index or 0) >= torch.cuda.device_count():
+            raise DeviceError(
+                f"torch sees no GPU for {name}; the device 'emulator' runs the same kernels without one"
+            )
+        number = int(index) if index else torch.cuda.current_device()
+    return _device(kind, gpu.default_arch(number) if arch is None else get_arch(arch), number)
+
+
+def emulator_for(device: Device) -> Device:
+    """What runs a user's PTX on this device's memory."""
+    return device if device.name in ("emulator", "cuda") else _device("emulator", device.arch, None)
+
+
+@functools.cache
+def _device(kind: str, arch: Arch, number: int | None) -> Device:
+    if kind == "cpu":
+        from tirx_cuda.devices.cpu.device import Cpu
+
+        return Cpu(arch)
+    from tirx_cuda.devices.gpu import Gpu, abilities_of
+    from tirx_cuda.devices.interpreter import Interpreter
+
+    return Interpreter(arch, abilities_of(arch)) if kind == "interpreter" else Gpu(arch, number)

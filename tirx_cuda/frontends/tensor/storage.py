@@ -1,0 +1,146 @@
+"""What a tensor and its views share: a value that is pending or in memory. And realising it."""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tirx_cuda.devices.arrays import NAMES
+from tirx_cuda.devices.device import Device
+from tirx_cuda.devices.executable import Executable, error_of, executable_for
+from tirx_cuda.errors import GraphError
+from tirx_cuda.graph import build
+from tirx_cuda.graph.graph import reachable, structure_of
+from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.ops import OPS
+
+_pending: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+
+
+def input_of(memory: torch.Tensor) -> Node:
+    """For contiguous memory."""
+    return build.source(
+        tuple(memory.shape), NAMES[memory.dtype], memory.view(-1), memory.data_ptr() % 16 == 0
+    )
+
+
+class Storage:
+    """`node` is its present value. If it `is_bound`, that is its memory or a chain of updates of it."""
+
+    __slots__ = ("__weakref__", "_node", "born", "device", "error", "is_bound", "is_updated", "is_writable")
+
+    def __init__(self, node: Node, device: Device, is_bound: bool = False, is_writable: bool = True) -> None:
+        self.device, self.is_bound, self.is_writable = device, is_bound, is_writable
+        self.born = node.serial
+        self.is_updated = False
+        self.error: GraphError | None = None
+        self.node = node
+
+    @property
+    def node(self) -> Node:
+        if self.error:
+            raise self.error
+        return self._node
+
+    @node.setter
+    def node(self, node: Node) -> None:
+        self._node = node
+        if self.is_realised:
+            _pending.pop(id(self), None)
+        else:
+            _pending[id(self)] = self
+
+    @property
+    def is_realised(self) -> bool:
+        return self.is_bound and self._node.op == "input"
+
+    def update(self, op: str, *operands: Node, attrs: object) -> None:
+        if not self.is_writable:
+            raise GraphError("this tensor's memory is read-only; write to a clone() of it")
+        base = self.node if self.is_bound or self.is_updated else build.typed("copy", (self.node,))
+        node = build.typed(op, (base, *operands), attrs)
+        if operands[0].size:
+            replaces = (
+                op == "set" and node.attrs.is_dense and node.attrs.size == node.size and not self.is_bound
+            )
+            self.node = separate(build.reshape(operands[0], node.shape)) if replaces else node
+            self.is_updated = not replaces
+
+
+def separate(node: Node) -> Node:
+    """The value, for a new storage: not memory that another storage has."""
+    return build.typed("copy", (node,)) if node.op in ("input", "set", "scatter") else node
+
+
+def prepare(wanted: Sequence[Storage], fuse: bool) -> tuple[list[Storage], Executable, list[Node]]:
+    """The storages to realise so as to have these, how, and from what."""
+    devices = {storage.device for storage in wanted}
+    if len(devices) != 1:
+        raise GraphError(f"tensors realised together need one device, not {' and '.join(map(str, devices))}")
+    storages = [storage for storage in dict.fromkeys(wanted) if storage.node and not storage.is_realised]
+    while True:
+        structure, arguments = structure_of([storage.node for storage in storages])
+        updated = {inputs[0] for op, inputs, _ in structure.nodes if OPS[op].kind == "update"}
+        numbers = (number for number, (op, _, _) in enumerate(structure.nodes) if op in ("input", "scalar"))
+        written = [node for number, node in zip(numbers, arguments, strict=True) if number in updated]
+        affected = _affected([node.data for node in written if node.op == "input"], storages)
+        if not affected:
+            return storages, executable_for(structure, arguments, wanted[0].device, fuse), arguments
+        storages += [storage for storage in affected if storage.device in devices]
+        if foreign := [storage for storage in affected if storage.device not in devices]:
+            realise(foreign[:1], fuse)
+
+
+def realise(wanted: Sequence[Storage], fuse: bool) -> None:
+    if all(storage.node and storage.is_realised for storage in wanted):
+        return
+    storages, executable, arguments = prepare(wanted, fuse)
+    if any(node.data is None for node in arguments):
+        raise GraphError("this tensor has no values yet: it belongs to a function that is being traced")
+    outputs, failed = executable.attempt([node.data for node in arguments])
+    if failed and not executable.written:
+        raise error_of(failed[0])
+    spoilt = (
+        _depending([s.node for s in storages], lambda x: x.op == "check" and x.attrs in failed)
+        if failed
+        else ()
+    )
+    for storage, memory in zip(storages, outputs, strict=True):
+        if (
+            storage.node in spoilt and not storage.is_bound
+        ):  # its inputs have changed, so it cannot be tried again
+            storage.error = error_of(failed[0])
+        storage.is_bound, storage.is_updated = True, False
+        storage.node = input_of(memory)
+    if failed:
+        raise error_of(failed[0])
+
+
+def _affected(written: list[torch.Tensor | None], chosen: list[Storage]) -> list[Storage]:
+    """The other pending storages that use this memory. They must be computed before it changes."""
+    spans = sorted((x.data_ptr(), x.data_ptr() + x.nbytes) for x in written if x is not None)
+    if not spans:
+        return []
+
+    def is_written(node: Node) -> bool:
+        if node.op != "input" or node.data is None:
+            return False
+        before = bisect.bisect_left(spans, (node.data.data_ptr() + node.data.nbytes,))
+        return before > 0 and spans[before - 1][1] > node.data.data_ptr()
+
+    taken = set(chosen)
+    others = [s for s in (ref() for ref in _pending.valuerefs()) if s is not None and s not in taken]
+    nodes = [storage.node for storage in others]
+    affected = _depending(nodes, is_written) - _depending(nodes, lambda x: x.op == "input" and x.data is None)
+    return sorted((storage for storage in others if storage.node in affected), key=lambda s: s.node.serial)
+
+
+def _depending(nodes: list[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+    found: set[Node] = set()
+    for node in reachable(nodes):
+        if is_source(node) or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found

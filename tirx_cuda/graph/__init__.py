@@ -1,0 +1,11 @@
+"""Tensor programs as graphs. It knows NumPy, and nothing of TVM or torch.
+
+node.py       the one node type
+elements.py   element types, and how a value changes from one to another
+layout.py     strided views, which is the only kind of view
+rules.py      type rules
+ops.py        the op table: each op's type rule, meaning and cost
+build.py      makes nodes, folding constants and merging views as it goes
+graph.py      nodes in order, without common subexpressions or dead code
+rewrites.py   what makes a graph safe and parallel to run
+"""

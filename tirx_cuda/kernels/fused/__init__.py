@@ -1,0 +1,10 @@
+"""The kernels of a plan.
+
+arithmetic.py  a loop's elementwise steps in TIR, for any target
+cuda.py        those steps on a GPU
+frame.py       a loop's parameters and indices, for any target
+scope.py       a loop's steps, loads and stores over one tile of a GPU thread
+loops.py       a loop on the row template or the elementwise one
+epilogue.py    a loop in the GEMM's slot
+scans.py       `cumsum` and `argsort`
+"""

@@ -1,0 +1,71 @@
+"""A loop's parameters and indices in TIR, for any target."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tirx_cuda.graph.elements import FLOATS, computed_in
+from tirx_cuda.kernels.fused.arithmetic import cast
+from tirx_cuda.kernels.parts.language import Expr
+from tirx_cuda.plan.index import Atom, Index
+from tirx_cuda.plan.loop import Loop
+
+
+def flat_parameter(name: str, dtype: str) -> Any:
+    """Declare a contiguous tensor of one dimension and any length."""
+    buffer = T.match_buffer(T.arg(name, T.handle()), (tirx.Var(f"{name}_size", "int64"),), dtype, layout=None)
+    IRBuilder.name(name, buffer)
+    return buffer
+
+
+class Frame:
+    """Declares the arguments that `plan/loop.py` lists, except a buffer that the template declares itself."""
+
+    def __init__(self, loop: Loop, without: int | None = None) -> None:
+        self.loop, self.index_type = loop, "int64" if loop.is_large else "int32"
+        self.buffers = {
+            number: flat_parameter(f"tensor{number}", buffer.dtype)
+            for number, buffer in enumerate(loop.buffers)
+            if number != without
+        }
+        held = [computed_in(dtype) if dtype in FLOATS else "int64" for dtype in loop.scalars]
+        self._scalars = [_argument(f"scalar{number}", dtype) for number, dtype in enumerate(held)]
+        self.parameters = {f"p{n}": _argument(f"p{n}", self.index_type) for n in range(loop.parameters)}
+        self.rows, self.width = _argument("rows", self.index_type), _argument("width", self.index_type)
+
+    def scalar(self, number: int) -> Expr:
+        dtype, value = self.loop.scalars[number], self._scalars[number]
+        return tirx.NE(value, T.int64(0)) if dtype == "bool" else cast(computed_in(dtype), value)
+
+    def index(self, index: Index, variable: Callable[[str], Expr]) -> Expr:
+        """`variable` gives any but a parameter."""
+
+        def of(atom: Atom) -> Expr:
+            if atom.inner is None:
+                name = atom.name
+                return (
+                    self.parameters[name]
+                    if name in self.parameters
+                    else cast(self.index_type, variable(name))
+                )
+            inner = self.index(atom.inner, variable)
+            if atom.inner.bounds[0] < 0:
+                return inner // atom.divisor % atom.extent if atom.extent else inner // atom.divisor
+            word = f"u{self.index_type}"  # which divides with no corrections
+            quotient = tirx.truncdiv(cast(word, inner), tirx.const(atom.divisor, word))
+            return cast(
+                self.index_type,
+                tirx.truncmod(quotient, tirx.const(atom.extent, word)) if atom.extent else quotient,
+            )
+
+        constant = tirx.const(index.constant, self.index_type)
+        return sum(
+            (of(atom) * tirx.const(factor, self.index_type) for atom, factor in index.terms), start=constant
+        )
+
+
+def _argument(name: str, dtype: str) -> Expr:
+    return T.arg(name, getattr(T, dtype)())

@@ -1,0 +1,124 @@
+"""A loop on the row template or the elementwise one."""
+
+import functools
+import math
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tirx_cuda.graph.elements import itemsize
+from tirx_cuda.kernels.fused.cuda import CudaArithmetic
+from tirx_cuda.kernels.fused.frame import Frame
+from tirx_cuda.kernels.fused.scope import Scope, one_element
+from tirx_cuda.kernels.parts.language import assign
+from tirx_cuda.kernels.parts.matrices import CHUNK
+from tirx_cuda.kernels.parts.reduction import Reduction
+from tirx_cuda.kernels.parts.tile import Layout, Tile
+from tirx_cuda.kernels.pointwise import PER_THREAD, element_tiles, launch_elements
+from tirx_cuda.kernels.rows import Row, launch_rows, row_layout
+from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, ROW, Loop
+
+_LONG = 48  # steps, from which a thread takes one vector only
+_ONE_ROW_THREADS = 512
+
+
+def fused(loop: Loop) -> tirx.PrimFunc:
+    with IRBuilder() as builder, T.prim_func():
+        T.func_name("fused_rows" if loop.lanes == COLUMN else "fused_elements")
+        (_along_rows if loop.lanes == COLUMN else _across_rows)(Frame(loop), CudaArithmetic(loop))
+    return builder.get()
+
+
+def _itemsizes(loop: Loop) -> list[int]:
+    """Of what it moves in bulk."""
+    accesses = [
+        *(step.attr for step in loop.steps if step.op == "load"),
+        *(store.access for store in loop.stores),
+    ]
+    return [
+        itemsize(loop.buffers[a.buffer].dtype) for a in accesses if loop.lanes in a.element.variables
+    ] or [4]
+
+
+def _vector(loop: Loop) -> int:
+    return CHUNK // max(min(_itemsizes(loop)), 2)
+
+
+def _along_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
+    """A group of threads takes each row."""
+    loop = frame.loop
+    if loop.width is None:
+        layout = Layout(_ONE_ROW_THREADS, _vector(loop), 2)
+    else:
+        held = 8 if any(itemsize(step.dtype) == 8 and step.op == "load" for step in loop.steps) else 2
+        size = max(min(_itemsizes(loop)), held, 4 * (len(loop.steps) > _LONG))
+        layout = row_layout(loop.width, math.gcd(_vector(loop), loop.width), size)
+    index, lane, active = launch_rows(layout, frame.rows)
+    row, fixed = Row(layout, loop.width or frame.width, lane, active), {ROW: index}
+    own = Scope(frame, arithmetic, one_element(active), fixed)
+
+    @functools.cache
+    def scope(tile: Tile) -> Scope:
+        return Scope(frame, arithmetic, tile, fixed, COLUMN, outer=own)
+
+    def terms(step: int, tile: Tile) -> object:
+        scope(tile).compute(loop.cone([step]))
+        return scope(tile).registers(step)
+
+    for number, step in enumerate(loop.steps):
+        if step.op in REDUCTIONS:
+            total = row.reduce(Reduction(step.op, step.dtype), functools.partial(terms, step.args[0]))
+            own.held[number] = own.allocate(number)
+            assign(own.value(number), total)
+        elif not loop.by_column[number]:
+            own.compute([number])
+    stores = [store for store in loop.stores if loop.stores_by_column(store)]
+    for tile in row.tiles() if stores else ():
+        scope(tile).compute(loop.cone([step for store in stores for step in store.needs]))
+        for store in stores:
+            scope(tile).store(store)
+    first = Scope(
+        frame,
+        arithmetic,
+        one_element(tirx.all(lane == 0, True if active is None else active)),
+        fixed,
+        outer=own,
+    )
+    for store in loop.stores:
+        if store not in stores:
+            first.store(store)
+
+
+def _across_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
+    """Each thread takes a few neighbouring rows, and goes through their columns, if there are any."""
+    loop, vector = frame.loop, _vector(frame.loop)
+    reductions = {
+        n: Reduction(step.op, step.dtype) for n, step in enumerate(loop.steps) if step.op in REDUCTIONS
+    }
+    inner_stores = [store for store in loop.stores if loop.stores_by_column(store)]
+    terms = {number: loop.steps[number].args[0] for number in reductions}
+    before = [n for n in range(len(loop.steps)) if not (loop.by_column[n] or loop.waits[n])]
+    per_thread = vector if reductions or len(loop.steps) > _LONG else min(PER_THREAD, 4 * vector)
+    first, thread = launch_elements(frame.rows, per_thread)
+    for tile in element_tiles(frame.rows - first, thread, vector, per_thread):
+        own = Scope(frame, arithmetic, tile, {}, ROW, first)
+        own.compute(before)
+        for number, reduction in reductions.items():
+            own.held[number] = own.allocate(number)
+            with own.each() as place:
+                assign(own.value(number, *place), reduction.identity)
+        if reductions:
+            with T.serial(frame.width, unroll=4) as column:
+                inner = Scope(frame, arithmetic, tile, {COLUMN: column}, ROW, first, own)
+                inner.compute(loop.cone([*terms.values(), *(step for s in inner_stores for step in s.needs)]))
+                for number, reduction in reductions.items():
+                    with own.each() as place:
+                        total = own.value(number, *place)
+                        assign(total, reduction.combine(total, inner.value(terms[number], *place)))
+                for store in inner_stores:
+                    inner.store(store)
+        own.compute([number for number, waits in enumerate(loop.waits) if waits])
+        for store in loop.stores:
+            if store not in inner_stores:
+                own.store(store)

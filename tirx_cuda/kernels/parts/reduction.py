@@ -1,0 +1,38 @@
+"""A reduction of one type: its identity, its step, and its step across a warp."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tirx_cuda.graph.build import identity
+from tirx_cuda.intrinsics.arithmetic import max_nan, min_nan
+from tirx_cuda.intrinsics.warp import warp_max, warp_min, warp_sum
+from tirx_cuda.kernels.parts.language import Expr, constant, keep
+
+_ACROSS_WARP = {"sum": warp_sum, "max": warp_max, "min": warp_min}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    op: str  # sum, prod, max or min
+    dtype: str
+
+    @property
+    def identity(self) -> Expr:
+        return constant(identity(self.op, self.dtype), self.dtype)
+
+    def combine(self, a: Expr, b: Expr) -> Expr:
+        if self.op in ("sum", "prod"):
+            return a + b if self.op == "sum" else a * b
+        if self.dtype.startswith("float"):
+            return (max_nan if self.op == "max" else min_nan)(a, b)
+        return (tirx.max if self.op == "max" else tirx.min)(a, b)
+
+    def across_warp(self, value: Expr, lanes: int) -> Expr:
+        if self.op in _ACROSS_WARP:
+            return _ACROSS_WARP[self.op](value, lanes)
+        for bit in range(lanes.bit_length() - 1):
+            other = T.call_extern(self.dtype, "__shfl_xor_sync", T.uint32(0xFFFFFFFF), value, 1 << bit)
+            value = keep("product", value * keep("other", other))
+        return value

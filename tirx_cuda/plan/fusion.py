@@ -1,0 +1,277 @@
+"""Groups ops into launches, in one pass from the last op to the first.
+
+An op joins the earliest group that uses it. If later groups use it too, that group also stores it. A group
+runs where its last op stands, so groups never depend on each other in a circle.
+
+A group loops over `count` elements, in rows of `width` if it reduces. An op is *aligned* with that loop if
+the loop meets its elements in order: once each, or once for each row. Only then can it be stored or be a
+reduction. Any other op is computed again for each way in which the group reaches it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tirx_cuda.graph.elements import itemsize
+from tirx_cuda.graph.graph import Graph
+from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.rewrites import runs_down_columns
+from tirx_cuda.plan import attention
+from tirx_cuda.plan.operands import strided
+
+_MOST_STEPS = 160  # in one kernel, which bounds its arguments and the time to compile it
+_MOST_ELIDED = 8  # in a chain, since every group that uses them repeats them
+
+# How a group reaches a value. Numbers above these tell its other paths apart.
+_ALIGNED = 0
+_MEMORY = -1  # it must be stored
+_STRIDED = -2  # it, or what it views, must be stored
+_UNREAD = -3  # the kernel does without it
+
+
+@dataclass(eq=False)
+class Group:
+    position: int
+    count: int
+    is_open: bool  # whether more ops may join
+    ops: list[Node] = field(default_factory=list)
+    stored: list[Node] = field(default_factory=list)
+    width: int = 0
+    steps: int = 0
+    anchor: Node | None = None  # a matmul or an update, which excludes reductions
+    deadline: float = math.inf  # it must run before this position
+    merged: Group | None = None
+
+    @property
+    def final(self) -> Group:
+        group = self
+        while group.merged:
+            group = group.merged
+        return group
+
+
+Use = tuple[Group | None, int]
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a device has kernels for, as far as that shapes a plan."""
+
+    matmul_dtypes: frozenset[str]  # any other product is a sum of products
+    has_attention: bool
+    has_intrinsics: bool  # otherwise each is a launch of its own, which the emulator takes
+
+
+def groups_of(graph: Graph, abilities: Abilities, fuse: bool) -> list[Group]:
+    """In the order in which they run. An op in none of them is elided."""
+    fusion = _Fusion(graph, abilities, fuse)
+    for node in reversed(graph.nodes):
+        fusion.place(node)
+    return [group for group in reversed(fusion.groups) if not group.merged]
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, abilities: Abilities, fuse: bool) -> None:
+        self.graph, self.abilities, self.fuse = graph, abilities, fuse
+        self.groups: list[Group] = []
+        self.placed: set[Node] = set()
+        self.paths = itertools.count(1)
+        self.uses: defaultdict[Node, set[Use]] = defaultdict(
+            set, {x: {(None, _MEMORY)} for x in graph.outputs}
+        )
+        self.overwritten = {x.inputs[0]: graph.ids[x] for x in graph.nodes if OPS[x.op].kind == "update"}
+        self.cheap: dict[Node, int] = {}  # ops worth repeating, and how long a chain of them each ends
+        self.widths: dict[Node, int] = {}  # for a reduction and what follows at its size
+        self.after_dot: set[Node] = set()
+        sourceless: set[Node] = set()
+        for node in graph.nodes:
+            is_simple = OPS[node.op].kind in ("leaf", "elementwise", "movement")
+            if (
+                is_simple
+                and node.op not in ("input", "check", "intrinsic")
+                and sourceless.issuperset(node.inputs)
+            ):
+                sourceless.add(node)
+            self._note(node, node in sourceless)
+
+    def _note(self, node: Node, is_sourceless: bool) -> None:
+        kind = OPS[node.op].kind
+        widens = node.op == "cast" and itemsize(node.dtype) > itemsize(node.inputs[0].dtype)
+        if node.op == "view" or (self.fuse and kind != "leaf" and (widens or is_sourceless)):
+            depth = 1 + sum(self.cheap.get(x, 0) for x in node.inputs)
+            if depth <= _MOST_ELIDED:
+                self.cheap[node] = depth
+        if kind == "reduce":
+            self.widths[node] = node.inputs[0].shape[-1]
+        if kind == "dot":
+            self.after_dot.add(node)
+        for x in node.inputs:
+            if x.size == node.size and _keeps_order(node):
+                if x in self.widths:
+                    self.widths[node] = self.widths[x]
+                if x in self.after_dot and itemsize(x.dtype) == 4:
+                    self.after_dot.add(node)
+
+    def place(self, node: Node) -> None:
+        uses = {(group and group.final, path) for group, path in self.uses.pop(node, ())}
+        kind = OPS[node.op].kind
+        if kind in ("leaf", "result") or node in self.placed:
+            return
+        deadline = min((self.overwritten.get(x, math.inf) for x in node.inputs), default=math.inf)
+        if not self._elide(node, uses, deadline) and not self._join(node, uses, deadline):
+            self._start(node, uses, deadline)
+
+    def _stands_alone(self, node: Node) -> bool:
+        return OPS[node.op].kind in ("scan", "call") or (
+            node.op == "intrinsic" and not self.abilities.has_intrinsics
+        )
+
+    def _attention(self, node: Node) -> attention.Attention | None:
+        if not (node.op == "matmul" and self.fuse and self.abilities.has_attention):
+            return None
+        found, position = attention.match(self.graph, node), self.graph.ids[node]
+        return (
+            found
+            if found and all(self.overwritten.get(x, math.inf) > position for x in found.operands)
+            else None
+        )
+
+    def _elide(self, node: Node, uses: set[Use], deadline: float) -> bool:
+        paths = {path for _, path in uses}
+        groups = {group for group, _ in uses if group}
+        if paths <= {_UNREAD}:
+            if OPS[node.op].kind not in ("elementwise", "movement"):
+                return False
+        elif node not in self.cheap or _MEMORY in paths or (node.op != "view" and (_STRIDED in paths or len(groups) == 1)):
+            return False
+        if not all(group and self._is_in_time(node, group, path, deadline) for group, path in uses):
+            return False
+        for group, path in uses:
+            assert group
+            group.deadline = min(group.deadline, deadline)
+            self._pass_on(node, group, path)
+        return True
+
+    def _is_in_time(self, node: Node, group: Group, path: int, deadline: float) -> bool:
+        """Whether the group can read the node's inputs before an update overwrites them."""
+        if group.position != deadline:
+            return group.position < deadline
+        update = self.graph.nodes[group.position]  # each element may read just the one that it replaces
+        is_whole = update.op == "set" and update.attrs.is_dense and update.attrs.size == update.size
+        return (
+            is_whole
+            and path == _ALIGNED
+            and _keeps_order(node)
+            and node.size == group.count
+            and all(x.size == node.size for x in node.inputs if x in self.overwritten)
+        )
+
+    def _join(self, node: Node, uses: set[Use], deadline: float) -> bool:
+        users = sorted({group for group, _ in uses if group}, key=lambda group: group.position)
+        if not (self.fuse and users) or OPS[node.op].kind == "update":
+            return False
+        if self._stands_alone(node) or self._attention(node):
+            return False
+        group = users[0]
+        for other in users[1:]:
+            paths = {path for user, path in uses if user and user.final in (group, other)}
+            if paths == {_ALIGNED} and other.position < deadline and _merge(group, other, node.size):
+                group = other
+        others = [user for user in users if user.final is not group]
+        paths = {path for user, path in uses if user and user.final is group}
+        is_stored = bool(others) or (None, _MEMORY) in uses
+        if not group.is_open or min(paths) < 0 or group.steps + len(paths) > _MOST_STEPS:
+            return False
+        if any(other.position < group.position for other in others):
+            return False
+        if not all(self._is_in_time(node, group, path, deadline) for path in paths):
+            return False
+        if not self._fits(node, group, paths, is_stored):
+            return False
+        group.ops.append(node)
+        group.stored += [node] * is_stored
+        group.deadline = min(group.deadline, deadline, *(other.position for other in others))
+        for path in paths:
+            self._pass_on(node, group, path)
+        return True
+
+    def _fits(self, node: Node, group: Group, paths: set[int], is_stored: bool) -> bool:
+        """Whether the group's loop suits the node. If so, the loop takes the shape that the node needs."""
+        kind = OPS[node.op].kind
+        is_epilogue = paths == {_ALIGNED} and node.size == group.count and not (group.width or group.anchor)
+        if kind == "dot":
+            group.anchor = node if is_epilogue else group.anchor
+            return is_epilogue
+        if node in self.after_dot and itemsize(node.dtype) < 4 and not is_epilogue:
+            return False  # let the product's own kernel round it, and store half as much
+        if kind != "reduce" and (not is_stored or (_ALIGNED in paths and node.size == group.count)):
+            return True
+        width = self.widths.get(node, 0)
+        if not width or paths != {_ALIGNED} or group.anchor or group.width not in (0, width):
+            return False
+        if kind == "reduce" and not group.width and group.count == node.size:
+            group.count *= width
+        elif group.count != node.size * width or (kind == "reduce" and runs_down_columns(node.inputs[0])):
+            return False
+        group.width = width
+        return True
+
+    def _start(self, node: Node, uses: set[Use], deadline: float) -> None:
+        kind = OPS[node.op].kind
+        count = node.inputs[kind == "update"].size if kind in ("reduce", "update") else node.size
+        group = Group(self.graph.ids[node], count, not self._stands_alone(node), [node], [node])
+        self.groups.append(group)
+        group.width = node.inputs[0].shape[-1] if kind == "reduce" else 0
+        group.anchor = node if kind in ("dot", "update") else None
+        group.deadline = min([deadline, *(user.position for user, _ in uses if user)])
+        if kind == "call":
+            group.stored = self.graph.readers[node]
+            group.ops += group.stored
+        if found := self._attention(node):
+            group.ops, group.is_open = list(found.ops), False
+            self.placed.update(found.ops)
+            for x in (*found.operands, *found.masks):
+                self.uses[x].add((group, _UNREAD if x in found.masks else _STRIDED))
+        else:
+            self._pass_on(node, group, _ALIGNED)
+
+    def _pass_on(self, node: Node, group: Group, path: int) -> None:
+        """Record how the group, reaching the node by `path`, reaches the node's inputs."""
+        kind = OPS[node.op].kind
+        group.steps += 1
+        for slot, x in enumerate(node.inputs):
+            if kind == "dot":
+                inner = _STRIDED if strided(x, x.shape) else _MEMORY
+            elif kind in ("scan", "call") or (kind == "update" and slot == 0):
+                inner = _MEMORY
+            elif path < 0 or _keeps_order(node) or kind == "reduce" or (kind == "update" and slot == 1):
+                inner = path if path <= 0 or node.op != "view" or node.size == x.size else next(self.paths)
+            else:
+                inner = next(self.paths)
+            self.uses[x].add((group, inner))
+
+
+def _keeps_order(node: Node) -> bool:
+    return OPS[node.op].kind == "elementwise" or (
+        node.op == "view" and node.attrs.is_aligned_with(node.inputs[0].size)
+    )
+
+
+def _merge(early: Group, late: Group, size: int) -> bool:
+    """Move a group into a later one that has the same loop, if nothing between them needs it."""
+    is_alike = early.count == late.count == size and 0 in (early.width, late.width, early.width - late.width)
+    is_free = early.is_open and late.is_open and not (early.anchor or late.anchor)
+    if not (
+        is_alike and is_free and late.position < early.deadline and early.steps + late.steps <= _MOST_STEPS
+    ):
+        return False
+    early.merged = late
+    late.ops += early.ops
+    late.stored += early.stored
+    late.width, late.steps = early.width or late.width, early.steps + late.steps
+    late.deadline = min(early.deadline, late.deadline)
+    return True

@@ -1,0 +1,150 @@
+"""A work item as a loop over rows and columns. The GPU's and the CPU's kernels are both made from it.
+
+A `Loop` holds no size that it can do without: the number of rows, every offset and every bound are
+arguments. It is hashable, and equal loops are one kernel. A kernel's arguments are, in order:
+
+1. each of `buffers`, as a contiguous tensor of one dimension
+2. each of `scalars`, in `computed_in(dtype)`; a bool or an integer as the bits of an int64
+3. `parameters` integers, the variables `p0`, `p1` and so on
+4. the number of rows, and the width
+
+A step's value is held in `computed_in(step.dtype)`.
+
+| Step | `args` | `attr` | Value |
+|---|---|---|---|
+| `load` | a guard, or none | `Access` | the element, or anything where the guard is false: it must not be read |
+| `accum` | | | the product's element, in an epilogue |
+| `scalar` | | its number | |
+| `const` | | JSON text | |
+| `index` | | `Index` | that, as an int64 |
+| `negative` | | `Index` | whether that is negative |
+| `round_to` | a float32 | | it, rounded to the step's narrow float type as `elements.convert` does |
+| `cast` | a value | | it in the step's type, which is never a narrow float |
+| `bitcast` | a value | | the value with the same bits in memory |
+| `sum`, `prod`, `max`, `min` | a value | | over the row's columns |
+| `intrinsic` | its operands | `Opaque` | its `target`, called with them in their own types |
+| any other elementwise op | as in the op table | | as there, but not yet rounded |
+
+An `Index` may use `row`, `column`, parameters, and `v7` for the value of step 7.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tirx_cuda.plan.index import Index
+
+ROW, COLUMN = "row", "column"
+REDUCTIONS = ("sum", "prod", "max", "min")
+
+
+class Buffer(NamedTuple):
+    dtype: str
+    is_aligned: bool  # to 16 bytes
+    is_written: bool
+
+
+class Access(NamedTuple):
+    buffer: int
+    element: Index
+
+
+class Step(NamedTuple):
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()  # earlier steps
+    attr: Any = None
+
+    @property
+    def place(self) -> Index | None:
+        return self.attr.element if self.op == "load" else self.attr if isinstance(self.attr, Index) else None
+
+    @property
+    def needs(self) -> list[int]:
+        """The steps that it uses, as operands or in its index."""
+        return [*self.args, *steps_in(self.place)]
+
+
+class Store(NamedTuple):
+    """Rounds its value to the buffer's type. It comes after every load of the same row and column."""
+
+    access: Access
+    value: int
+    guard: int | None = None
+    adds: bool = False  # different elements of the loop may add to the same place
+
+    @property
+    def needs(self) -> list[int]:
+        return [self.value, *([] if self.guard is None else [self.guard]), *steps_in(self.access.element)]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A store that does not vary by column happens once for each row."""
+
+    buffers: tuple[Buffer, ...]
+    scalars: tuple[str, ...]
+    parameters: int
+    steps: tuple[Step, ...]
+    stores: tuple[Store, ...]
+    lanes: str  # ROW or COLUMN: the variable along which to spread a vector. If ROW, see `is_flat`.
+    width: int | None  # where `lanes` is COLUMN and the kernel may be specialised on it
+    is_large: bool  # whether an index may pass 31 bits
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.buffers, self.steps, self.stores, self.width))
+
+    @functools.cached_property
+    def by_column(self) -> list[bool]:
+        """Whether each step varies along a row."""
+        varies: list[bool] = []
+        for step in self.steps:
+            own = step.op == "accum" or (step.place is not None and COLUMN in step.place.variables)
+            varies.append(step.op not in REDUCTIONS and (own or any(varies[i] for i in step.needs)))
+        return varies
+
+    def stores_by_column(self, store: Store) -> bool:
+        return COLUMN in store.access.element.variables or any(self.by_column[i] for i in store.needs)
+
+    def cone(self, steps: list[int]) -> list[int]:
+        """These steps and those that they need, in order, as far as they vary by column."""
+        wanted = set(steps)
+        for number in range(max(steps, default=-1), -1, -1):
+            if number in wanted and self.by_column[number]:
+                wanted.update(self.steps[number].needs)
+        return sorted(number for number in wanted if self.by_column[number])
+
+    @functools.cached_property
+    def waits(self) -> list[bool]:
+        """Whether each step is a reduction, or comes of one."""
+        waits: list[bool] = []
+        for step in self.steps:
+            waits.append(step.op in REDUCTIONS or any(waits[i] for i in step.needs))
+        return waits
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether one pass along each row does it all: nothing in that pass waits for a reduction."""
+        steps = (
+            s for s, varies in zip(self.steps, self.by_column, strict=True) if varies or s.op in REDUCTIONS
+        )
+        in_pass = [*steps, *filter(self.stores_by_column, self.stores)]
+        return not any(self.waits[number] for part in in_pass for number in part.needs)
+
+    @property
+    def only_stores_accum(self) -> bool:
+        """Whether it is an epilogue that does nothing but round the sums to its one buffer."""
+        return len(self.buffers) == 1 and [step.op for step in self.steps] in (
+            ["accum"],
+            ["accum", "round_to"],
+        )
+
+
+def steps_in(index: Index | None) -> list[int]:
+    return sorted(int(name[1:]) for name in index.variables if name[0] == "v") if index else []

@@ -1,0 +1,244 @@
+"""From a work item to its loop: each value is asked for at an element's number, and views change the number."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from tirx_cuda.graph import build
+from tirx_cuda.graph.elements import NARROW, computed_in
+from tirx_cuda.graph.layout import Layout
+from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.ops import OPS
+from tirx_cuda.plan.describe import Task
+from tirx_cuda.plan.index import Index, located, total
+from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
+
+Guard = int | None  # a step that is false where an element does not exist
+
+_LARGE = 2**31 - 2**20  # leaves room for a tile past the end
+
+
+@dataclass(frozen=True)
+class Call:
+    """A loop, and what to run it on."""
+
+    loop: Loop
+    buffers: list[tuple[Node, bool]]  # a value; or with True, a `check`'s flag: an int32 that a failure sets
+    scalars: list[Node]
+    integers: list[int]  # the parameters, the rows and the width
+
+
+def lower(task: Task) -> Call:
+    return _Lowering(task).call()
+
+
+class _Lowering:
+    def __init__(self, task: Task) -> None:
+        self.task, self.reads = task, set(task.reads)
+        self.steps: dict[Step, int] = {}
+        self.listed: list[Step] = []
+        self.stores: list[Store] = []
+        self.buffers: dict[tuple[Node, bool], int] = {}  # a value, or its flag
+        self.scalars: dict[Node, int] = {}
+        self.parameters: list[int] = []
+        self.known: dict[tuple[Node, Index, Guard], int] = {}
+        self.counted: dict[int, Index] = {}  # the steps of `arange`
+        self.reach = 0
+
+        sizes = {(x.inputs[1] if OPS[x.op].kind == "update" else x).size for x in task.writes}
+        widths = [x.inputs[0].shape for x in task.of_kind("reduce")] or [x.shape for x in task.of_kind("dot")]
+        self.count = math.prod(widths[0]) if widths else max(sizes)
+        self.width = widths[0][-1] if widths else self.count // min(sizes)
+        self.is_one_row = bool(widths) and all(len(shape) == 1 for shape in widths)
+        self.row = Index() if self.is_one_row else Index.variable(ROW)
+        self.element = self.row * self.width + Index.variable(COLUMN, self.width)
+
+    def call(self) -> Call:
+        for node in self.task.writes:
+            self.write(node)
+        written = {store.access.buffer for store in self.stores}
+        buffers = [
+            Buffer("int32", False, True) if is_flag else Buffer(x.dtype, _is_aligned(x), number in written)
+            for (x, is_flag), number in self.buffers.items()
+        ]
+        loop = Loop(
+            tuple(buffers),
+            tuple(x.dtype for x in self.scalars),
+            len(self.parameters),
+            tuple(self.listed),
+            tuple(self.stores),
+            ROW,
+            None,
+            max(self.reach, self.count) >= _LARGE,
+        )
+        if self.width > 1 and not self.suits_lanes_by_row(loop):
+            loop = dataclasses.replace(loop, lanes=COLUMN, width=None if self.is_one_row else self.width)
+        integers = [*self.parameters, self.count // self.width, self.width]
+        return Call(loop, list(self.buffers), list(self.scalars), integers)
+
+    def suits_lanes_by_row(self, loop: Loop) -> bool:
+        """Whether more of what it reads is contiguous from row to row than along a row."""
+        loads = [step.attr.element for step in loop.steps if step.op == "load"]
+        across = sum(COLUMN in x.variables and _is_contiguous(x, ROW) for x in loads)
+        along = sum(_is_contiguous(x, COLUMN) for x in loads)
+        is_plain = loop.is_flat and not any(COLUMN in store.access.element.variables for store in loop.stores)
+        return is_plain and across > along and not self.task.of_kind("dot")
+
+    def write(self, node: Node) -> None:
+        if OPS[node.op].kind != "update":
+            place = self.element if node.size == self.count else self.row
+            self.stores.append(Store(Access(self.buffer(node), _general(place)), self.value(node, place)))
+            return
+        base, source, *indices = node.inputs
+        element = self.element if source.size == self.count else self.row
+        value, guard = self.value(source, element), None
+        layout, adds = (node.attrs, False) if node.op == "set" else node.attrs
+        if indices:
+            coordinates, within = self.coordinates(indices, layout.shape, element, None)
+            for step in (step for coordinate in coordinates for step in steps_in(coordinate)):
+                guard = self.both(guard, self.step("le", "bool", self.step("const", "int64", attr="0"), step))
+            rest = Layout(layout.shape[len(indices) :], layout.strides[len(indices) :], layout.offset)
+            place = total([located(within, *rest), *map(Index.__mul__, coordinates, layout.strides)])
+        else:
+            place = located(element, *layout)
+        self.stores.append(Store(Access(self.buffer(base), self.movable(place)), value, guard, adds))
+
+    def value(self, node: Node, element: Index, guard: Guard = None) -> int:
+        if not node.shape:
+            element, guard = Index(), None if node.op in ("scalar", "const") else guard
+        key = (node, element, guard)
+        if key not in self.known:
+            self.reach = max(self.reach, node.size)
+            self.known[key] = self.compute(node, element, guard)
+        return self.known[key]
+
+    def compute(self, node: Node, element: Index, guard: Guard) -> int:
+        kind = OPS[node.op].kind
+        if node in self.reads:
+            access = Access(self.buffer(node), self.movable(element))
+            return self.step("load", node.dtype, *([] if guard is None else [guard]), attr=access)
+        if node.op == "scalar":
+            return self.step("scalar", node.dtype, attr=self.scalars.setdefault(node, len(self.scalars)))
+        if node.op == "const":
+            return self.step("const", node.dtype, attr=node.attrs[2])
+        if node.op == "arange":
+            step = self.step("index", "int64", attr=self.movable(element))
+            self.counted[step] = element
+            return step
+        if node.op == "view":
+            return self.value(node.inputs[0], located(element, *node.attrs), guard)
+        if node.op == "cat":
+            return self.cat(node, element, guard)
+        if node.op == "gather":
+            source, *indices = node.inputs
+            coordinates, within = self.coordinates(indices, source.shape, element, guard)
+            strides = Layout.dense(source.shape).strides
+            return self.value(source, total([within, *map(Index.__mul__, coordinates, strides)]), guard)
+        if kind == "reduce":
+            return self.step(node.op, node.dtype, self.value(node.inputs[0], self.element))
+        if kind == "dot":
+            return self.converted(self.step("accum", computed_in(node.dtype)), node.dtype)
+        return self.elementwise(node, [self.value(x, element, guard) for x in node.inputs], guard)
+
+    def elementwise(self, node: Node, operands: list[int], guard: Guard) -> int:
+        if node.op in ("copy", "cast"):
+            return self.converted(operands[0], node.dtype)
+        if node.op == "check":
+            failed = self.both(guard, self.step("not", "bool", operands[0]))
+            flag = Access(self.buffer(node, is_flag=True), Index())
+            self.stores.append(Store(flag, self.step("const", "int32", attr="1"), failed))
+            return self.step("where", node.dtype, *operands)
+        attr = node.attrs[0] if node.op == "intrinsic" else None
+        if OPS[node.op].exact or node.dtype not in NARROW:
+            return self.step(node.op, node.dtype, *operands, attr=attr)
+        return self.converted(self.step(node.op, "float32", *operands), node.dtype)
+
+    def converted(self, value: int, dtype: str) -> int:
+        have = self.listed[value].dtype
+        if have == dtype:
+            return value
+        if have != computed_in(dtype) and not (dtype in NARROW and have in NARROW):
+            value = self.step("cast", computed_in(dtype), value)
+        return self.step("round_to", dtype, value) if dtype in NARROW else value
+
+    def cat(self, node: Node, element: Index, guard: Guard) -> int:
+        axis = node.attrs
+        inner = math.prod(node.shape[axis + 1 :])
+        outer, place = (Index(), element) if axis == 0 else element.digits((0, node.shape[axis] * inner))
+        start, result, is_past = 0, -1, None
+        for part in node.inputs:
+            size = part.shape[axis] * inner
+            is_last = start + size == node.shape[axis] * inner
+            is_before_end = None if is_last else self.is_negative(place + -(start + size))
+            exists = guard if build.number_in(part) else self.both(guard, is_past, is_before_end)
+            value = self.value(part, outer * size + place + -start, exists)
+            result = value if is_past is None else self.step("where", node.dtype, is_past, value, result)
+            start += size
+            is_past = None if is_before_end is None else self.step("not", "bool", is_before_end)
+        return result
+
+    def coordinates(
+        self, indices: list[Node], shape: tuple[int, ...], element: Index, guard: Guard
+    ) -> tuple[list[Index], Index]:
+        """For a gather or a scatter: the indices' values at an element, and its place in the other axes."""
+        which, within = element.digits((0, math.prod(shape[len(indices) :])))
+        steps = [self.value(index, which, guard) for index in indices]
+        return [
+            self.counted.get(step) or Index.variable(f"v{step}", max(size, 2))
+            for step, size in zip(steps, shape, strict=False)
+        ], within
+
+    def is_negative(self, index: Index) -> int:
+        return self.step("negative", "bool", attr=self.movable(index))
+
+    def both(self, *guards: Guard) -> Guard:
+        result = None
+        for guard in guards:
+            result = (
+                result
+                if guard is None
+                else guard
+                if result is None
+                else self.step("and", "bool", result, guard)
+            )
+        return result
+
+    def movable(self, index: Index) -> Index:
+        """With its constant as a parameter, and only its alignment compiled in."""
+        factor = next(f for f in (16, 8, 1) if index.constant % f == 0)
+        self.parameters.append(index.constant // factor)
+        parameter = Index.variable(f"p{len(self.parameters) - 1}")
+        return _general(Index(index.terms)) + parameter * factor
+
+    def buffer(self, node: Node, is_flag: bool = False) -> int:
+        self.reach = max(self.reach, node.size)
+        return self.buffers.setdefault((node, is_flag), len(self.buffers))
+
+    def step(self, op: str, dtype: str, *args: int, attr: object = None) -> int:
+        step = Step(op, dtype, args, attr)
+        if step not in self.steps:
+            self.steps[step] = len(self.listed)
+            self.listed.append(step)
+        return self.steps[step]
+
+
+def _general(index: Index) -> Index:
+    """Without the extents of its variables, which may be batch sizes."""
+    return index.substitute(lambda atom: Index.variable(atom.name))
+
+
+def _is_contiguous(index: Index, name: str) -> bool:
+    """Whether it mostly moves by one with a variable: directly, or by that variable's last digit."""
+    return any(
+        factor == 1
+        and (atom.name == name or (atom.divisor == 1 and atom.inner and _is_contiguous(atom.inner, name)))
+        for atom, factor in index.terms
+    )
+
+
+def _is_aligned(node: Node) -> bool:
+    while OPS[node.op].kind == "update":
+        node = node.inputs[0]
+    return node.op != "input" or bool(node.attrs[2])

@@ -1,0 +1,23 @@
+"""Matrix kernels read memory through strides, so their operands must be strided views of it."""
+
+from collections.abc import Container
+
+from tirx_cuda.graph.layout import Layout
+from tirx_cuda.graph.node import Node, Shape
+from tirx_cuda.plan.index import Index, located, total
+
+_MOST_VIEWS = 2  # so that, whichever of them is stored, the rest is one view
+
+
+def strided(node: Node, shape: Shape, stored: Container[Node] = ()) -> tuple[Node, Layout] | None:
+    """What `node` views, and how if it is reshaped to `shape`. None if no strides describe that."""
+    names = [f"i{axis}" for axis in range(len(shape))]
+    axes = zip(names, shape, Layout.dense(shape).strides, strict=True)
+    element = total(Index.variable(name, size) * stride for name, size, stride in axes)
+    for _ in range(_MOST_VIEWS):
+        if node.op == "view" and node not in stored:
+            node, element = node.inputs[0], located(element, *node.attrs)
+    is_memory = node in stored or node.op not in ("view", "scalar", "const")
+    if not is_memory or any(atom.inner or stride < 0 for atom, stride in element.terms):
+        return None
+    return node, Layout(shape, tuple(element.stride(name) or 0 for name in names), element.constant)

@@ -1,0 +1,53 @@
+"""Puts a plan together, and shares out buffers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tirx_cuda.graph import rewrites
+from tirx_cuda.graph.graph import Graph
+from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.ops import OPS
+from tirx_cuda.plan import describe
+from tirx_cuda.plan.describe import Task
+from tirx_cuda.plan.fusion import Abilities, groups_of
+from tirx_cuda.plan.plan import Plan
+from tirx_cuda.plan.records import Buffer
+
+
+def make_plan(graph: Graph, abilities: Abilities, fuse: bool = True) -> Plan:
+    graph = rewrites.prepared(graph, abilities.matmul_dtypes)
+    groups = groups_of(graph, abilities, fuse)
+    scheduled = {node for group in groups for node in group.ops}
+    elided = {
+        node: i for i, node in enumerate(graph.nodes) if node not in scheduled and OPS[node.op].kind != "leaf"
+    }
+    tasks = [Task.of(group.ops, group.stored, elided) for group in groups]
+    buffers, homes = _allocate(graph, tasks)
+    items = [
+        describe.work_item(graph, i, task, [homes[x] for x in task.writes]) for i, task in enumerate(tasks)
+    ]
+    return Plan(graph, describe.fusion(items, list(elided.values())), describe.schedule(items, buffers))
+
+
+def _allocate(graph: Graph, tasks: Sequence[Task]) -> tuple[list[Buffer], dict[Node, int]]:
+    """A value takes over the buffer of a dead one of its type and size."""
+    inputs = [node for node in graph.nodes if node.op == "input"]
+    buffers = [Buffer(node.dtype, node.size, graph.ids[node]) for node in inputs]
+    homes = {node: number for number, node in enumerate(inputs)}
+    last_use = {node: number for number, task in enumerate(tasks) for node in (*task.writes, *task.reads)}
+    kept = {*graph.outputs, *(node.inputs[0] for node in graph.nodes if OPS[node.op].kind == "update")}
+    free: defaultdict[Buffer, list[int]] = defaultdict(list)
+    for number, task in enumerate(tasks):
+        for node in task.writes:
+            wanted = Buffer(node.dtype, node.size, None)
+            if OPS[node.op].kind == "update":
+                homes[node] = homes[node.inputs[0]]
+            elif free[wanted]:
+                homes[node] = free[wanted].pop()
+            else:
+                homes[node] = len(buffers)
+                buffers.append(wanted)
+        for node in (*task.reads, *task.writes):
+            if last_use[node] == number and node not in kept:
+                free[buffers[homes[node]]].append(homes[node])
+    return buffers, homes
