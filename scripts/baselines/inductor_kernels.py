@@ -39,16 +39,35 @@ CASES = {
 }
 
 
+def rmsnorm_residual(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    total = x + residual
+    return total, F.rms_norm(total, _ROW, weight, 1e-6)
+
+
+def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+# Only the graph compiler is compared with these.
+GRAPH_CASES = {
+    "rmsnorm_residual": (rmsnorm_residual, _MATRIX, _MATRIX, _ROW),
+    "rope": (rope, (4096, 32, 128), (4096, 1, 128), (4096, 1, 128)),
+}
+
+
 def build(name: str, capability: int = 90) -> Baseline:
     """One of `CASES`, with Inductor's first autotuning choice for an H100, compiled for sm_<capability>."""
-    return _build_all(capability)[name]
+    return _build_all(capability, tuple(CASES if name in CASES else GRAPH_CASES))[name]
 
 
 @cache
-def _build_all(capability: int) -> dict[str, Baseline]:
+def _build_all(capability: int, names: tuple[str, ...]) -> dict[str, Baseline]:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "kernels.pickle")
-        command = [sys.executable, "-m", __spec__.name, str(capability), str(result)]
+        command = [sys.executable, "-m", __spec__.name, str(capability), str(result), *names]
         child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
         if child.returncode:
             raise RuntimeError(f"Inductor's kernels could not be generated:\n{child.stderr[-4000:]}")
@@ -79,7 +98,7 @@ def _pretend_h100() -> None:
     importlib.import_module("torch._inductor.scheduler").has_triton = lambda: True
 
 
-def _wrapper_source(function: Callable[..., torch.Tensor], *shapes: tuple[int, ...]) -> str:
+def _wrapper_source(function: Callable[..., object], *shapes: tuple[int, ...]) -> str:
     """Inductor's generated module for `function` on bf16 CUDA tensors of these shapes."""
     from torch._inductor.debug import DebugContext
     from torch._inductor.decomposition import select_decomp_table
@@ -89,11 +108,12 @@ def _wrapper_source(function: Callable[..., torch.Tensor], *shapes: tuple[int, .
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+    from torch.utils._pytree import tree_leaves
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     with mode:
         on_cpu = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
-        module = make_fx(lambda *args: (function(*args),), select_decomp_table())(*on_cpu)
+        module = make_fx(lambda *args: tree_leaves(function(*args)), select_decomp_table())(*on_cpu)
         inputs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda:0") for shape in shapes]
     FakeTensorProp(module, mode).propagate_dont_convert_inputs(*inputs)
     with V.set_fake_mode(mode), V.set_debug_handler(DebugContext()):
@@ -105,7 +125,7 @@ def _wrapper_source(function: Callable[..., torch.Tensor], *shapes: tuple[int, .
 
 def _compile(case: str, capability: int, folder: Path) -> Baseline:
     pattern = r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str"
-    ((name, body),) = re.findall(pattern, _wrapper_source(*CASES[case]), re.DOTALL)
+    ((name, body),) = re.findall(pattern, _wrapper_source(*(CASES | GRAPH_CASES)[case]), re.DOTALL)
     path = folder / f"{name}.py"
     path.write_text(body.replace("triton_helpers.set_driver_to_gpu()", ""))
     spec = importlib.util.spec_from_file_location(name, path)
@@ -122,5 +142,5 @@ def _compile(case: str, capability: int, folder: Path) -> Baseline:
 if __name__ == "__main__":
     _pretend_h100()
     target, output = int(sys.argv[1]), Path(sys.argv[2])
-    built = {case: dataclasses.asdict(_compile(case, target, output.parent)) for case in CASES}
+    built = {case: dataclasses.asdict(_compile(case, target, output.parent)) for case in sys.argv[3:]}
     output.write_bytes(pickle.dumps(built))

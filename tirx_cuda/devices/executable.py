@@ -95,7 +95,7 @@ class Executable:
             slots[slot] = device.allocate(count, dtype)
         if self._checks:
             flags = device.allocate(len(self._checks), "int32").zero_()
-            slots[-len(self._checks) :] = flags.split(1)
+            slots[-len(self._checks) :] = [flags[n : n + 1] for n in range(len(flags))]
         for run, parameters in steps:
             run([slots[slot] for slot in parameters])
         outputs = [slots[slot].view(shape) for slot, shape in self._outputs]
@@ -105,7 +105,7 @@ class Executable:
         return outputs, [node.attrs for node, flag in zip(self._checks, flags.tolist(), strict=True) if flag]
 
     def _apart(self, arguments: Sequence[Any]) -> list[Any]:
-        """The plan takes its inputs to be separate, so one that shares memory with a written one is copied."""
+        """A plan takes its inputs to be separate, so one that shares a written one's memory is copied."""
         arguments = list(arguments)
         spans = sorted(
             (x.data_ptr(), n)

@@ -13,7 +13,7 @@ NAMES = ("interpreter", "cpu", "emulator", "cuda")
 
 
 def device_for(name: str | torch.device, arch: str | None = None) -> Device:
-    """`arch` is by default that of the GPU present, or else sm_90a. `cpu` uses it only to emulate intrinsics."""
+    """`arch` is by default that of the GPU present, or else sm_90a."""
     kind, colon, index = str(name).partition(":")
     if kind not in NAMES or (colon and not (kind == "cuda" and index.isdecimal())):
         raise GraphError(f"there is no device {name!r}; choose one of {', '.join(NAMES)}")

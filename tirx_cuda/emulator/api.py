@@ -91,6 +91,7 @@ def _profile(state: Launch, ptx: str) -> Profile:
             text = kernel.module.text(instruction.line)
             lines.append(LineProfile(instruction.line, text, instruction.opcode, state.sources(pc), *counts))
     lines.sort(key=lambda line: line.line)
+    buffers = state.memory.buffers.values()
     return Profile(
         entry=kernel.entry.name,
         ptx=ptx,
@@ -99,6 +100,8 @@ def _profile(state: Launch, ptx: str) -> Profile:
         warp_instructions=sum(line.warp_instructions for line in lines),
         global_bytes_read=sum(counters.bytes_read),
         global_bytes_written=sum(counters.bytes_written),
+        distinct_bytes_read=sum(buffer.read.count(buffer.base) for buffer in buffers),
+        distinct_bytes_written=sum(buffer.written.count(buffer.base) for buffer in buffers),
         global_sectors=sum(counters.sectors),
         shared_bank_conflicts=sum(counters.conflicts),
         lines=tuple(lines),

@@ -52,6 +52,8 @@ class Profile:
     warp_instructions: int  # one for each warp with a lane on the instruction's path, predicated off or not
     global_bytes_read: int  # summed over threads
     global_bytes_written: int
+    distinct_bytes_read: int  # of global memory, each once: the least that must cross the memory bus
+    distinct_bytes_written: int
     global_sectors: int  # distinct 32-byte sectors, summed over warp instructions
     shared_bank_conflicts: int  # wavefronts beyond the fewest possible
     lines: tuple[LineProfile, ...] = field(repr=False)  # every instruction that was issued, in PTX order

@@ -12,12 +12,13 @@
 | `view`, `set` | a `Layout` |
 | `cat` | the axis |
 | `scatter` | a `Layout`, and whether to add. A negative index writes nothing. |
-| `iterate` | the results' types, the body's `Structure`, which input each of its arguments is, and the most steps |
+| `iterate` | the results' types, the body's `Structure`, which input each argument is, and the most steps |
 | `kernel_call` | the results' types, an `Opaque`, and the results' places among the kernel's arguments |
 | `result` | which of its call's results |
 
 An `iterate` takes the carried values, whether to stop, and what its body captures. Its body gives the first
-two anew. `set` and `scatter` always write their first input's memory. Reductions and scans run along the last axis.
+two anew. `set` and `scatter` always write their first input's memory.
+Reductions and scans run along the last axis.
 """
 
 import json

@@ -90,7 +90,8 @@ class _Walk:
         self.seen: set[Node] = set()
 
     def attention(self, product: Node) -> Attention:
-        node, scale, masks, queries = self.scores(product.inputs[0]), 1.0, [], product.shape[1]
+        node, scale, queries = self.scores(product.inputs[0]), 1.0, product.shape[1]
+        masks: list[Node] = []
         while node.op != "matmul":
             self.seen.add(node)
             numbers = [_number(x) for x in node.inputs]
@@ -157,7 +158,7 @@ class _Walk:
 
 def _number(node: Node) -> float | None:
     number = build.number_in(node)
-    return number and value_of(number)  # type: ignore[no-any-return]
+    return value_of(number) if number else None
 
 
 def _causal_period(mask: Node, keeps: bool, keys: int) -> int:

@@ -143,10 +143,11 @@ class _Fusion:
     def _elide(self, node: Node, uses: set[Use], deadline: float) -> bool:
         paths = {path for _, path in uses}
         groups = {group for group, _ in uses if group}
+        is_shared = len(groups) > 1 and _STRIDED not in paths
         if paths <= {_UNREAD}:
             if OPS[node.op].kind not in ("elementwise", "movement"):
                 return False
-        elif node not in self.cheap or _MEMORY in paths or (node.op != "view" and (_STRIDED in paths or len(groups) == 1)):
+        elif node not in self.cheap or _MEMORY in paths or (node.op != "view" and not is_shared):
             return False
         if not all(group and self._is_in_time(node, group, path, deadline) for group, path in uses):
             return False

@@ -168,7 +168,8 @@ def located(element: Index, shape: Sequence[int], strides: Sequence[int], offset
 
     Axes that continue each other are taken as one. A leading axis of size 1 is kept, since it may be a batch.
     """
-    sizes, steps = [], []
+    sizes: list[int] = []
+    steps: list[int] = []
     for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         if size > 1 or axis == 0:
             joins = bool(steps) and steps[-1] == size * stride

@@ -12,7 +12,7 @@ A step's value is held in `computed_in(step.dtype)`.
 
 | Step | `args` | `attr` | Value |
 |---|---|---|---|
-| `load` | a guard, or none | `Access` | the element, or anything where the guard is false: it must not be read |
+| `load` | a guard, or none | `Access` | the element; where the guard is false, anything, and no read |
 | `accum` | | | the product's element, in an epilogue |
 | `scalar` | | its number | |
 | `const` | | JSON text | |
@@ -134,7 +134,7 @@ class Loop:
         steps = (
             s for s, varies in zip(self.steps, self.by_column, strict=True) if varies or s.op in REDUCTIONS
         )
-        in_pass = [*steps, *filter(self.stores_by_column, self.stores)]
+        in_pass: list[Step | Store] = [*steps, *filter(self.stores_by_column, self.stores)]
         return not any(self.waits[number] for part in in_pass for number in part.needs)
 
     @property

@@ -1,4 +1,4 @@
-"""From a work item to its loop: each value is asked for at an element's number, and views change the number."""
+"""From a work item to its loop: each value is asked for at an element's number, which views change."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.coverage import Coverage
 from tirx_cuda.emulator.machine.ledger import Ledger
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
 
@@ -31,6 +32,8 @@ class Buffer:
     base: int  # the device address of data[0]
     counted: bool = True  # parameters and constants are not global traffic
     ledger: Ledger | None = None
+    read: Coverage = field(default_factory=Coverage)
+    written: Coverage = field(default_factory=Coverage)
     _cells: dict[int, Array] = field(default_factory=dict)
 
     @property
@@ -85,6 +88,7 @@ class GlobalMemory:
             if repeats and part.buffer.counted:
                 batch.launch.counters.bytes_read[batch.pc] += len(found) * size * repeats
                 batch.launch.counters.sectors[batch.pc] += _sectors(part, threads) * repeats
+                part.buffer.read.mark(len(part.buffer.data), part.offsets, size)
             if len(parts) == 1:
                 return found
             values[part.positions] = found
@@ -108,6 +112,7 @@ class GlobalMemory:
         old = np.empty(len(addresses), CELLS[size])
         for part in self._locate_writable(batch, addresses, threads, size):
             batch.launch.counters.bytes_read[batch.pc] += len(part.offsets) * size
+            part.buffer.read.mark(len(part.buffer.data), part.offsets, size)
             old[part.positions] = apply(part.buffer.cells(size), part.offsets // size, part.positions)
         return old
 
@@ -136,6 +141,7 @@ class GlobalMemory:
                 problem = f"{batch.who(threads[part.positions][0])} writes {place}, which is read-only"
                 raise batch.fault("out-of-bounds", problem)
             batch.launch.counters.bytes_written[batch.pc] += len(part.offsets) * size
+            part.buffer.written.mark(len(part.buffer.data), part.offsets, size)
             batch.launch.counters.sectors[batch.pc] += _sectors(part, threads)
         return parts
 

@@ -76,7 +76,8 @@ def iterate(
 ) -> Any:
     """Repeat `carried = body(*carried)` at most `steps` times, stopping once `until(*carried)` is true.
 
-    `body` is traced once, and keeps each value's shape and dtype. It may read other tensors, but not write them.
+    `body` is traced once, and keeps each value's shape and dtype. It may read other tensors, but not
+    write them.
     """
     if not storages_of(carried):
         raise GraphError("iterate needs at least one tensor to carry")

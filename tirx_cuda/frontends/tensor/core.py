@@ -28,7 +28,7 @@ from tirx_cuda.plan.plan import Plan
 
 Operand = Any  # a lazy tensor, a number, or data for a tensor
 
-# For errors found at run time. A front end that replays a user's code sets it; otherwise it is the caller's line.
+# Where to say that a run-time error comes from, if a front end is replaying a user's code.
 origin: ContextVar[str | None] = ContextVar("tirx_cuda_origin", default=None)
 
 _PACKAGE = str(Path(__file__).parents[2])

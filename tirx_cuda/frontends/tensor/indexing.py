@@ -127,9 +127,9 @@ class Indexing(Shapes):
             if part is None:
                 x = x.unsqueeze(axis)
             elif isinstance(part, slice):
-                bounds = (None if n is None else integers([n])[0] for n in (part.start, part.stop))
+                start, stop = (None if n is None else integers([n])[0] for n in (part.start, part.stop))
                 (step,) = integers([1 if part.step is None else part.step], least=1)
-                chosen = range(x.shape[axis])[slice(*bounds, step)]
+                chosen = range(x.shape[axis])[start:stop:step]
                 x = x._view(x._layout.slice(axis, chosen.start, len(chosen), step))
             else:
                 indices[axis] = self._lift(part)

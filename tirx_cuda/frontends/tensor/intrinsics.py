@@ -40,7 +40,8 @@ def bind(
         if not signature.is_elementwise:
             raise OperandError(f"takes {signature}; on tensors it must take single values, and give one")
         values = signature.order(args, kwargs)
-        types = [parameter.type for parameter in signature.parameters or ()] or [None] * len(values)
+        types: list[Any] = [parameter.type for parameter in signature.parameters or ()]
+        types = types or [None] * len(values)
         attributes = {at: value for at, value in enumerate(values) if isinstance(types[at], Attribute)}
         given = [(operand(value), types[at]) for at, value in enumerate(values) if at not in attributes]
         operands = [
@@ -50,8 +51,8 @@ def bind(
     example = call([tirx.Var(f"x{number}", dtype) for number, (_, dtype) in enumerate(operands)])
     if codegen.preview(list(example.args)).effect > Effect.PURE or compat.dtype_of(example) not in ELEMENTS:
         raise OperandError(
-            f"{intrinsic.name} cannot be applied to tensors: it must be pure, and give one value. If it depends "
-            "on its operands alone, register it with pure=True"
+            f"{intrinsic.name} cannot be applied to tensors: it must be pure, and give one value. If it "
+            "depends on its operands alone, register it with pure=True"
         )
     return call, operands, compat.dtype_of(example)
 

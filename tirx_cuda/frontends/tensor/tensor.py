@@ -21,7 +21,7 @@ from tirx_cuda.registry.intrinsic import Intrinsic
 
 
 class Tensor(Layers):
-    """A lazy tensor with torch's names, broadcasting and results. Nothing runs until its values are wanted."""
+    """A lazy tensor with torch's names, broadcasting and results. Nothing runs until it is read."""
 
     __slots__ = ()
 

@@ -2,6 +2,7 @@
 
 arithmetic.py  a loop's elementwise steps in TIR, for any target
 cuda.py        those steps on a GPU
+pairs.py       halves, two to a register
 frame.py       a loop's parameters and indices, for any target
 scope.py       a loop's steps, loads and stores over one tile of a GPU thread
 loops.py       a loop on the row template or the elementwise one

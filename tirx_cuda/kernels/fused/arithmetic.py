@@ -105,7 +105,7 @@ def _converted(value: Expr, source: str, dtype: str) -> Expr:
 
 
 def _integer(op: str, dtype: str, operands: list[Expr]) -> Expr:
-    """C++ and LLVM leave signed overflow and long shifts undefined, and x86 traps on the lowest value / -1."""
+    """C++ and LLVM leave signed overflow and long shifts undefined, and x86 traps on INT_MIN / -1."""
     a, b = operands[0], operands[-1]
     word, bits = "uint64" if ELEMENTS[dtype].bits == 64 else "uint32", ELEMENTS[dtype].bits
     zero, is_signed = number(0, a), ELEMENTS[dtype].kind == "int"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,7 +11,8 @@ from tvm import ir, tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import computed_in, itemsize
-from tirx_cuda.intrinsics.memory import load_floats, load_vector, store_floats, store_vector
+from tirx_cuda.intrinsics.memory import load_vector, store_floats, store_vector
+from tirx_cuda.kernels.fused import pairs
 from tirx_cuda.kernels.fused.arithmetic import cast, word_of
 from tirx_cuda.kernels.fused.cuda import CudaArithmetic
 from tirx_cuda.kernels.fused.frame import Frame
@@ -54,6 +55,7 @@ class Scope:
             fixed,
         )
         self.outer, self.held = outer, dict[int, Any]()
+        self._words: dict[int, Any] = {}  # halves in pairs too; NVRTC drops whichever form is not used
         self.chunks, self.vector = tile.layout.chunks, tile.layout.vector
         self.vectors = Vectors(self.loop, along, self.vector)
         self._first_vector = (first + tile.start) // self.vector + tile.thread
@@ -86,12 +88,59 @@ class Scope:
         for number in sorted(numbers, key=lambda n: steps[n].op != "load" or bool(steps[n].needs)):
             if number not in self.held:
                 held = self.allocate(number)
-                if steps[number].op == "load":
+                if self._compute_pairs(number):
+                    with _repeated(self.chunks) as chunk, _repeated(self.vector // 2) as pair:
+                        halves = pairs.unpack(steps[number].dtype, self._words[number][chunk, pair])
+                        for lane, half in enumerate(halves):
+                            assign(held[chunk, 2 * pair + lane], half)
+                elif steps[number].op == "load":
                     self._load(held, steps[number])
                 else:
                     with self.each() as place:
                         assign(held[place], self._step(steps[number], *place))
                 self.held[number] = held
+
+    def _compute_pairs(self, number: int) -> bool:
+        step = self.loop.steps[number]
+        if step.dtype not in pairs.HALVES or self.vector % 2:
+            return False
+        guard = next(iter(step.args), None)
+        pieces = self._pieces(step.attr, guard) if step.op == "load" else []
+        if not (pieces or (formula := self._formula(step))):
+            return False
+        words = self._words[number] = registers(f"pairs{number}", (self.chunks, self.vector // 2), "uint32")
+        if not pieces or guard is not None or not self.tile.is_whole:
+            with _repeated(self.chunks) as chunk, _repeated(self.vector // 2) as pair:
+                assign(words[chunk, pair], T.uint32(0) if pieces or not formula else formula(chunk, pair))
+        if pieces:
+            with self.tile.chunks() as (chunk, _), self._guarded(guard, chunk, 0):
+                pointer = T.address_of(self._element(step.attr, chunk, 0))
+                self._load_words([words[chunk, pair] for pair in range(self.vector // 2)], pointer, step.attr)
+        return True
+
+    def _formula(self, step: Step) -> Callable[[Expr, Expr], Expr] | None:
+        """The step's word at (chunk, pair)."""
+        steps, words = self.loop.steps, self._words
+
+        def are_pairs(numbers: tuple[int, ...]) -> bool:
+            return all(number in words and steps[number].dtype == step.dtype for number in numbers)
+
+        if step.op == "round_to":
+            source = steps[step.args[0]]
+            if source.op in pairs.ARITHMETIC and are_pairs(source.args):
+                return lambda *at: pairs.apply(
+                    source.op, step.dtype, *(words[arg][at] for arg in source.args)
+                )
+            return lambda chunk, pair: pairs.pack(
+                step.dtype, *(self.value(step.args[0], chunk, 2 * pair + lane) for lane in range(2))
+            )
+        if step.op == "neg" and are_pairs(step.args):
+            return lambda *at: words[step.args[0]][at] ^ T.uint32(pairs.SIGNS)
+        if step.op == "where" and are_pairs(step.args[1:]) and not self.vectors.varies[step.args[0]]:
+            return lambda *at: T.Select(
+                self.value(step.args[0], at[0]), *(words[arg][at] for arg in step.args[1:])
+            )
+        return None
 
     def _step(self, step: Step, chunk: Expr, lane: Expr) -> Expr:
         if step.op == "const":
@@ -148,19 +197,17 @@ class Scope:
                     pointer = T.address_of(self._element(access, chunk, lanes[0]))
                     self._load_piece([held[chunk, lane] for lane in lanes], pointer, step)
 
-    def _load_piece(self, targets: list[Expr], pointer: Expr, step: Step) -> None:
-        access, dtype = step.attr, step.dtype
+    def _load_words(self, words: list[Expr], pointer: Expr, access: Access) -> None:
+        """What is read once bypasses L1, which then keeps what is read often."""
+        loads = sum(step.op == "load" and step.attr.buffer == access.buffer for step in self.loop.steps)
         is_read_only = not self.loop.buffers[access.buffer].is_written
-        if dtype in _FLOAT_ACCESSES and is_read_only:
-            is_only = (
-                sum(other.op == "load" and other.attr.buffer == access.buffer for other in self.loop.steps)
-                == 1
-            )
-            do(load_floats(targets, pointer, "once" if is_only and access.element.stride(ROW) else "often"))
-            return
-        word, each = _words(dtype)
+        hint = "no_allocate" if loads == 1 and is_read_only and access.element.stride(ROW) else "evict_normal"
+        do(load_vector(words, _pointing_to(str(words[0].ty.dtype), pointer), hint, readonly=is_read_only))
+
+    def _load_piece(self, targets: list[Expr], pointer: Expr, step: Step) -> None:
+        dtype, (word, each) = step.dtype, _words(step.dtype)
         words = registers("words", (len(targets) // each,), word)
-        do(load_vector(words, _pointing_to(word, pointer), readonly=is_read_only))
+        self._load_words([words[i] for i in range(len(targets) // each)], pointer, step.attr)
         for lane, target in enumerate(targets):
             bits = words[lane // each] >> tirx.const(8, word) if lane % each else words[lane // each]
             assign(target, self.arithmetic.from_bits(dtype, cast(word_of(dtype), bits)))
@@ -174,6 +221,7 @@ class Scope:
     def store(self, store: Store) -> None:
         access, guard, dtype = store.access, store.guard, self.loop.buffers[store.access.buffer].dtype
         source, pieces = self.unrounded(store), [] if store.adds else self._pieces(access, guard)
+        is_paired = store.value in self._words and self.loop.steps[store.value].dtype == dtype
         with self.tile.chunks() as (chunk, _):
             if not pieces:
                 with _repeated(self.vector) as lane, self._guarded(guard, chunk, lane):
@@ -194,7 +242,11 @@ class Scope:
             with self._guarded(guard, chunk, 0):
                 for lanes in pieces:
                     pointer = T.address_of(self._element(access, chunk, lanes[0]))
-                    self._store_piece([self.value(source, chunk, lane) for lane in lanes], pointer, dtype)
+                    if is_paired:
+                        words = [self._words[store.value][chunk, lane // 2] for lane in lanes[::2]]
+                        do(store_vector(_pointing_to("uint32", pointer), words))
+                    else:
+                        self._store_piece([self.value(source, chunk, lane) for lane in lanes], pointer, dtype)
 
     def _store_piece(self, values: list[Expr], pointer: Expr, dtype: str) -> None:
         if dtype in _FLOAT_ACCESSES:
