@@ -1,0 +1,220 @@
+"""The table of ATen ops. Each takes its op's arguments, with lazy tensors, and its result is cast to torch's.
+
+An op that is not here is a view, or is the plain op and a write, or goes through torch's own decomposition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.core import Operand
+from tirx_cuda.frontends.tensor.maths import ONE, ZERO
+from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.frontends.tracing import windows
+from tirx_cuda.graph.elements import computed_in
+
+Lowering = Callable[..., Any]
+
+_METHODS = """
+    abs acos amax amin any all argmax argmin asin atan atan2 bitwise_not ceil clamp cos cosh cumsum embedding
+    eq erf exp exp2 expm1 flip floor ge gelu gt hardswish index_copy index_copy_ index_select isfinite isinf
+    isnan le leaky_relu linear log log10 log1p log2 log_softmax logical_and logical_not logical_or logical_xor
+    logsumexp lt masked_fill matmul maximum mean minimum ne neg prod reciprocal relu repeat rms_norm rsqrt
+    scatter_add sigmoid sign silu sin sinh softmax softplus sqrt sum tan tanh topk tril triu trunc
+"""
+_BINARY = """
+    bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor div floor_divide fmod mul pow
+    remainder
+"""
+
+
+def filled(like: Tensor, value: Operand) -> Tensor:
+    return like._fitted(value, like.shape)
+
+
+def _binary(method: Lowering) -> Lowering:
+    """Its first operand may be a number."""
+
+    def lowering(a: Operand, b: Operand, **options: Any) -> Any:
+        if not isinstance(a, Tensor):
+            if method is Tensor.mul:
+                return b * a
+            a = b._beside(a)
+        return method(a, b, **options)
+
+    return lowering
+
+
+def _scaled(op: str) -> Lowering:
+    def lowering(a: Operand, b: Operand, scale: Any = 1, *, alpha: Any = 1) -> Any:
+        like, factor = a if isinstance(a, Tensor) else b, alpha if scale == 1 else scale
+        if factor != 1:
+            dtype = computed_in(like._common(a, b))
+            a, b = (like._new(like._as(x, dtype)) for x in (a, b))
+            b = b * like._new(like._as(factor, dtype))
+        return getattr(a, op)(b) if isinstance(a, Tensor) else getattr(b, f"__r{op}__")(a)
+
+    return lowering
+
+
+def _addmm(
+    bias: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    sums = a.matmul(b, out_dtype=computed_in(a._dtype))
+    beta, alpha = (factor if a.is_floating_point() else int(factor) for factor in (beta, alpha))
+    sums, bias = sums if alpha == 1 else sums * alpha, bias.to(sums._dtype)
+    return sums if beta == 0 else sums + (bias if beta == 1 else bias * beta)
+
+
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Any = None,
+    scale_result: Any = None,
+    *_: Any,
+) -> Tensor:
+    if scale_result is not None or scale_a.dtype != torch.float32:
+        raise GraphError("only float32 scales for each tensor, row or column are supported")
+    sums = a.matmul(b, out_dtype="float32") * scale_a * scale_b
+    return sums if bias is None else sums + bias.float()
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any = None, dropout: Any = 0, causal: bool = False, **options: Any
+) -> Tensor:
+    if dropout:
+        raise GraphError("dropout is for training; call eval() on the module")
+    if causal and mask is not None:
+        raise GraphError("it has both is_causal and attn_mask")
+    return q.scaled_dot_product_attention(k, v, mask, is_causal=causal, **options)
+
+
+def _variance(
+    x: Tensor, dim: Any = None, *flags: bool, correction: Any = None, keepdim: bool = False
+) -> Tensor:
+    dim, unbiased, keepdim = (
+        (None, dim, False) if isinstance(dim, bool) else (dim, *flags, *(True, keepdim)[len(flags) :])
+    )
+    return x._widened().var(dim, unbiased, keepdim, correction=correction)
+
+
+def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+def _index_put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    masks = [index for index in indices if index is not None and index.dtype in (torch.bool, torch.uint8)]
+    if masks and len(masks) == sum(index is not None for index in indices) == 1 and values.numel() == 1:
+        before = next(place for place, index in enumerate(indices) if index is not None)
+        mask = masks[0].bool().reshape(*masks[0].shape, *[1] * (x.ndim - before - masks[0].ndim))
+        value = values.reshape(())
+        return x.set(mask._select(x + value if accumulate else value.to(x.dtype), x))
+    if masks:
+        raise torch._subclasses.fake_tensor.DynamicOutputShapeException(torch.ops.aten.index_put.default)
+    if accumulate:
+        return x.set(x.index_put(_key(indices), values, True))
+    x._put(_key(indices), values, False)
+    return x
+
+
+def _scatter(x: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
+    if reduce == "multiply":
+        raise GraphError("reduce='multiply' is not supported")
+    if reduce:
+        return x.set(x.scatter_add(dim, index, src))
+    x._scatter_along(dim, index, src, False)
+    return x
+
+
+def _round(x: Tensor, *, decimals: int = 0) -> Tensor:
+    if not decimals:
+        return x.round()
+    wide, scale = x._widened(), 10.0 ** abs(decimals)
+    return (wide * scale).round() / scale if decimals > 0 else (wide / scale).round() * scale
+
+
+def _pad(x: Tensor, pad: Sequence[int], value: Operand = ZERO) -> Tensor:
+    return x.pad([max(size, 0) for size in pad], value=value).pad([min(size, 0) for size in pad])
+
+
+def _arange(blank: Tensor, *bounds: Any) -> Tensor:
+    start, step = (0, 1) if len(bounds) == 1 else (bounds[0], bounds[2] if len(bounds) > 2 else 1)
+    counted = blank._positions(0)
+    if not blank.is_floating_point():
+        start, step = int(start), int(step)
+    elif not (isinstance(start, int) and isinstance(step, int)):
+        counted = counted.double()
+    return (counted if step == 1 else counted * step) + start
+
+
+LOWERINGS: dict[str, Lowering] = {
+    **{name: getattr(Tensor, name) for name in _METHODS.split()},
+    **{name: _binary(getattr(Tensor, name)) for name in _BINARY.split()},
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), lambda a, b, dtype=None: a.matmul(b, out_dtype=dtype)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _addmm),
+    **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), lambda x, **_: x),
+    **dict.fromkeys(("index", "_unsafe_index"), lambda x, indices: x[_key(indices)]),
+    "__lshift__": Tensor.bitwise_left_shift,
+    "__rshift__": Tensor.bitwise_right_shift,
+    "_int_mm": lambda a, b: a.matmul(b, out_dtype="int32"),
+    "_log_softmax": lambda x, dim, to_float: x._widened().log_softmax(dim),
+    "_scaled_mm": _scaled_mm,
+    "_softmax": lambda x, dim, to_float: x._widened().softmax(dim),
+    "add": _scaled("add"),
+    "cat": Tensor.cat,
+    "clamp_max": Tensor.minimum,
+    "clamp_min": Tensor.maximum,
+    "constant_pad_nd": _pad,
+    "convolution": windows.convolution,
+    "copy": lambda x, source, *_: filled(x, source),
+    "copy_": lambda x, source, *_: x.set(source),
+    "embedding": lambda weight, indices, *_: indices.embedding(weight),
+    "gather": lambda x, dim, index, **_: x.gather(dim, index),
+    "index_add": lambda x, dim, index, new, alpha=1: x.index_add(
+        dim, index, new if alpha == 1 else new * alpha
+    ),
+    "index_put": lambda x, *args: _index_put(x.clone(), *args),
+    "index_put_": _index_put,
+    "layer_norm": lambda x, *args: x.layer_norm(*args[:4]),
+    "max": Tensor.max,
+    "min": Tensor.min,
+    "prims.convert_element_type": lambda x, dtype: x,
+    "round": _round,
+    "rsub": lambda a, b, *scale, **alpha: _scaled("sub")(b, a, *scale, **alpha),
+    "scaled_dot_product_attention": _attention,
+    "scatter": lambda x, *args, **options: _scatter(x.clone(), *args, **options),
+    "scatter_": _scatter,
+    "sort": lambda x, *args, stable=None, **options: x.sort(*args, **options),
+    "std": lambda *args, **options: _variance(*args, **options).sqrt(),
+    "sub": _scaled("sub"),
+    "var": _variance,
+    "where": lambda condition, a, b: condition.bool()._select(a, b),
+}
+
+# These take zeros of their result's shape and dtype first.
+FACTORIES: dict[str, Lowering] = {
+    **dict.fromkeys(
+        ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+        lambda blank, *_: blank,
+    ),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda blank, *_: blank),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda blank, *_: filled(blank, ONE)),
+    **dict.fromkeys(
+        ("full", "full_like", "new_full", "fill", "scalar_tensor"),
+        lambda blank, *args: filled(blank, args[-1]),
+    ),
+    "arange": _arange,
+}
+
+# Views that their schemas do not call so, and ops that change only a tensor's shape and strides.
+VIEWS = frozenset(
+    ["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_"]
+)

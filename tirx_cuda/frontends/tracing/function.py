@@ -1,0 +1,130 @@
+"""`compile`, and its cache of traces."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import numbers
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tirx_cuda.devices.device import Device
+from tirx_cuda.devices.table import device_for
+from tirx_cuda.errors import GraphError, TraceError
+from tirx_cuda.frontends.tracing.trace import Trace, signature
+from tirx_cuda.frontends.tracing.tracer import Shared, refusal
+from tirx_cuda.frontends.tracing.watching import Watch
+from tirx_cuda.plan.plan import Plan
+from tirx_cuda.runtime.kernel import Kernel, intercepting
+
+_MOST_TRACES = 128
+_PLAIN = (numbers.Number, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.memory_format)
+
+
+def compile(
+    function: Callable[..., Any], device: str | None = None, arch: str | None = None
+) -> CompiledFunction:
+    """Compile a torch function or module for inference. It is traced at its first call with each signature.
+
+    device: "interpreter", "cpu", "emulator" or "cuda". By default, where a call's tensors are.
+    arch: what to build for. By default the GPU present, or else sm_90a.
+    """
+    return CompiledFunction(function, device, arch)
+
+
+class CompiledFunction:
+    """Called as the function is. Raises `TraceError`, with the op and the line, for what it cannot compile."""
+
+    def __init__(
+        self, function: Callable[..., Any], device: str | None = None, arch: str | None = None
+    ) -> None:
+        if not callable(function):
+            raise TraceError(f"compile takes a function or a module, not {type(function).__name__}")
+        self.__name__ = type(function).__name__
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._arch = function, arch
+        self._device = None if device is None else device_for(device, arch)
+        self._traces: dict[Any, Trace] = {}
+        self._watch, self._lock = Watch(None), threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<CompiledFunction {self.__name__}{f' on {self._device}' if self._device else ''}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trace, tensors = self._traced(args, kwargs)
+        return trace.run(tensors)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """What a call would run. It reads no tensor's memory, so meta tensors will do."""
+        return self._traced(args, kwargs)[0].executable.plan
+
+    def build(self, *args: Any, **kwargs: Any) -> list[Kernel]:
+        """Build what a call would launch, and run nothing. Returns one `Kernel` for each launch, in order."""
+        trace, _ = self._traced(args, kwargs)
+        if trace.device.name not in ("emulator", "cuda"):
+            raise GraphError(
+                f"the device {trace.device.name!r} has no CUDA kernels; use 'emulator' or 'cuda'"
+            )
+        kernels: list[Kernel] = []
+        with intercepting(lambda kernel, _: kernels.append(kernel)):
+            trace.rehearse()
+        return kernels
+
+    def _traced(
+        self, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None = None
+    ) -> tuple[Trace, list[torch.Tensor]]:
+        """The trace for this call, and the tensors to run it on."""
+        leaves, spec = args, None
+        if kwargs or any(isinstance(arg, tuple | list | dict) for arg in args):
+            leaves, spec = pytree.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        key = (*map(_key, leaves), spec, device, *_settings())
+        if not self._watch.is_current():
+            self._traces.clear()
+
+        def call(*standins: torch.Tensor) -> Any:
+            given = iter(standins)
+            values = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            args, kwargs = (values, {}) if spec is None else pytree.tree_unflatten(values, spec)
+            return self._function(*args, **kwargs)
+
+        def find(sharing: tuple[tuple[int, Shared], ...]) -> Trace:
+            trace = self._traces.get((key, sharing))
+            if trace is None or not trace.is_current():
+                with self._lock:
+                    trace = Trace(call, tensors, device or self._device_for(tensors), dict(sharing))
+                    self._watch, self._traces[key, sharing] = Watch(self._function), trace
+                    if len(self._traces) > _MOST_TRACES:
+                        del self._traces[next(iter(self._traces))]
+            return trace
+
+        trace = find(())
+        if trace.written and (sharing := trace.sharing([*tensors, *trace.captured])):
+            trace = find(sharing)
+        return trace, tensors + trace.captured
+
+    def _device_for(self, tensors: Sequence[torch.Tensor]) -> Device:
+        return self._device or device_for(next((x.device for x in tensors if x.is_cuda), "cpu"), self._arch)
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return signature(value)
+    if not isinstance(value, _PLAIN):
+        raise refusal(
+            f"a compiled function takes tensors, numbers, strings and None, and lists and dicts of them, "
+            f"not {type(value).__name__}; let the function close over it"
+        )
+    return type(value), repr(value)  # which tells 0.0 from -0.0, and finds NaN again
+
+
+def _settings() -> tuple[Any, ...]:
+    """What changes the ops that a function calls."""
+    if not torch._C._is_any_autocast_enabled():
+        return (torch.get_default_dtype(),)
+    casts = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+    return torch.get_default_dtype(), *casts

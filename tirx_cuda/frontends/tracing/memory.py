@@ -1,0 +1,113 @@
+"""The lazy value behind each stand-in's storage.
+
+A stand-in is a fake tensor with eager's strides, so torch itself works out every view and what it aliases.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tirx_cuda.devices.device import Device
+from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.promotion import Fixed, dtype_name
+from tirx_cuda.frontends.tensor.storage import Storage, separate
+from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.graph import build
+from tirx_cuda.graph.layout import Layout
+from tirx_cuda.graph.node import Node
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """Elements from its first to its last."""
+    return Layout(tuple(tensor.shape), tensor.stride()).reach[1] + 1 if tensor.numel() else 0
+
+
+@dataclass(eq=False)
+class Held:
+    """An op's result stays in row-major order, whatever strides eager gives it, so that patterns still match."""
+
+    storage: Storage
+    order: Layout | None = None  # of its elements as eager has them in memory, if that differs
+
+    def in_eager_order(self) -> Node:
+        return self.storage.node if self.order is None else build.view(self.storage.node, self.order)
+
+    def translated(self, layout: Layout) -> Layout | None:
+        """The same view of our storage. None if one of its axes runs across several of ours."""
+        if self.order is None or not layout.size:
+            return layout
+        steps = [layout.offset, *(s * (n > 1) for n, s in zip(layout.shape, layout.strides, strict=True))]
+        counts, ours = (2, *layout.shape), [0] * len(steps)
+        for size, stride in reversed(self.order.runs):
+            digits, steps = [step % size for step in steps], [step // size for step in steps]
+            if sum(digit * (count - 1) for digit, count in zip(digits, counts, strict=True)) >= size:
+                return None
+            ours = [step + digit * stride for step, digit in zip(ours, digits, strict=True)]
+        return Layout(layout.shape, tuple(ours[1:]), ours[0])
+
+
+class Memory:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._held: dict[StorageWeakRef, Held] = {}
+
+    def held(self, standin: torch.Tensor) -> Held:
+        if (found := self._held.get(_key(standin))) is None:
+            raise GraphError("it uses a tensor that is left over from another trace")
+        return found
+
+    def declare(self, standin: torch.Tensor, source: Node) -> None:
+        """Its storage is an input's memory."""
+        self._held[_key(standin)] = Held(Storage(source, self.device, is_bound=True))
+
+    def blank(self, standin: torch.Tensor) -> Tensor:
+        """Zeros of its shape and dtype."""
+        zeros = build.full(tuple(standin.shape), build.const(0, dtype_name(standin.dtype)))
+        return Tensor._of(Storage(zeros, self.device))
+
+    def bind(self, standin: torch.Tensor, value: Tensor) -> None:
+        """Its storage is new, and holds `value`."""
+        layout, value = layout_of(standin), value.to(standin.dtype)
+        if value.shape != standin.shape:
+            raise GraphError(f"our result has shape {list(value.shape)}, and torch's {list(standin.shape)}")
+        axes = sorted(range(value.ndim), key=lambda axis: -layout.strides[axis])
+        size = standin.untyped_storage().nbytes() // standin.itemsize
+        if layout.size == size and layout.permute(axes).is_dense:
+            order = None if layout.is_dense else Layout.dense(layout.shape).permute(axes)
+            self._held[_key(standin)] = Held(Storage(separate(value._node), self.device), order)
+        else:
+            gaps = Tensor._of(Storage(build.full((size,), value._as(Fixed(0), value._dtype)), self.device))
+            gaps._view(layout).set(value)
+            self._held[_key(standin)] = Held(gaps._storage)
+
+    def read(self, standin: torch.Tensor) -> Tensor:
+        held, layout = self.held(standin), layout_of(standin)
+        ours = held.translated(layout)
+        storage = held.storage if ours else Storage(held.in_eager_order(), self.device)
+        value = Tensor._of(storage, ours or layout)
+        if value.dtype.itemsize != standin.itemsize:
+            raise GraphError(f"it views {value.dtype} as {standin.dtype}, which has another width")
+        if torch.bool in (value.dtype, standin.dtype):
+            return value.to(standin.dtype)
+        return value.view(standin.dtype)
+
+    def target(self, standin: torch.Tensor) -> Tensor:
+        """A view to write through."""
+        held = self.held(standin)
+        if held.translated(layout_of(standin)) is None:
+            held.storage, held.order = Storage(held.in_eager_order(), self.device), None
+        view = self.read(standin)
+        if view._storage is not held.storage:
+            raise GraphError("it writes through a view of another dtype")
+        return view
+
+
+def _key(standin: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(standin.untyped_storage())  # type: ignore[no-untyped-call]

@@ -1,0 +1,165 @@
+"""One trace: a plan, and how a call's tensors become its arguments and its outputs become the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tirx_cuda.devices.device import Device
+from tirx_cuda.devices.executable import executable_for
+from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.storage import separate
+from tirx_cuda.frontends.tracing.memory import Held, layout_of, span_of
+from tirx_cuda.frontends.tracing.tracer import Shared, Tracer, refusal
+from tirx_cuda.graph.graph import structure_of
+from tirx_cuda.graph.layout import Layout
+from tirx_cuda.graph.node import Node
+
+
+def signature(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that a trace assumes of a tensor."""
+    try:
+        is_aligned = not tensor.data_ptr() % 16
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, is_aligned, tensor.is_neg()
+    except RuntimeError:
+        raise refusal("a tensor is sparse, nested or has no memory; pass a plain one") from None
+
+
+class _Result(NamedTuple):
+    """A view of one of the call's tensors, or of one of the plan's outputs, which are numbered after them."""
+
+    number: int
+    layout: Layout | None  # None for the tensor itself
+    dtype: torch.dtype
+
+
+class Trace:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tensors: Sequence[torch.Tensor],
+        device: Device,
+        sharing: Mapping[int, Shared],
+    ) -> None:
+        """`function` takes the tensors alone."""
+        tracer, self.device = Tracer(device, sharing), device
+        self._outputs: dict[Held, tuple[int, torch.device]] = {}
+        try:
+            standins = [tracer.add(tensor) for tensor in tensors]
+            layouts = [layout_of(standin) for standin in standins]
+            with tracer.running():
+                returned = function(*standins)
+            leaves, self._spec = pytree.tree_flatten(returned)
+            leaves = [tracer.standin(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+            self._results = [self._result(tracer, x) if isinstance(x, torch.Tensor) else x for x in leaves]
+        except GraphError as error:
+            raise refusal(f"cannot compile this call: {error}") from None
+        if layouts != [layout_of(standin) for standin in standins]:
+            raise refusal("cannot compile a function that changes an argument's shape or strides in place")
+        self.captured = tracer.tensors[len(tensors) :]
+        self._signatures = list(map(signature, self.captured))
+        inputs = [tracer.memory.held(standin).storage for standin in tracer.standins]
+        self.written = [number for number, storage in enumerate(inputs) if not storage.is_realised]
+        nodes = [*map(_stored, self._outputs), *dict.fromkeys(inputs[n].node for n in self.written)]
+        structure, arguments = structure_of(nodes)
+        self.executable = executable_for(structure, arguments, device)
+        self._arguments = [node.data for node in arguments]
+        self._inputs = [
+            (at, *tracer.sources[node]) for at, node in enumerate(arguments) if node.op == "input"
+        ]
+        self._sources = [node for node in arguments if node.op == "input"]
+        self._homes = [home for _, home in self._outputs.values()]
+        self._outputs.clear()
+
+    def _result(self, tracer: Tracer, standin: torch.Tensor) -> _Result:
+        held = tracer.memory.held(standin)
+        if not held.storage.is_bound:
+            number, _ = self._outputs.setdefault(held, (len(self._outputs), standin.device))
+            return _Result(len(tracer.tensors) + number, layout_of(standin), standin.dtype)
+        if same := [number for number, given in enumerate(tracer.standins) if given is standin]:
+            return _Result(same[0], None, standin.dtype)
+        aliases = [number for number, x in enumerate(tracer.standins) if tracer.memory.held(x) is held]
+        first = min(aliases, key=lambda number: tracer.standins[number].storage_offset())
+        return _Result(first, layout_of(standin), standin.dtype)
+
+    def is_current(self) -> bool:
+        """Whether the tensors that the function closes over are still as they were, but for their values."""
+        return list(map(signature, self.captured)) == self._signatures
+
+    def sharing(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, Shared], ...]:
+        """The tensors that overlap one that is written. They must be traced as views of one memory."""
+        spans = sorted((x.data_ptr(), n, x) for n, x in enumerate(tensors) if x.numel() and not x.is_meta)
+        groups: list[list[int]] = []
+        ends: list[int] = []
+        for start, number, tensor in spans:
+            if not ends or start >= ends[-1]:
+                groups.append([])
+                ends.append(start)
+            groups[-1].append(number)
+            ends[-1] = max(ends[-1], start + span_of(tensor) * tensor.itemsize)
+        found = []
+        for group, end in zip(groups, ends, strict=True):
+            if len(group) > 1 and not set(group).isdisjoint(self.written):
+                first = tensors[group[0]]
+                if any(tensors[number].dtype != first.dtype for number in group):
+                    raise refusal("cannot write a tensor that shares its memory with one of another dtype")
+                start, size = first.data_ptr(), first.itemsize
+                span = (end - start) // size
+                found += [(n, Shared(group[0], (tensors[n].data_ptr() - start) // size, span)) for n in group]
+        return tuple(sorted(found))
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """On the arguments' tensors and then the captured ones."""
+        arguments, memory, moved = self._arguments.copy(), self.device.memory, []
+        for place, number, span in self._inputs:
+            tensor = tensors[number]
+            flat = (tensor.detach() if tensor.requires_grad else tensor).as_strided((span,), (1,))
+            if flat.device != memory:
+                flat = self._moved(flat, moved if number in self.written else [])
+            arguments[place] = flat
+        outputs = self.executable.run(arguments)
+        for original, copy in moved:
+            original.copy_(copy)
+        if self.written and not self.device.is_dry():
+            torch.autograd.graph.increment_version([tensors[number] for number in self.written])
+        known = [
+            *tensors,
+            *(x if home == memory else x.to(home) for x, home in zip(outputs, self._homes, strict=False)),
+        ]
+        leaves = [_viewed(known[x.number], x) if type(x) is _Result else x for x in self._results]
+        return leaves[0] if self._spec.is_leaf() else pytree.tree_unflatten(leaves, self._spec)
+
+    def rehearse(self) -> None:
+        """Run it on memory that nothing touches, while launches are intercepted."""
+        arguments = self._arguments.copy()
+        for (place, _, span), node in zip(self._inputs, self._sources, strict=True):
+            skipped = int(not node.attrs[2])  # so that it is as misaligned as the real one
+            arguments[place] = self.device.allocate(span + skipped, node.dtype)[skipped:]
+        self.executable.run(arguments)
+
+    def _moved(self, flat: torch.Tensor, returning: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+        if flat.is_meta:
+            raise GraphError("a meta tensor has no values; `plan` and `build` take one, but a call cannot")
+        returning.append((flat, self.device.copy(flat)))
+        return returning[-1][1]
+
+
+def _stored(held: Held) -> Node:
+    """What a plan must give for this memory. A last reshape would cost a copy."""
+    node = held.in_eager_order()
+    if node.op == "view" and node.attrs.is_dense and node.size == node.inputs[0].size:
+        return separate(node.inputs[0])
+    return node
+
+
+def _viewed(base: torch.Tensor, result: _Result) -> torch.Tensor:
+    if result.layout is None:
+        return base
+    shape, strides, offset = result.layout
+    if base.dtype != result.dtype:
+        count = span_of(base) * base.itemsize // result.dtype.itemsize * result.dtype.itemsize
+        base = base.as_strided((span_of(base),), (1,)).view(torch.uint8)[:count].view(result.dtype)
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
