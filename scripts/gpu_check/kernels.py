@@ -1,0 +1,161 @@
+"""The library's kernels: every template and configuration when small, and the timed ones at full size."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import tirx_cuda as tc
+from scripts.gpu_check.remote import references
+from tirx_cuda.arch import Arch
+from tirx_cuda.kernels.flash import config as flash
+from tirx_cuda.kernels.matmul import config as matmul
+from tirx_cuda.tools.cases import CASES
+
+if TYPE_CHECKING:
+    from scripts.gpu_check.bundle import Check, Store
+
+Source = Iterator[tuple[str, Callable[["Store"], list["Check"]]]]
+
+_PROCESSORS = 132
+_TF32_EPSILONS = 2**16  # tensor cores drop the last 13 bits of each float32 operand
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    sizes: tuple[int, ...]  # as `tirx-cuda bench --shape` takes them
+    dtype: str = "bfloat16"
+    options: dict[str, Any] = field(default_factory=dict)
+    transposed: tuple[int, ...] = ()  # which inputs are
+    cache: tuple[int, int] | None = None  # attention: the heads and length of k and v, if not q's
+
+    def __str__(self) -> str:
+        words = [self.function, "x".join(map(str, self.sizes)), self.dtype]
+        words += [f"{'ab'[index]}.T" for index in self.transposed]
+        words += [f"keys={self.cache[0]}x{self.cache[1]}"] if self.cache else []
+        for name, value in self.options.items():
+            words.append(f"{name}={'/'.join(map(str, vars(value).values())) if name == 'config' else value}")
+        return " ".join(words)
+
+    def describe(self, store: Store, arch: Arch) -> Check:
+        shapes, case = CASES[self.function].input_shapes(*self.sizes), CASES[self.function]
+        if self.cache:
+            shapes[1:] = [(self.sizes[0], *self.cache, self.sizes[3])] * 2
+        inputs = [
+            {"shape": shape, "dtype": self.dtype, "transposed": index in self.transposed}
+            for index, shape in enumerate(shapes)
+        ]
+        examples = references.draw(inputs, torch.device("meta"))
+        artifact = store.artifact(lambda path: tc.export(self.ours, path, *examples, archs=arch.name))
+        # In epsilons of the result's type. Attention also rounds its weights.
+        tolerance = {"float32": 32 + 2 * math.sqrt(case.terms(*self.sizes)), "int8": 0}.get(self.dtype, 2)
+        tolerance = _TF32_EPSILONS if self.options.get("tf32") else tolerance * (1 + (case.peer == "SDPA"))
+        flops = case.flops(*self.sizes) * (self.cache[1] / self.sizes[2] if self.cache else 1)
+        return {
+            "function": self.function,
+            "artifact": artifact,
+            "inputs": inputs,
+            "options": {name: value for name, value in self.options.items() if name == "causal"},
+            "tolerance": tolerance,
+            "floor": case.error_floor,
+            "flops": flops / (2 if self.options.get("causal") else 1),
+            "peer": case.peer,
+        }
+
+    @property
+    def ours(self) -> Callable[..., torch.Tensor]:
+        return functools.partial(CASES[self.function].ours, **self.options)
+
+
+def checks(arch: Arch) -> Source:
+    def record(call: Call, store: Store, kind: str = "kernel") -> list[Check]:
+        check = call.describe(store, arch)
+        inputs = references.draw(check["inputs"], torch.device("cpu"))
+        try:
+            with tc.emulator.options(exact=True):
+                result, check["exact"] = call.ours(*inputs, arch=arch.name), True
+        except tc.emulator.Unsupported:  # not every tensor core's rounding has a model
+            result, check["exact"] = call.ours(*inputs, arch=arch.name), False
+        if (error := references.error_of(result, check, inputs)) > check["tolerance"]:
+            raise tc.CheckError(f"{call} is wrong in the emulator, by {error} epsilons")
+        return [
+            check | {"kind": kind, "args": [*map(store.tensor, inputs)], "emulator": store.tensor(result)}
+        ]
+
+    for call in _small(arch):
+        yield f"kernel {call}", functools.partial(record, call)
+    for call in [Call("softmax", (8, 4096)), *[Call("gemm", (136, 264, 200))] * arch.has("sm_80")]:
+        for kind in ("stream", "graph"):
+            yield f"{kind} {call}", functools.partial(record, call, kind=kind)
+
+
+def timings(arch: Arch) -> Source:
+    def record(call: Call, is_large: bool, store: Store) -> list[Check]:
+        check = call.describe(store, arch) | {"kind": "timing", "large": is_large}
+        has_peers = "config" not in call.options and call.dtype == "bfloat16"
+        compiled = check | {"kind": "compiled", "name": f"torch.compile {call}"}
+        return [check | {"peers": has_peers}, *[compiled] * has_peers]
+
+    yield f"timing {(small := Call('rmsnorm', (8, 4096)))}", functools.partial(record, small, False)
+    if arch.has("sm_80"):  # what a launch costs, and what a rehearsal can run in full
+        for small in (Call("gemm", (128, 128, 128)), Call("attention", (1, 2, 128, 64))):
+            yield f"timing {small}", functools.partial(record, small, False)
+    for call in _large(arch):
+        yield f"timing {call}", functools.partial(record, call, True)
+
+
+def _gemm_configs(call: Call, arch: Arch) -> Iterator[Call]:
+    m, n, k = call.sizes
+    problem = matmul.Problem(1, m, n, -(-k // 64), "bf16", arch, _PROCESSORS)
+    return (replace(call, options={"config": config}) for config in matmul.candidates(problem))
+
+
+def _attention_configs(call: Call, arch: Arch) -> Iterator[Call]:
+    batch, heads, length, head_dim = call.sizes
+    problem = flash.Problem(
+        batch * heads, length, length, head_dim, call.options["causal"], arch, _PROCESSORS
+    )
+    return (replace(call, options=call.options | {"config": config}) for config in flash.candidates(problem))
+
+
+def _small(arch: Arch) -> Iterator[Call]:
+    for function in ("rmsnorm", "softmax", "silu_mul"):
+        for dtype in ("bfloat16", "float16", "float32"):
+            yield from (Call(function, sizes, dtype) for sizes in ((8, 4096), (5, 1001)))
+        yield from (Call(function, sizes) for sizes in ((70, 64), (1, 131072)))
+    if not arch.has("sm_80"):
+        return
+    ragged = Call("gemm", (264, 264, 584))  # tiles hang over each edge, and every stage is used again
+    yield from _gemm_configs(ragged, arch)
+    for transposed in ((0,), (1,), (0, 1)):
+        yield replace(ragged, transposed=transposed)
+    for dtype in ("float16", "float32", "int8", "float8_e4m3fn", "float8_e5m2"):
+        yield from (Call("gemm", (rows, 136, 272), dtype, transposed=(1,)) for rows in (8, 136))
+    yield Call("gemm", (136, 136, 272), "float32", {"tf32": True})
+    yield from (Call("gemm", sizes) for sizes in ((131, 67, 77), (4, 128, 2048)))  # packed; split along K
+    for head_dim, dtype in ((64, "float16"), (128, "bfloat16")):
+        for causal in (False, True):
+            yield from _attention_configs(
+                Call("attention", (1, 1, 400, head_dim), dtype, {"causal": causal}), arch
+            )
+    yield Call("attention", (1, 8, 1, 128), cache=(2, 700))
+
+
+def _large(arch: Arch) -> Iterator[Call]:
+    yield from (Call(name, CASES[name].on_gpu) for name in ("rmsnorm", "softmax", "silu_mul"))
+    if not arch.has("sm_80"):
+        return
+    square, long = Call("gemm", CASES["gemm"].on_gpu), Call("attention", CASES["attention"].on_gpu)
+    yield from (square, Call("gemm", (16, 4096, 4096), transposed=(1,)))
+    yield from (long, replace(long, options={"causal": True}))
+    yield Call("attention", (16, 32, 1, 128), cache=(8, 4096))
+    yield replace(square, dtype="float8_e4m3fn", transposed=(1,))
+    # Every choice of the autotuner's, which shows whether the defaults are the right ones.
+    yield from _gemm_configs(square, arch)
+    yield from _attention_configs(replace(long, options={"causal": False}), arch)

@@ -1,0 +1,53 @@
+"""torch's version of each library kernel, and how far a result is from it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+Tensor = torch.Tensor
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+FUNCTIONS: dict[str, Any] = {
+    "rmsnorm": lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, 1e-6),
+    "softmax": lambda x: torch.softmax(x, -1),
+    "silu_mul": lambda gate, up: F.silu(gate) * up,
+    "gemm": lambda a, b: a @ b,
+    "attention": _attention,
+}
+
+
+def draw(inputs: list[dict[str, Any]], device: torch.device) -> list[Tensor]:
+    torch.manual_seed(0)
+    drawn = []
+    for wanted in inputs:
+        shape, dtype = list(wanted["shape"]), getattr(torch, wanted["dtype"])
+        values = torch.randn(shape[::-1] if wanted["transposed"] else shape, device=device)
+        values = (values if dtype.is_floating_point else values * 20).to(dtype)
+        drawn.append(values.T if wanted["transposed"] else values)
+    return drawn
+
+
+def error_of(found: Tensor, check: dict[str, Any], inputs: list[Tensor]) -> float:
+    """The largest relative error, in epsilons of its type; for integers, the largest difference.
+
+    A value under `floor` times the typical size in its row counts as that large.
+    """
+    function, wide = FUNCTIONS[check["function"]], [tensor.float().double() for tensor in inputs]
+    if check["function"] == "attention":  # one sequence at a time, since float64 holds every score
+        exact = torch.cat(
+            [function(*(t[None] for t in parts), **check["options"]) for parts in zip(*wide, strict=True)]
+        )
+    else:
+        exact = function(*wide)
+    if found.shape != exact.shape:
+        raise ValueError(f"the result has shape {tuple(found.shape)}, not {tuple(exact.shape)}")
+    errors = (found.double() - exact).abs()
+    if found.is_floating_point():
+        info, typical = torch.finfo(found.dtype), exact.square().mean(-1, keepdim=True).sqrt()
+        errors /= torch.maximum(exact.abs(), check["floor"] * typical).clamp(min=info.tiny) * info.eps
+    return float(errors.nan_to_num(nan=torch.finfo(errors.dtype).max).max())
