@@ -115,7 +115,9 @@ class Environment:
     def newest_nvrtc(self, wheel: Path, checkout: Path) -> str:
         self.install(wheel)
         newest = [f"nvidia-cuda-{part}<14" for part in ("nvrtc", "runtime", "cccl", "crt")]
-        self.pip("install", "--upgrade", *newest, *map(pinned, ("pytest", "hypothesis", "expecttest")))
+        self.pip(
+            "install", "--upgrade", *newest, *map(pinned, ("pytest", "hypothesis", "expecttest", "ruff"))
+        )
         suites = "tests/emulator", "tests/intrinsics", "tests/kernels"
         summary = self.run(
             "python", "-m", "pytest", "-q", "--slow", *suites, cwd=checkout

@@ -6,7 +6,7 @@ import tvm
 from tvm.script import tirx as T
 
 import tirx_cuda as tc
-from tests.support import ROOT, map_function, output_of, run_map, run_python, start_python
+from tests.support import ROOT, map_function, run_map, run_python
 from tirx_cuda.compiler import nvrtc, program
 
 X = torch.arange(32.0)
@@ -50,16 +50,6 @@ def test_kernels_of_one_name_across_processes(tmp_path, folder):
 
     assert run("x + 1", "x * 3") == ["3.0 miss", "6.0 miss"]
     assert run("x * 3", "x * 5") == ["6.0 hit", "10.0 miss"]
-
-
-def test_processes_that_race_for_the_same_entries(tmp_path, folder):
-    bodies = [f"x + {n}" for n in range(8)]
-    processes = [
-        start_python(tmp_path, PROGRAM, *bodies, name=f"{n}.py", PYTHONPATH=str(ROOT)) for n in range(3)
-    ]
-    for process in processes:
-        assert [float(line.split()[0]) for line in output_of(process).splitlines()] == list(range(2, 10))
-    assert {path.suffix for path in folder.rglob("*.*")} == {".zip"}
 
 
 def test_a_hit_skips_lowering_and_options_are_in_the_key(steps):

@@ -87,7 +87,7 @@ def lower(module: ir.IRModule, arch: Arch) -> Lowered:
     """`module` has its targets."""
     entry = entry_of(module)
     pipeline, _, finalise_device = tirx.get_tir_pipeline(pipeline_for(module))
-    with _as_build_error(entry, arch):
+    with compat.deferring_ctrl_c(), _as_build_error(entry, arch):
         host, devices = compat.split_host_device_mods(pipeline(narrow_types.mark(module)))
         if [compat.arch_of(bound) for bound in devices] != [arch]:
             found = ", ".join(str(compat.arch_of(bound) or bound.kind.name) for bound in devices)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import re
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -327,8 +328,38 @@ def wrap_global(name: str, wrapper: Callable[..., Any]) -> Any:
     return original
 
 
+@contextlib.contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """Until the block ends, or a second Ctrl-C comes.
+
+    If one strikes while tvm-ffi converts a callback's string argument, it frees that string twice.
+    """
+    handler, pending = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def defer(*details: Any) -> None:
+        pending.append(details)
+        if len(pending) > 1:
+            pending.clear()
+            handler(*details)
+
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for details in pending:
+            handler(*details)
+
+
 _in_flight = threading.local()
 _MAX_NESTING = 200  # of callbacks: tvm-ffi crashes if Python's own limit is reached inside one
+
+
+# Ctrl-C can strike in any callback, TVM's too, and would come back from C++ as an empty RuntimeError.
+tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
 
 
 @tvm_ffi.register_error("TirxCudaError")
