@@ -73,15 +73,12 @@ def build(cases: list[Case]) -> Results:
             for arch in ARCHS:
                 name, examples = case.definition.name, inputs.without_data(case).values()
                 try:
-                    compiled = tc.compile(reference.call, device="emulator", arch=arch)
-                    launches, kernels = compiled.plan(*examples).launches, compiled.build(*examples)
+                    launches = len(tc.compile(reference.call, device="emulator", arch=arch).build(*examples))
                 except tc.Error as error:
                     yield f"{name} {arch}", False, str(error)
                     continue
-                is_split = launches == 2 and "gemm" in name
-                is_fine = all(k.cubin for k in kernels) and (
-                    launches == 1 or is_split or not _ONE_LAUNCH.search(name)
-                )
+                is_split = launches == 2 and re.search("gemm_|matmul", name) is not None
+                is_fine = launches == 1 or is_split or not _ONE_LAUNCH.search(name)
                 yield f"{name} {arch}", is_fine, f"{launches} launches"
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-import tirx_cuda as tc
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
-from tirx_cuda.errors import Error, TraceError
+from tirx_cuda.errors import Error
+from tirx_cuda.frontends.tracing.function import compile
 from tirx_cuda.runtime.gpu import default_arch
 from tirx_cuda.tools.roofline import reference_gpu
 from tirx_cuda.workloads import comparison, costs, functions, inputs, sampling, timing
@@ -67,20 +67,21 @@ class _Harness:
         return self._record(Status.PASSED, performance)
 
     def _compiled(self) -> Function:
-        compiled = tc.compile(self.reference.call, device=self.options.device, arch=self.arch.name)
-        examples = self._draw(0) if inputs.is_custom(self.case) else inputs.without_data(self.case)
+        """Plans with no data, so that a refusal comes before any memory is spent."""
+        compiled = compile(self.reference.call, self.options.device, self.arch.name)
+        examples = (self._draw(0) if inputs.is_custom(self.case) else inputs.without_data(self.case)).values()
         with functions.blaming(Status.INVALID_REFERENCE, self.reference.file):
             try:
-                plan = compiled.plan(*examples.values())
+                plan = compiled.plan(*examples)
             except Error as error:
-                reason = str(error)
-                if isinstance(error, TraceError) and error.data_dependent:
-                    reason = (
-                        f"the reference branches on data; check a kernel of yours with --solution ({error})"
-                    )
-                raise Failure(Status.COMPILE_ERROR, reason) from error
-        self.facts |= {"launches": plan.launches, "planned_bytes": plan.static_total_bytes}
+                branches = "the reference branches on data: " * getattr(error, "data_dependent", False)
+                log = f"{branches}{error}. To check a kernel of your own against it, use --solution"
+                raise Failure(Status.COMPILE_ERROR, log) from error
         self._estimate(plan.static_total_bytes, plan.estimated_element_ops)
+        with functions.blaming(Status.COMPILE_ERROR, self.reference.file):
+            is_cuda = self.options.device in ("cuda", "emulator")
+            launches = compiled.build(*examples) if is_cuda else plan.schedule.work_items
+        self.facts |= {"launches": len(launches), "planned_bytes": plan.static_total_bytes}
         return dataclasses.replace(self.reference, call=compiled, blame=Status.RUNTIME_ERROR)
 
     def _estimate(self, nbytes: int, operations: int) -> None:
@@ -105,7 +106,7 @@ class _Harness:
         def attempt() -> Outputs:
             with Poison(draw), emulator.record() as launches:
                 actual = self.candidate(given, self._destinations(expected))
-            if launches:
+            if launches or self.options.device == "emulator":
                 self.hardware, self.facts["launches"] = EMULATOR, len(launches)
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # every stream, not only torch's
