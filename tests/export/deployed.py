@@ -26,6 +26,10 @@ def on_gpu(array):
     return memory.tensor(memory.upload(array.tobytes()), View(0, "float32", array.shape, strides))
 
 
+def normalised(x):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * np.linspace(0, 1, 100)
+
+
 def on_host(tensor):
     memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
     strides = [4 * stride for stride in tensor.strides]
@@ -44,12 +48,15 @@ with standin.watching(EmulatingDriver(capabilities=(86,))) as driver:
         axpy(y, y)
 
     x = x.reshape(3, 100)
-    scores = np.exp(x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * np.linspace(0, 1, 100))
+    scores = np.exp(normalised(normalised(x)))
     for _ in range(2):
         driver.calls.clear()
         found = on_host(layer(on_gpu(x)))
         np.testing.assert_allclose(found, (scores / scores.sum(-1, keepdims=True)).T, rtol=1e-5)
-    assert driver.calls.count("cudaMalloc") == driver.calls.count("cudaFree") == 3  # in, workspace and out
+    events = "".join(
+        {"cudaMalloc": "+", "cudaFree": "-", "cuLaunchKernelEx": "k"}.get(c, "") for c in driver.calls
+    )
+    assert events == "++k+k-+k---"  # the input, then each buffer from its first use to its last
 
 mapped = Path("/proc/self/maps").read_text()
 assert "tirx_cuda_runtime/loader/lib/libtvm_runtime_cuda.so" in mapped

@@ -33,7 +33,9 @@ def test_with_only_the_runtime_wheel_and_tvm_ffi(tmp_path):
     weight, site = torch.linspace(0, 1, 100), tmp_path / "site"
 
     def layer(x, arch):
-        return tc.kernels.softmax(tc.kernels.rmsnorm(x, weight, arch=arch), arch=arch).T
+        for _ in range(2):
+            x = tc.kernels.rmsnorm(x, weight, arch=arch)
+        return tc.kernels.softmax(x, arch=arch).T
 
     tc.build(axpy).export(tmp_path / "axpy.tirx", ["sm_80", "sm_90a"])
     tc.export(layer, tmp_path / "layer.tirx", torch.empty(3, 100), archs=["sm_80", "sm_90a"])

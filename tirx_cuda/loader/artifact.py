@@ -14,10 +14,9 @@ import tvm_ffi
 from tirx_cuda.arch import best_for, parse_arch
 from tirx_cuda.errors import ArchError, DeviceError, Error, FileError, LaunchError
 from tirx_cuda.loader import driver, manifest
-from tirx_cuda.loader.dlpack import DL_CUDA, DLTensor
+from tirx_cuda.loader.dlpack import device_of
 from tirx_cuda.loader.manifest import Contents, Library
-from tirx_cuda.loader.memory import Memory, memory_for
-from tirx_cuda.loader.routine import INPUT_ALIGNMENT, Number, Routine, View, map_views
+from tirx_cuda.loader.player import Player
 
 Runner = Callable[..., Any]
 
@@ -65,7 +64,7 @@ class Artifact:
     def __call__(self, *args: Any) -> Any:
         arch = ""
         try:
-            device = _device_of(args)
+            device = device_of(args)
             if device is None:
                 raise LaunchError(f"{self.name} needs CUDA tensors; an artifact does not hold the emulator")
             arch, run = self._runners.get(device) or self._runners.setdefault(device, self._prepare(device))
@@ -85,17 +84,8 @@ class Artifact:
                 "export it again with that architecture"
             )
         variant = self._contents.variants[arch.name]
-        run = _open(variant) if isinstance(variant, Library) else _Player(variant, device)
+        run = _open(variant) if isinstance(variant, Library) else Player(variant, device, _open)
         return arch.name, driver.keeping_device(run)
-
-
-def _device_of(args: tuple[Any, ...]) -> int | None:
-    for arg in args:
-        if getattr(arg, "is_cuda", False):  # torch's `__dlpack_device__` takes longer than a launch
-            return int(arg.get_device())
-        if hasattr(arg, "__dlpack_device__") and (place := arg.__dlpack_device__())[0] == DL_CUDA:
-            return int(place[1])
-    return None
 
 
 def _open(library: Library) -> Runner:
@@ -111,64 +101,3 @@ def _open(library: Library) -> Runner:
                 "TMPDIR must be a folder that can be written, and whose files can be executed"
             ) from error
     return _opened[library]
-
-
-class _Player:
-    """Runs a routine on one GPU."""
-
-    def __init__(self, routine: Routine, device: int) -> None:
-        self._routine, self._device = routine, device
-        self._launches = [(_open(launch.kernel), launch.args) for launch in routine.launches]
-        self._constants: dict[type[Memory], dict[int, Any]] = {}
-
-    def __call__(self, *args: Any) -> Any:
-        routine, memory = self._routine, memory_for(args, self._device)
-        if len(args) != len(routine.inputs):
-            raise TypeError(f"takes {len(routine.inputs)} arguments, but got {len(args)}")
-        addresses = [self._address_of(index, arg) for index, arg in enumerate(args)]
-        constants = self._uploaded(memory)
-        buffers = [
-            constants[index] if isinstance(buffer, bytes) else memory.allocate(buffer)
-            for index, buffer in enumerate(routine.buffers)
-        ]
-        addresses += [buffer.data_ptr() for buffer in buffers]
-
-        def result(view: View) -> Any:
-            buffer = (*args, *buffers)[view.buffer]
-            return buffer if view in routine.inputs else memory.tensor(buffer, view)
-
-        with memory.stream():
-            for launch, arguments in self._launches:
-                values = map_views(lambda view: view.at(addresses[view.buffer], self._device), arguments)
-                launch(*(value.handle if isinstance(value, DLTensor) else value for value in values))
-        return map_views(result, routine.outputs)
-
-    def _uploaded(self, memory: Memory) -> dict[int, Any]:
-        if type(memory) not in self._constants:
-            buffers = enumerate(self._routine.buffers)
-            uploaded = {index: memory.upload(data) for index, data in buffers if isinstance(data, bytes)}
-            self._constants.setdefault(type(memory), uploaded)
-        return self._constants[type(memory)]
-
-    def _address_of(self, index: int, arg: Any) -> int:
-        """The host functions see only our views, so nothing but this checks the caller's tensors."""
-        wanted = self._routine.inputs[index]
-        if not isinstance(wanted, View):
-            found = arg if isinstance(arg, Number) else f"a {type(arg).__name__}"
-            if found != wanted and repr(found) != repr(wanted):  # NaN differs from itself
-                raise ValueError(f"argument {index} was fixed at {wanted} by the export, but got {found}")
-            return 0
-        if not hasattr(arg, "__dlpack_device__") or _device_of((arg,)) != self._device:
-            raise ValueError(f"argument {index} must be a tensor on GPU {self._device}")
-        tensor = tvm_ffi.from_dlpack(arg)
-        if (str(tensor.dtype), tensor.shape) != (wanted.dtype, wanted.shape):
-            raise ValueError(
-                f"argument {index} must be {wanted.dtype} of shape {wanted.shape}, as at the export, "
-                f"but is {tensor.dtype} of shape {tensor.shape}"
-            )
-        axes = zip(wanted.shape, wanted.strides, tensor.strides, strict=True)
-        if wanted.end and any(size > 1 and expected != found for size, expected, found in axes):
-            raise ValueError(f"argument {index} must have strides {wanted.strides}, not {tensor.strides}")
-        if wanted.end and tensor.data_ptr() % INPUT_ALIGNMENT:
-            raise ValueError(f"argument {index} must start at a multiple of {INPUT_ALIGNMENT} bytes; copy it")
-        return int(tensor.data_ptr())

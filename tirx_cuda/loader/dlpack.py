@@ -15,6 +15,16 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 )
 
 
+def device_of(args: Sequence[Any]) -> int | None:
+    """The GPU of the first argument that is on one."""
+    for arg in args:
+        if getattr(arg, "is_cuda", False):  # torch's `__dlpack_device__` takes longer than a launch
+            return int(arg.get_device())
+        if hasattr(arg, "__dlpack_device__") and (place := arg.__dlpack_device__())[0] == DL_CUDA:
+            return int(place[1])
+    return None
+
+
 class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),

@@ -1,0 +1,89 @@
+"""Runs a routine on one GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+
+from tirx_cuda.loader.dlpack import DLTensor, device_of
+from tirx_cuda.loader.manifest import Library
+from tirx_cuda.loader.memory import Memory, memory_for
+from tirx_cuda.loader.routine import INPUT_ALIGNMENT, Number, Routine, View, map_views
+
+
+class Player:
+    """A buffer lives only from its first use to its last, so that the allocator can hand it out again."""
+
+    def __init__(self, routine: Routine, device: int, open_library: Callable[[Library], Any]) -> None:
+        self._routine, self._device = routine, device
+        self._constants: dict[type[Memory], dict[int, Any]] = {}
+        self._steps: list[tuple[Any, list[View | Number], set[int]]] = []
+        needed_later = _buffers_in(routine.outputs)
+        for launch in reversed(routine.launches):
+            used = _buffers_in(launch.args)
+            self._steps.insert(0, (open_library(launch.kernel), launch.args, used - needed_later))
+            needed_later |= used
+
+    def __call__(self, *args: Any) -> Any:
+        routine, memory = self._routine, memory_for(args, self._device)
+        if len(args) != len(routine.inputs):
+            raise TypeError(f"takes {len(routine.inputs)} arguments, but got {len(args)}")
+        inputs = [self._check(index, arg) for index, arg in enumerate(args)]
+        live = dict(enumerate(args)) | self._uploaded(memory)
+
+        def buffer(view: View) -> Any:
+            if view.buffer not in live:
+                size: Any = routine.buffers[view.buffer - len(args)]
+                live[view.buffer] = memory.allocate(size)
+            return live[view.buffer]
+
+        def describe(view: View) -> DLTensor:
+            address = inputs[view.buffer] if view.buffer < len(args) else buffer(view).data_ptr()
+            return view.at(address, self._device)
+
+        def result(view: View) -> Any:
+            return buffer(view) if view in routine.inputs else memory.tensor(buffer(view), view)
+
+        with memory.stream():
+            for launch, arguments, finished in self._steps:
+                values = [describe(arg) if isinstance(arg, View) else arg for arg in arguments]
+                launch(*(value.handle if isinstance(value, DLTensor) else value for value in values))
+                for number in finished:
+                    del live[number]
+        return map_views(result, routine.outputs)
+
+    def _uploaded(self, memory: Memory) -> dict[int, Any]:
+        if type(memory) not in self._constants:
+            buffers = enumerate(self._routine.buffers, len(self._routine.inputs))
+            uploaded = {index: memory.upload(data) for index, data in buffers if isinstance(data, bytes)}
+            self._constants.setdefault(type(memory), uploaded)
+        return self._constants[type(memory)]
+
+    def _check(self, index: int, arg: Any) -> int:
+        """Its address. The host functions see only our views, so only this checks the caller's tensors."""
+        wanted = self._routine.inputs[index]
+        if not isinstance(wanted, View):
+            found = arg if isinstance(arg, Number) else f"a {type(arg).__name__}"
+            if found != wanted and repr(found) != repr(wanted):  # NaN differs from itself
+                raise ValueError(f"argument {index} was fixed at {wanted} by the export, but got {found}")
+            return 0
+        if not hasattr(arg, "__dlpack_device__") or device_of([arg]) != self._device:
+            raise ValueError(f"argument {index} must be a tensor on GPU {self._device}")
+        tensor = tvm_ffi.from_dlpack(arg)
+        if (str(tensor.dtype), tensor.shape) != (wanted.dtype, wanted.shape):
+            raise ValueError(
+                f"argument {index} must be {wanted.dtype} of shape {wanted.shape}, as at the export, "
+                f"but is {tensor.dtype} of shape {tensor.shape}"
+            )
+        axes = zip(wanted.shape, wanted.strides, tensor.strides, strict=True)
+        if wanted.end and any(size > 1 and expected != found for size, expected, found in axes):
+            raise ValueError(f"argument {index} must have strides {wanted.strides}, not {tensor.strides}")
+        if wanted.end and tensor.data_ptr() % INPUT_ALIGNMENT:
+            raise ValueError(f"argument {index} must start at a multiple of {INPUT_ALIGNMENT} bytes; copy it")
+        return int(tensor.data_ptr())
+
+
+def _buffers_in(value: Any) -> set[int]:
+    numbers: set[int] = set()
+    map_views(lambda view: numbers.add(view.buffer), value)
+    return numbers
