@@ -69,6 +69,11 @@ def of_recipe(recipe: str, arch: Arch) -> str | None:
     return _digest("recipe", _installation(), arch.name, recipe)
 
 
+def of_host_code(recipe: str) -> str:
+    """For a CPU kernel. `recipe` describes it and its processor in full, and no pass of TVM's runs on it."""
+    return _digest("host", _installation(), recipe)
+
+
 def _lowering_is_customised() -> bool:
     context = tvm.transform.PassContext.current()
     has_settings = context.config or context.disabled_pass or context.required_pass or context.instruments

@@ -1,6 +1,8 @@
 """A loop's elementwise steps in TIR. Operands may be scalars or vectors; a target adds its own functions."""
 
 import abc
+import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -32,10 +34,15 @@ def bitcast(dtype: str, value: Expr) -> Expr:
     return value if dtype_of(value) == like(value, dtype) else T.reinterpret(like(value, dtype), value)
 
 
+def scalar(value: bool | int | float, dtype: str) -> Expr:
+    """As `constant`. TVM's LLVM target takes a reinterpreted 0 for a null pointer."""
+    return tirx.const(0, dtype) if value == 0 and math.copysign(1, value) > 0 else constant(value, dtype)
+
+
 def number(value: bool | int | float, beside: Expr) -> Expr:
     """A constant of the type and lanes of `beside`."""
     dtype, lanes = split_lanes(dtype_of(beside))
-    return constant(value, dtype) if lanes == 1 else tirx.Broadcast(constant(value, dtype), lanes)
+    return scalar(value, dtype) if lanes == 1 else tirx.Broadcast(scalar(value, dtype), lanes)
 
 
 def word_of(dtype: str) -> str:
@@ -60,6 +67,10 @@ class Arithmetic(abc.ABC):
 
     def round_to(self, dtype: str, value: Expr) -> Expr:
         return self.decode(dtype, self.encode(dtype, value))
+
+    def widened(self, dtype: str, value: Expr) -> Expr:
+        """An integer, in a type where a sum, difference or product of two has well-defined low bits."""
+        return cast("uint64" if ELEMENTS[dtype].bits == 64 else "uint32", value)
 
     def to_bits(self, dtype: str, value: Expr) -> Expr:
         """As memory holds it."""
@@ -88,7 +99,7 @@ class Arithmetic(abc.ABC):
         if kind == "bool":
             return tirx.Not(a) if op == "not" else _LOGICAL[op](*operands)
         if kind not in FLOATS:
-            return _integer(op, kind, operands)
+            return _integer(op, kind, operands, functools.partial(self.widened, kind))
         if op in ("neg", "abs"):  # on the sign bit, since TVM would subtract from zero
             bits = bitcast(word_of(kind), a)
             sign = 1 << ELEMENTS[kind].bits - 1
@@ -104,14 +115,14 @@ def _converted(value: Expr, source: str, dtype: str) -> Expr:
     return cast(dtype, cast("uint8", value) if source == "bool" else value)
 
 
-def _integer(op: str, dtype: str, operands: list[Expr]) -> Expr:
+def _integer(op: str, dtype: str, operands: list[Expr], widened: Callable[[Expr], Expr]) -> Expr:
     """C++ and LLVM leave signed overflow and long shifts undefined, and x86 traps on INT_MIN / -1."""
     a, b = operands[0], operands[-1]
     word, bits = "uint64" if ELEMENTS[dtype].bits == 64 else "uint32", ELEMENTS[dtype].bits
     zero, is_signed = number(0, a), ELEMENTS[dtype].kind == "int"
 
     def wrapping(function: Callable[..., Expr], *values: Expr) -> Expr:
-        return cast(dtype, function(*(cast(word, x) for x in values)))
+        return cast(dtype, function(*map(widened, values)))
 
     if op in _ARITHMETIC or op in _BITWISE:
         return wrapping((_ARITHMETIC | _BITWISE)[op], a, b)

@@ -40,6 +40,9 @@ class Frame:
         dtype, value = self.loop.scalars[number], self._scalars[number]
         return tirx.NE(value, T.int64(0)) if dtype == "bool" else cast(computed_in(dtype), value)
 
+    def floor_divmod(self, value: Expr, by: int) -> tuple[Expr, Expr]:
+        return value // by, value % by
+
     def index(self, index: Index, variable: Callable[[str], Expr]) -> Expr:
         """`variable` gives any but a parameter."""
 
@@ -53,7 +56,8 @@ class Frame:
                 )
             inner = self.index(atom.inner, variable)
             if atom.inner.bounds[0] < 0:
-                return inner // atom.divisor % atom.extent if atom.extent else inner // atom.divisor
+                quotient = self.floor_divmod(inner, atom.divisor)[0]
+                return self.floor_divmod(quotient, atom.extent)[1] if atom.extent else quotient
             word = f"u{self.index_type}"  # which divides with no corrections
             quotient = tirx.truncdiv(cast(word, inner), tirx.const(atom.divisor, word))
             return cast(

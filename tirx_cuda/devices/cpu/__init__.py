@@ -1,0 +1,15 @@
+"""The device `cpu`: TVM's LLVM target, and torch's BLAS.
+
+device.py      the device
+host.py        the processor that kernels are compiled for
+lanes.py       values in TIR that are scalars or vectors
+functions.py   `exp`, `erf` and the like, on vectors of float32
+arithmetic.py  a loop's elementwise steps
+scope.py       a loop's arguments; its steps, loads and stores over one vector
+passes.py      divides the work along a row into passes
+loops.py       a loop as a function of a range of rows
+jit.py         from TIR to machine code, by way of the disk cache
+threads.py     shares a function's rows among threads
+kernels.py     a loop, compiled and ready to launch
+products.py    matrix products and their epilogues
+"""

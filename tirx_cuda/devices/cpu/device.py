@@ -1,0 +1,47 @@
+"""The device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tirx_cuda.arch import Arch
+from tirx_cuda.devices.cpu import products
+from tirx_cuda.devices.cpu.host import this_host
+from tirx_cuda.devices.cpu.kernels import kernel_for
+from tirx_cuda.devices.device import Compiled, Device, Scan, Work
+from tirx_cuda.graph.elements import FLOATS
+from tirx_cuda.plan.fusion import Abilities
+from tirx_cuda.plan.loop import Loop
+
+
+class Cpu(Device):
+    name = "cpu"
+    abilities = Abilities(FLOATS, has_attention=False, has_intrinsics=False)
+
+    def __init__(self, arch: Arch) -> None:
+        super().__init__(arch)
+        self.host = this_host()
+
+    def compile(self, work: Work) -> Compiled:
+        if isinstance(work, Scan):
+            return _cumsum if work.op == "cumsum" else _argsort
+        assert isinstance(work, Loop)
+        return kernel_for(work, self.host)
+
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
+        products.multiply(a, b, loop, args, self.host)
+
+
+def _rows(memory: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+    return memory[: rows * width].view(rows, width)
+
+
+def _cumsum(x: torch.Tensor, out: torch.Tensor, rows: int, width: int) -> None:
+    """torch adds float32 in float64. It has no sum of uint64, which has the same bits as that of int64."""
+    dtype = torch.int64 if x.dtype == torch.uint64 else x.dtype
+    torch.cumsum(_rows(x, rows, width).view(dtype), 1, dtype=dtype, out=_rows(out, rows, width).view(dtype))
+
+
+def _argsort(x: torch.Tensor, out: torch.Tensor, rows: int, width: int) -> None:
+    _rows(out, rows, width).copy_(_rows(x, rows, width).argsort(dim=1, stable=True))

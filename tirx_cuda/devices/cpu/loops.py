@@ -1,0 +1,161 @@
+"""A loop as a function of a range of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tirx_cuda.devices.cpu import lanes
+from tirx_cuda.devices.cpu.lanes import let, run_of, spread
+from tirx_cuda.devices.cpu.passes import Pass, passes_of
+from tirx_cuda.devices.cpu.scope import ARITHMETIC, PackedFrame, Scope
+from tirx_cuda.graph.elements import computed_in, limits
+from tirx_cuda.kernels.fused.arithmetic import cast, scalar
+from tirx_cuda.kernels.parts.language import Expr, assign, divide
+from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, ROW, Loop, Step, Store
+from tirx_cuda.plan.vectors import VECTOR, Vectors
+
+BLOCK = 1024  # neighbouring rows that go down their columns together
+
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_MOST_TERMS = 256  # that one float32 lane may add up
+_FEWEST_LANES = 4
+
+
+def emit(loop: Loop, most_lanes: int, arguments: Any, begin: Expr, end: Expr) -> None:
+    """`begin` is a multiple of `most_lanes` if `spans_rows(loop)`."""
+    frame = PackedFrame(loop, arguments)
+    begin, end = (let(cast(frame.index_type, x)) for x in (begin, end))
+    if not spans_rows(loop):
+        _along_rows(frame, _lanes(loop, COLUMN, most_lanes), begin, end)
+    elif any(step.op in REDUCTIONS for step in loop.steps):
+        _down_columns(frame, _lanes(loop, ROW, most_lanes), begin, end)
+    else:
+        for scope in _sweep(frame, ROW, _lanes(loop, ROW, most_lanes), begin, end):
+            _store(scope, list(loop.stores))
+
+
+def spans_rows(loop: Loop) -> bool:
+    """Whether a vector holds neighbouring rows."""
+    return loop.lanes == ROW and not any(map(loop.stores_by_column, loop.stores))
+
+
+def _lanes(loop: Loop, along: str, most: int) -> int:
+    """The longest vector among those that leave the fewest accesses to go lane by lane."""
+    while along == COLUMN and loop.width is not None and most > loop.width:
+        most //= 2
+    accesses = [(step.attr, *step.args) for step in loop.steps if step.op == "load"]
+    accesses += [(store.access,) for store in loop.stores]
+
+    def irregular(size: int) -> int:
+        vectors = Vectors(loop, along, size)
+        return sum(vectors.stride(access.element, *guard) not in (0, 1, -1) for access, *guard in accesses)
+
+    return min((most >> n for n in range(4) if not n or most >> n >= _FEWEST_LANES), key=irregular)
+
+
+def _sweep(
+    frame: PackedFrame,
+    along: str,
+    size: int,
+    begin: Expr | int,
+    end: Expr | int,
+    fixed: Mapping[str, Expr] | None = None,
+    known: Mapping[int, Expr] | None = None,
+) -> Iterator[Scope]:
+    """Enters a loop over the whole vectors, and then one over the elements that are left."""
+    if isinstance(end, int):
+        ranges = [(size, 0, end // size), (1, end - end % size, end)]
+        ranges = [
+            (n, *(tirx.const(x, frame.index_type) for x in ends)) for n, *ends in ranges if ends[0] < ends[1]
+        ]
+    else:
+        begin = tirx.const(begin, frame.index_type) if isinstance(begin, int) else begin
+        first, last = (divide(x, size)[0] for x in (begin, end))
+        ranges = [(size, first, last), (1, last * size, end)]
+    for count, start, stop in ranges:
+        with T.serial(start, stop) as vector:
+            yield Scope(frame, {**(fixed or {}), VECTOR: vector}, along, count, known)
+
+
+def _store(scope: Scope, stores: list[Store]) -> None:
+    scope.compute(step for store in stores for step in store.needs)
+    for store in stores:
+        scope.store(store)
+
+
+class _Total:
+    """How a reduction accumulates. Where float32 would lose too much, it does so in float64."""
+
+    def __init__(self, step: Step, terms: int | None) -> None:
+        is_long = step.op == "prod" or (step.op == "sum" and (terms is None or terms > _MOST_TERMS))
+        self.step, self.dtype = step, "float64" if step.dtype == "float32" and is_long else step.dtype
+        low, high = limits(step.dtype)
+        self.identity = scalar({"sum": 0, "prod": 1, "max": low, "min": high}[step.op], self.dtype)
+
+    def combine(self, a: Expr, b: Expr) -> Expr:
+        return ARITHMETIC.apply(Step(_COMBINERS[self.step.op], self.dtype), [self.dtype] * 2, [a, b])
+
+    def add(self, total: Expr, scope: Scope) -> Expr:
+        return self.combine(total, cast(self.dtype, spread(scope.values[self.step.args[0]], scope.size)))
+
+
+def _along_rows(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
+    loop = frame.loop
+    passes = passes_of(loop)
+    kept = {
+        n: lanes.array(computed_in(loop.steps[n].dtype), loop.width or 0) for x in passes for n in x.keeps
+    }
+    with T.serial(begin, end) as row:
+        own = Scope(frame, {ROW: row})
+        own.compute(n for n in range(len(loop.steps)) if not (loop.by_column[n] or loop.waits[n]))
+        for each in passes:
+            own.compute(each.shared)
+            _pass(own, each, size, kept)
+        _store(own, [store for store in loop.stores if not loop.stores_by_column(store)])
+
+
+def _pass(own: Scope, work: Pass, size: int, kept: Mapping[int, Any]) -> None:
+    frame, loop = own.frame, own.loop
+    totals = {n: _Total(loop.steps[n], loop.width and loop.width // size) for n in work.reductions}
+    sums = {(n, count): let(spread(x.identity, count)) for n, x in totals.items() for count in (size, 1)}
+    for scope in _sweep(frame, COLUMN, size, 0, loop.width or frame.width, own.place, own.values):
+        columns = run_of(scope.first(), scope.size)
+        scope.values |= {n: let(kept[n][columns]) for n in work.recalls}
+        scope.compute(work.steps)
+        for n in work.keeps:
+            T.buffer_store(kept[n], spread(scope.values[n], scope.size), [columns])
+        for n, total in totals.items():
+            assign(sums[n, scope.size], total.add(sums[n, scope.size], scope))
+        _store(scope, work.stores)
+    for n, total in totals.items():
+        result = (
+            total.combine(lanes.folded(sums[n, size], total.combine), sums[n, 1]) if size > 1 else sums[n, 1]
+        )
+        own.values[n] = let(cast(total.step.dtype, result))
+
+
+def _down_columns(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
+    """A block of rows at a time, so that memory is read in long runs."""
+    loop = frame.loop
+    totals = {n: _Total(step, None) for n, step in enumerate(loop.steps) if step.op in REDUCTIONS}
+    sums = {n: lanes.array(total.dtype, BLOCK) for n, total in totals.items()}
+    with T.serial(divide(end - begin + (BLOCK - 1), BLOCK)[0]) as block:
+        start = let(begin + block * BLOCK)
+        stop = let(tirx.min(start + BLOCK, end))
+        with T.serial(stop - start) as row:
+            for n, total in totals.items():
+                assign(sums[n][row], total.identity)
+        with T.serial(frame.width) as column:
+            for scope in _sweep(frame, ROW, size, start, stop, {COLUMN: column}):
+                rows = run_of(scope.first() - start, scope.size)
+                scope.compute(total.step.args[0] for total in totals.values())
+                for n, total in totals.items():
+                    T.buffer_store(sums[n], total.add(let(sums[n][rows]), scope), [rows])
+        for scope in _sweep(frame, ROW, size, start, stop):
+            rows = run_of(scope.first() - start, scope.size)
+            scope.values |= {n: let(cast(total.step.dtype, sums[n][rows])) for n, total in totals.items()}
+            _store(scope, list(loop.stores))

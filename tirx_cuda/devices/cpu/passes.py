@@ -1,0 +1,80 @@
+"""Divides the work along a row into passes, each of which may need the reductions of those before it."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+
+from tirx_cuda.graph.elements import computed_in, itemsize
+from tirx_cuda.graph.ops import OPS
+from tirx_cuda.plan.loop import REDUCTIONS, Loop, Store
+
+_SCRATCH_BYTES = 2**18  # of a thread's stack
+_WORTH_KEEPING = 4  # additions
+_COSTS = {"round_to": 3, "const": 0, "scalar": 0}
+
+
+@dataclass
+class Pass:
+    reductions: list[int]
+    stores: list[Store]
+    shared: list[int] = field(default_factory=list)  # the steps that it needs, and that no column changes
+    steps: list[int] = field(default_factory=list)  # those that it computes for each column
+    keeps: list[int] = field(default_factory=list)  # in scratch rows
+    recalls: list[int] = field(default_factory=list)  # from them
+
+
+def passes_of(loop: Loop) -> list[Pass]:
+    passes, room = _divided(loop), _SCRATCH_BYTES
+    makers: dict[int, Pass] = {}
+    shared = {number for number, varies in enumerate(loop.by_column) if not varies}
+    for each in passes:
+        needed = {loop.steps[n].args[0] for n in each.reductions} | {n for x in each.stores for n in x.needs}
+        for number in reversed(range(len(loop.steps))):
+            if number not in needed:
+                continue
+            step, maker = loop.steps[number], makers.get(number)
+            if maker and number not in maker.keeps and loop.width and step.dtype != "bool":
+                size = loop.width * itemsize(computed_in(step.dtype))
+                if size <= room and cost(loop, missing(loop, [number], shared)) >= _WORTH_KEEPING:
+                    maker.keeps.append(number)
+                    room -= size
+            if number in shared:
+                each.shared.append(number)
+            elif maker and number in maker.keeps:
+                each.recalls.append(number)
+            else:
+                each.steps.append(number)
+                makers[number] = each
+                needed.update(step.needs)
+    return passes
+
+
+def _divided(loop: Loop) -> list[Pass]:
+    """Everything is in the first pass that can do it, except a store to memory that the loop reads."""
+    after: list[int] = []  # how many passes each step waits for
+    for step in loop.steps:
+        after.append(max((after[n] for n in step.needs), default=0) + (step.op in REDUCTIONS))
+    read = {step.attr.buffer for step in loop.steps if step.op == "load"}
+    stores = [(x, max(after[n] for n in x.needs)) for x in loop.stores if loop.stores_by_column(x)]
+    last = max([max(after) - 1, *(turn for _, turn in stores)])
+    return [
+        Pass(
+            [n for n, step in enumerate(loop.steps) if step.op in REDUCTIONS and after[n] == number + 1],
+            [x for x, turn in stores if number == (last if x.access.buffer in read else turn)],
+        )
+        for number in range(last + 1)
+    ]
+
+
+def missing(loop: Loop, wanted: Iterable[int], known: Container[int]) -> list[int]:
+    """The steps to compute, in order."""
+    needed = set(wanted)
+    for number in range(max(needed, default=-1), -1, -1):
+        if number in needed and number not in known:
+            needed.update(loop.steps[number].needs)
+    return sorted(number for number in needed if number not in known)
+
+
+def cost(loop: Loop, steps: Iterable[int]) -> int:
+    """In additions."""
+    ops = (loop.steps[number].op for number in steps)
+    return sum(_COSTS.get(op, OPS[op].cost if op in OPS else 1) for op in ops)

@@ -1,0 +1,194 @@
+"""A loop's arguments; its steps, loads and stores over one vector."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tirx_cuda.devices.cpu import lanes
+from tirx_cuda.devices.cpu.arithmetic import CpuArithmetic
+from tirx_cuda.devices.cpu.lanes import lanes_of, let, run_of, spread
+from tirx_cuda.devices.cpu.passes import missing
+from tirx_cuda.graph.elements import FLOATS, computed_in
+from tirx_cuda.kernels.fused.arithmetic import bitcast, cast, number, scalar, word_of
+from tirx_cuda.kernels.fused.frame import Frame
+from tirx_cuda.kernels.parts.language import Expr, assign, either, when
+from tirx_cuda.plan.index import Index
+from tirx_cuda.plan.loop import Access, Loop, Step, Store, steps_in
+from tirx_cuda.plan.vectors import LANE, VECTOR, Vectors
+
+ARITHMETIC = CpuArithmetic()
+
+
+class PackedFrame(Frame):
+    """Each argument is a word of 64 bits: an address, a float64 or an integer. Buffers hold bits."""
+
+    def __init__(self, loop: Loop, arguments: Any) -> None:
+        self.loop, self.index_type = loop, "int64" if loop.is_large else "int32"
+        words = (arguments[place] for place in range(len(signature(loop))))
+        self.buffers = {n: lanes.memory_at(next(words), word_of(x.dtype)) for n, x in enumerate(loop.buffers)}
+        self._scalars = [
+            let(bitcast("float64" if x in FLOATS else "int64", next(words))) for x in loop.scalars
+        ]
+        *parameters, self.rows, self.width = (let(cast(self.index_type, word)) for word in words)
+        self.parameters = {f"p{n}": value for n, value in enumerate(parameters)}
+
+    def floor_divmod(self, value: Expr, by: int) -> tuple[Expr, Expr]:
+        """TVM's code generator has only the division that truncates."""
+        value = let(value)
+        is_negative, divisor = tirx.LT(value, number(0, value)), number(by, value)
+        quotient = let(T.Select(is_negative, ~tirx.Div(~value, divisor), tirx.Div(value, divisor)))
+        return quotient, value - quotient * divisor
+
+
+def signature(loop: Loop) -> str:
+    """Of its arguments, for `struct`."""
+    scalars = "".join("d" if dtype in FLOATS else "q" for dtype in loop.scalars)
+    return "Q" * len(loop.buffers) + scalars + "q" * (loop.parameters + 2)
+
+
+class Scope:
+    """The elements where `along` is `q * size + lane`. A value that all lanes share stays a scalar."""
+
+    def __init__(
+        self,
+        frame: PackedFrame,
+        place: Mapping[str, Expr],
+        along: str = "",
+        size: int = 1,
+        known: Mapping[int, Expr] | None = None,
+    ) -> None:
+        self.frame, self.loop, self.place, self.size = frame, frame.loop, place, size
+        self.vectors, self.values = Vectors(frame.loop, along, size), dict(known or {})
+
+    def first(self) -> Expr:
+        """The value of `along` in the first lane."""
+        return self.place[VECTOR] * self.size
+
+    def compute(self, wanted: Iterable[int]) -> None:
+        """These steps, and what they need."""
+        for place in missing(self.loop, wanted, self.values):
+            self.values[place] = let(self._step(self.loop.steps[place]))
+
+    def _step(self, step: Step) -> Expr:
+        if step.op == "const":
+            return scalar(json.loads(step.attr), computed_in(step.dtype))
+        if step.op == "scalar":
+            return self.frame.scalar(step.attr)
+        if step.op == "load":
+            return ARITHMETIC.from_bits(step.dtype, self._load(step.attr, *step.args))
+        if step.op == "index":
+            return cast("int64", self._index(self.vectors.split(step.attr)))
+        if step.op == "negative":
+            index = self._index(self.vectors.sign_of(step.attr))
+            return tirx.LT(index, number(0, index))
+        operands = [self.values[arg] for arg in step.args]
+        operands = [spread(x, max(map(lanes_of, operands))) for x in operands]
+        return ARITHMETIC.apply(step, [self.loop.steps[arg].dtype for arg in step.args], operands)
+
+    def _index(self, index: Index) -> Expr:
+        known = {**self.place, LANE: run_of(T.int32(0), self.size)}
+        known |= {f"v{step}": self.values[step] for step in steps_in(index)}
+        return self.frame.index(index, known.__getitem__)
+
+    def _stride(self, access: Access) -> int | None:
+        is_scattered = any(lanes_of(self.values[step]) > 1 for step in steps_in(access.element))
+        return None if is_scattered else self.vectors.split(access.element).stride(LANE)
+
+    def _start(self, access: Access) -> Expr:
+        return cast("int64", self._index(self.vectors.split(access.element).where(LANE, Index())))
+
+    def _places(self, access: Access) -> Callable[[Expr], Expr]:
+        """From a lane's number to its element's."""
+        index = self.vectors.split(access.element)
+        parts = {f"v{step}": lanes.by_lane(self.values[step]) for step in steps_in(index)}
+
+        def place(lane: Expr) -> Expr:
+            known = {**self.place, LANE: lane, **{name: part(lane) for name, part in parts.items()}}
+            return cast("int64", self.frame.index(index, known.__getitem__))
+
+        return place
+
+    def _access(
+        self, guard: int | None, together: Callable[[], None] | None, apart: Callable[..., Any]
+    ) -> None:
+        """Do it for the whole vector at once if that can be, and otherwise for each lane that exists.
+
+        `apart` prepares, and returns a function of the lane.
+        """
+        exists = None if guard is None else self.values[guard]
+        is_mixed = exists is not None and lanes_of(exists) > 1
+
+        def each() -> None:
+            one, lane_exists = apart(), lanes.by_lane(exists) if is_mixed else None
+            with T.serial(self.size) as lane, when(lane_exists(lane)) if lane_exists else nullcontext():
+                one(lane)
+
+        with nullcontext() if exists is None else when(lanes.any_of(exists)):
+            if together and is_mixed:
+                with either(lanes.all_of(exists)) as (whole, part):
+                    with whole:
+                        together()
+                    with part:
+                        each()
+            else:
+                (together or each)()
+
+    def _load(self, access: Access, guard: int | None = None) -> Expr:
+        memory, stride = self.frame.buffers[access.buffer], self._stride(access)
+        word, size = word_of(self.loop.buffers[access.buffer].dtype), 1 if stride == 0 else self.size
+        held, everything = lanes.array(word, size), run_of(T.int32(0), size)
+        if guard is not None:  # lanes with no element still do the arithmetic
+            T.buffer_store(held, spread(tirx.const(0, word), size), [everything])
+        if stride == 0:
+            with nullcontext() if guard is None else when(lanes.any_of(self.values[guard])):
+                assign(held[0], memory[self._start(access)])
+            return held[0]
+
+        def together() -> None:
+            if stride == 1:
+                bits = memory[run_of(self._start(access), size)]
+            else:
+                backwards = memory[run_of(self._start(access) - (size - 1), size)]
+                bits = tirx.Shuffle([backwards], list(reversed(range(size))))
+            T.buffer_store(held, bits, [everything])
+
+        def apart() -> Callable[[Expr], None]:
+            place = self._places(access)
+            return lambda lane: assign(held[lane], memory[place(lane)])
+
+        self._access(guard, together if stride in (1, -1) else None, apart)
+        return held[everything]
+
+    def store(self, store: Store) -> None:
+        access, dtype = store.access, self.loop.buffers[store.access.buffer].dtype
+        memory, step = self.frame.buffers[access.buffer], self.loop.steps[store.value]
+        rounds_alike = step.op == "round_to" and step.dtype == dtype and not store.adds
+        source = step.args[0] if rounds_alike and step.args[0] in self.values else store.value
+        value = spread(self.values[source], self.size)
+
+        def add(place: Expr, term: Expr) -> None:
+            old = let(ARITHMETIC.from_bits(dtype, let(memory[place])))
+            total = ARITHMETIC.apply(
+                Step("or" if dtype == "bool" else "add", dtype), [dtype] * 2, [old, term]
+            )
+            T.buffer_store(memory, ARITHMETIC.to_bits(dtype, let(total)), [place])
+
+        def put(place: Expr, bits: Expr) -> None:
+            T.buffer_store(memory, bits, [place])
+
+        write, value = (add, value) if store.adds else (put, let(ARITHMETIC.to_bits(dtype, value)))
+
+        def together() -> None:
+            write(run_of(self._start(access), self.size), value)
+
+        def apart() -> Callable[[Expr], None]:
+            place, part = self._places(access), lanes.by_lane(value)
+            return lambda lane: write(let(place(lane)), part(lane))
+
+        self._access(store.guard, together if self.size == 1 or self._stride(access) == 1 else None, apart)
