@@ -71,7 +71,7 @@ class Arch:
 
     def runs_on(self, capability: int) -> bool:
         """Whether a GPU can load this target's cubins (Programming Guide, "Binary Compatibility")."""
-        if self.suffix == "a" or self.capability in _TEGRA:
+        if self.suffix == "a" or self.capability in _TEGRA or capability in _TEGRA:
             return capability == self.capability
         return capability // 10 == self.capability // 10 and capability >= self.capability
 

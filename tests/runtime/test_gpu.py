@@ -76,7 +76,14 @@ def test_more_than_2_31_elements():
 
 @pytest.mark.parametrize(
     ("capability", "expected"),
-    [((8, 6), "sm_86"), ((8, 8), "sm_86"), ((9, 0), "sm_90a"), ((10, 7), "sm_103f"), ((12, 1), "sm_121a")],
+    [
+        ((8, 6), "sm_86"),
+        ((8, 7), "sm_87"),
+        ((8, 8), "sm_86"),
+        ((9, 0), "sm_90a"),
+        ((10, 7), "sm_103f"),
+        ((12, 1), "sm_121a"),
+    ],
 )
 def test_the_default_target_is_one_that_the_gpu_can_run(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
