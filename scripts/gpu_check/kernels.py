@@ -15,7 +15,8 @@ from scripts.gpu_check.remote import references
 from tirx_cuda.arch import Arch
 from tirx_cuda.kernels.flash import config as flash
 from tirx_cuda.kernels.matmul import config as matmul
-from tirx_cuda.tools.cases import CASES
+from tirx_cuda.tools.cases import CASES as LIBRARY
+from tirx_cuda.tools.cases import Case
 
 if TYPE_CHECKING:
     from scripts.gpu_check.bundle import Check, Store
@@ -24,6 +25,27 @@ Source = Iterator[tuple[str, Callable[["Store"], list["Check"]]]]
 
 _PROCESSORS = 132
 _TF32_EPSILONS = 2**16  # tensor cores drop the last 13 bits of each float32 operand
+
+
+def _generated(name: str, input_shapes: Callable[..., list[tuple[int, ...]]], **fields: Any) -> Case:
+    reference = references.FUNCTIONS[name]
+
+    def ours(*inputs: torch.Tensor, arch: str) -> Any:
+        return tc.compile(reference, device="emulator", arch=arch)(*inputs)
+
+    return Case(ours, reference, input_shapes, error_floor=1.0, **fields)
+
+
+GENERATED = {
+    "transposed_add": _generated("transposed_add", lambda m, n: [(m, n), (n, m)]),
+    "layer_norm": _generated("layer_norm", lambda m, n: [(m, n), (n,), (n,)]),
+    "column_sums": _generated("column_sums", lambda m, n: [(m, n)], terms=lambda m, n: m),
+    "running_sums": _generated("running_sums", lambda m, n: [(m, n)], terms=lambda m, n: n),
+    "linear_relu": _generated(
+        "linear_relu", lambda m, n, k: [(m, k), (n, k), (n,)], flops=LIBRARY["gemm"].flops, peer="cuBLAS"
+    ),
+}
+CASES = LIBRARY | GENERATED
 
 
 @dataclass(frozen=True)
@@ -52,7 +74,11 @@ class Call:
             for index, shape in enumerate(shapes)
         ]
         examples = references.draw(inputs, torch.device("meta"))
-        artifact = store.artifact(lambda path: tc.export(self.ours, path, *examples, archs=arch.name))
+        is_generated = self.function in GENERATED
+        export = (
+            tc.compile(case.reference).export if is_generated else functools.partial(tc.export, self.ours)
+        )
+        artifact = store.artifact(lambda path: export(path, *examples, archs=arch.name))
         # In epsilons of the result's type. Attention also rounds its weights.
         tolerance = {"float32": 32 + 2 * math.sqrt(case.terms(*self.sizes)), "int8": 0}.get(self.dtype, 2)
         tolerance = _TF32_EPSILONS if self.options.get("tf32") else tolerance * (1 + (case.peer == "SDPA"))
@@ -129,8 +155,10 @@ def _small(arch: Arch) -> Iterator[Call]:
         for dtype in ("bfloat16", "float16", "float32"):
             yield from (Call(function, sizes, dtype) for sizes in ((8, 4096), (5, 1001)))
         yield from (Call(function, sizes) for sizes in ((70, 64), (1, 131072)))
+    yield from (Call(name, (70, 1000), "float32") for name in GENERATED if name != "linear_relu")
     if not arch.has("sm_80"):
         return
+    yield Call("linear_relu", (136, 264, 200))
     ragged = Call("gemm", (264, 264, 584))  # tiles hang over each edge, and every stage is used again
     yield from _gemm_configs(ragged, arch)
     for transposed in ((0,), (1,), (0, 1)):
@@ -148,11 +176,12 @@ def _small(arch: Arch) -> Iterator[Call]:
 
 
 def _large(arch: Arch) -> Iterator[Call]:
-    yield from (Call(name, CASES[name].on_gpu) for name in ("rmsnorm", "softmax", "silu_mul"))
+    yield from (Call(name, CASES[name].on_gpu) for name in ("rmsnorm", "softmax", "silu_mul", "layer_norm"))
     if not arch.has("sm_80"):
         return
     square, long = Call("gemm", CASES["gemm"].on_gpu), Call("attention", CASES["attention"].on_gpu)
     yield from (square, Call("gemm", (16, 4096, 4096), transposed=(1,)))
+    yield Call("linear_relu", square.sizes)
     yield from (long, replace(long, options={"causal": True}))
     yield Call("attention", (16, 32, 1, 128), cache=(8, 4096))
     yield replace(square, dtype="float8_e4m3fn", transposed=(1,))

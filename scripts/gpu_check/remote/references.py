@@ -18,6 +18,12 @@ FUNCTIONS: dict[str, Any] = {
     "silu_mul": lambda gate, up: F.silu(gate) * up,
     "gemm": lambda a, b: a @ b,
     "attention": _attention,
+    # One for each kind of kernel that the graph compiler generates.
+    "transposed_add": lambda a, b: torch.sigmoid(a) + b.T,
+    "layer_norm": lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias),
+    "column_sums": lambda x: (x * x).sum(0),
+    "running_sums": lambda x: x.cumsum(-1),
+    "linear_relu": lambda x, weight, bias: F.linear(x, weight, bias).relu(),
 }
 
 
