@@ -76,14 +76,19 @@ class Executable:
         """Whether the scalars that shaped the plan, such as an attention's scale, still have their values."""
         return all(arguments[number] == value for number, value in self._assumed)
 
-    def run(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        """Takes flat memory for each input, and a number for each scalar."""
-        outputs, failed = self.attempt(arguments)
+    def run(self, arguments: Sequence[Any], into: Sequence[Any] = ()) -> list[torch.Tensor]:
+        """Takes flat memory for each input, and a number for each scalar.
+
+        into: for each output, None or flat, aligned memory that nothing else in the run uses.
+        """
+        outputs, failed = self.attempt(arguments, into)
         if failed:
             raise error_of(failed[0])
         return outputs
 
-    def attempt(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any]]:
+    def attempt(
+        self, arguments: Sequence[Any], into: Sequence[Any] = ()
+    ) -> tuple[list[torch.Tensor], list[Any]]:
         """The outputs, and the attributes of the checks that failed. Only checks make it wait for a GPU."""
         device, steps = self._device, self._steps
         slots: list[Any] = [None] * self._count
@@ -91,10 +96,14 @@ class Executable:
             self._arguments, self._apart(arguments) if self.written else arguments, strict=True
         ):
             slots[slot] = value - 2**64 if type(value) is int and value >= 2**63 else value
+        for (slot, _), memory in zip(self._outputs, into, strict=False):
+            slots[slot] = memory
         for slot, count, dtype in self._own:
-            slots[slot] = device.allocate(count, dtype)
+            if slots[slot] is None:
+                slots[slot] = device.allocate(count, dtype)
         if self._checks:
-            flags = device.allocate(len(self._checks), "int32").zero_()
+            flags = device.allocate(len(self._checks), "int32")
+            flags = flags if device.is_dry() else flags.zero_()
             slots[-len(self._checks) :] = [flags[n : n + 1] for n in range(len(flags))]
         for run, parameters in steps:
             run([slots[slot] for slot in parameters])

@@ -12,12 +12,14 @@ checks.py     checks of the tensors
 launching.py  builds a specialisation once, and launches it
 replay.py     repeats a call's launches without its checks
 tuning.py     the autotuner
+custom_ops.py the functions as torch ops
 """
 
 from tirx_cuda import _plugin
 
 _plugin.load()
 
+from tirx_cuda.kernels import custom_ops  # noqa: E402, F401 - importing it registers them
 from tirx_cuda.kernels.api import rmsnorm, silu_mul, softmax  # noqa: E402
 from tirx_cuda.kernels.flash.api import attention  # noqa: E402
 from tirx_cuda.kernels.flash.config import AttentionConfig  # noqa: E402

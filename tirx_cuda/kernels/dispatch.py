@@ -16,6 +16,7 @@ from tirx_cuda.kernels.checks import name_of
 from tirx_cuda.kernels.parts.tile import Argument, Values
 from tirx_cuda.kernels.pointwise import PointwiseSpec, pointwise_kernel
 from tirx_cuda.kernels.rows import RowSpec, row_kernel
+from tirx_cuda.runtime.custom_op import is_tracing
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -41,6 +42,8 @@ class Operation:
 
     def run(self, inputs: tuple[Any, ...], out: Any, arch: str | None, key: Hashable = None) -> torch.Tensor:
         """Check everything, launch, and keep the launcher under `key` if it can serve again."""
+        if is_tracing():
+            return returned(getattr(torch.ops.tirx_cuda, self.name)(*inputs, arch), out)
         with checks.naming(self.name):
             named = dict(zip(self.kinds, inputs, strict=True))
             tensors = {name: value for name, value in named.items() if self.kinds[name] != "scalar"}
@@ -100,6 +103,11 @@ class Operation:
 
 def empty_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def returned(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """A custom op's result, as its function gives it."""
+    return result if out is None else checks.output(out, result.shape, result.dtype).copy_(result)
 
 
 def _scalar(name: str, value: Any) -> float:

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec
 import torch
 
 from tirx_cuda.kernels import checks, launching, tuning
+from tirx_cuda.runtime.custom_op import is_tracing
 from tirx_cuda.runtime.kernel import Kernel
 
 P = ParamSpec("P")
@@ -58,6 +59,8 @@ def replayed(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> torch.Tensor:
+        if is_tracing():
+            return call._torchdynamo_inline(*args, **kwargs)  # type: ignore[attr-defined,no-any-return]
         values = (*args, *kwargs.values())
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         try:

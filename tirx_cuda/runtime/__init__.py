@@ -1,6 +1,7 @@
 """Running a built kernel. TVM's own host function checks the arguments and sizes the launch.
 
 kernel.py    `build` and `Kernel`
+custom_op.py a kernel's call as a torch op
 host.py      the host function, compiled by LLVM
 gpu.py       CUDA tensors: TVM's CUDA runtime with our cubin
 emulated.py  CPU tensors: the emulator in place of that runtime

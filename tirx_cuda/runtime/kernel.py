@@ -9,13 +9,14 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.compiler import toolkit
 from tirx_cuda.compiler.program import Program, Resources, compile_function
 from tirx_cuda.errors import ArchError, Error, LaunchError
 from tirx_cuda.loader import driver
-from tirx_cuda.runtime import emulated, gpu
+from tirx_cuda.runtime import custom_op, emulated, gpu
 from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
 from tirx_cuda.runtime.timing import Timing, time_on_gpu
@@ -34,7 +35,7 @@ def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select
     """
     target = gpu.default_arch() if arch is None else get_arch(arch)
     compile_for = functools.partial(compile_function, func, fast_math=bool(fast_math), select=bool(select))
-    return Kernel(compile_for(target), compile_for)
+    return Kernel(compile_for(target), compile_for, func)
 
 
 @contextlib.contextmanager
@@ -58,8 +59,11 @@ class Kernel:
     emulator. Either way the kernel works on the tensors' own memory.
     """
 
-    def __init__(self, program: Program, compile_for: Callable[[Arch], Program] | None = None) -> None:
-        self._program, self._compile_for = program, compile_for
+    def __init__(
+        self, program: Program, compile_for: Callable[[Arch], Program] | None = None, source: Any = None
+    ) -> None:
+        self._program, self._compile_for, self._source = program, compile_for, source
+        custom_op.kernels[id(self)] = self
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(self._program.parameters)}) for {self.arch}>"
@@ -102,6 +106,8 @@ class Kernel:
         return dict(self._program.rules)
 
     def __call__(self, *args: Any) -> None:
+        if is_dynamo_compiling():
+            return custom_op.call(self, args)
         if interceptor := _interceptor.get():
             return interceptor(self, args)
         on_gpu = _is_for_gpu(args)
@@ -140,6 +146,12 @@ class Kernel:
                 "unpickled, or it is one of the library's, which must be given arch="
             )
         return self._compile_for(arch)
+
+    @functools.cached_property
+    def _written(self) -> tuple[int, ...]:
+        """The places of the arguments that it may write."""
+        everything = tuple(range(len(self._program.parameters)))
+        return everything if self._source is None else custom_op.written_by(self._source)
 
     @functools.cached_property
     def _on_gpu(self) -> Callable[..., Any]:

@@ -215,6 +215,7 @@ FACTORIES: dict[str, Lowering] = {
 }
 
 # Views that their schemas do not call so, and ops that change only a tensor's shape and strides.
-VIEWS = frozenset(
-    ["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_"]
-)
+VIEWS = {
+    "_unsafe_view", "as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsafe_split",
+    "unsafe_split_with_sizes", "unsqueeze_",
+}  # fmt: skip

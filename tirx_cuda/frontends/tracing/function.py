@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import enum
 import functools
-import numbers
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,14 +13,18 @@ from torch.utils import _pytree as pytree
 from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import GraphError, TraceError
-from tirx_cuda.frontends.tracing.trace import Trace, signature
-from tirx_cuda.frontends.tracing.tracer import Shared, refusal
+from tirx_cuda.frontends.tracing import dry
+from tirx_cuda.frontends.tracing.refusals import refusal
+from tirx_cuda.frontends.tracing.trace import PLAIN, Trace, signature
+from tirx_cuda.frontends.tracing.tracer import Shared
 from tirx_cuda.frontends.tracing.watching import Watch
 from tirx_cuda.plan.plan import Plan
-from tirx_cuda.runtime.kernel import Kernel, intercepting
+from tirx_cuda.runtime import gpu
+from tirx_cuda.runtime.custom_op import is_tracing
+from tirx_cuda.runtime.export import writing
+from tirx_cuda.runtime.kernel import Kernel
 
 _MOST_TRACES = 128
-_PLAIN = (numbers.Number, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.memory_format)
 
 
 def compile(
@@ -37,7 +39,7 @@ def compile(
 
 
 class CompiledFunction:
-    """Called as the function is. Raises `TraceError`, with the op and the line, for what it cannot compile."""
+    """Called as the function is. What it cannot compile is a `TraceError`, with the op and the line."""
 
     def __init__(
         self, function: Callable[..., Any], device: str | None = None, arch: str | None = None
@@ -54,25 +56,40 @@ class CompiledFunction:
     def __repr__(self) -> str:
         return f"<CompiledFunction {self.__name__}{f' on {self._device}' if self._device else ''}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():  # it is part of a larger function
+            return self._function(*args, **kwargs)
         trace, tensors = self._traced(args, kwargs)
         return trace.run(tensors)
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """What a call would run. It reads no tensor's memory, so meta tensors will do."""
         return self._traced(args, kwargs)[0].executable.plan
 
-    def build(self, *args: Any, **kwargs: Any) -> list[Kernel]:
+    def build(self, /, *args: Any, **kwargs: Any) -> list[Kernel]:
         """Build what a call would launch, and run nothing. Returns one `Kernel` for each launch, in order."""
         trace, _ = self._traced(args, kwargs)
         if trace.device.name not in ("emulator", "cuda"):
             raise GraphError(
                 f"the device {trace.device.name!r} has no CUDA kernels; use 'emulator' or 'cuda'"
             )
-        kernels: list[Kernel] = []
-        with intercepting(lambda kernel, _: kernels.append(kernel)):
-            trace.rehearse()
-        return kernels
+        return dry.kernels_of(trace)
+
+    def export(self, path: writing.Location, *args: Any, archs: writing.Archs = None) -> None:
+        """Write an artifact of the GPU's launches, whatever the device. It holds the tensors closed over.
+
+        args: examples, which fix each tensor's shape, strides and dtype, and each number's value.
+        archs: such as `["sm_80", "sm_90a"]`. By default this function's own.
+        """
+        examples = [  # aligned and apart, as an artifact's arguments are
+            x.new_empty_strided(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in args
+        ]
+        routines = {}
+        for arch in writing.chosen_archs(archs, lambda: self._arch or gpu.default_arch()):
+            trace, _ = self._traced(examples, {}, device_for("emulator", arch.name))
+            routines[arch.name] = dry.routine_of(self.__name__, trace, args)
+        writing.write_function(path, self.__name__, routines)
 
     def _traced(
         self, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None = None
@@ -96,7 +113,16 @@ class CompiledFunction:
             trace = self._traces.get((key, sharing))
             if trace is None or not trace.is_current():
                 with self._lock:
-                    trace = Trace(call, tensors, device or self._device_for(tensors), dict(sharing))
+                    before = Watch(self._function)
+                    try:
+                        trace = Trace(call, tensors, device or self._device_for(tensors), dict(sharing))
+                    finally:
+                        has_leaked = before.undo_leaks()
+                    if has_leaked:
+                        raise refusal(
+                            f"{self.__name__} keeps a tensor in an attribute or a variable; "
+                            "return the tensor, or write it to a buffer in place"
+                        )
                     self._watch, self._traces[key, sharing] = Watch(self._function), trace
                     if len(self._traces) > _MOST_TRACES:
                         del self._traces[next(iter(self._traces))]
@@ -114,7 +140,7 @@ class CompiledFunction:
 def _key(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return signature(value)
-    if not isinstance(value, _PLAIN):
+    if not isinstance(value, PLAIN):
         raise refusal(
             f"a compiled function takes tensors, numbers, strings and None, and lists and dicts of them, "
             f"not {type(value).__name__}; let the function close over it"

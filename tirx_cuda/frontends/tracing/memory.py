@@ -31,7 +31,7 @@ def span_of(tensor: torch.Tensor) -> int:
 
 @dataclass(eq=False)
 class Held:
-    """An op's result stays in row-major order, whatever strides eager gives it, so that patterns still match."""
+    """A result stays in row-major order, whatever strides eager gives it, so that patterns still match."""
 
     storage: Storage
     order: Layout | None = None  # of its elements as eager has them in memory, if that differs
@@ -56,12 +56,16 @@ class Held:
 class Memory:
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.unwritten: set[Node] = set()  # what `torch.empty` gave
         self._held: dict[StorageWeakRef, Held] = {}
 
     def held(self, standin: torch.Tensor) -> Held:
         if (found := self._held.get(_key(standin))) is None:
             raise GraphError("it uses a tensor that is left over from another trace")
         return found
+
+    def is_unwritten(self, standin: torch.Tensor) -> bool:
+        return self.held(standin).storage.node in self.unwritten
 
     def declare(self, standin: torch.Tensor, source: Node) -> None:
         """Its storage is an input's memory."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +15,26 @@ from tirx_cuda.devices.executable import executable_for
 from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.storage import separate
 from tirx_cuda.frontends.tracing.memory import Held, layout_of, span_of
-from tirx_cuda.frontends.tracing.tracer import Shared, Tracer, refusal
+from tirx_cuda.frontends.tracing.refusals import refusal
+from tirx_cuda.frontends.tracing.tracer import Shared, Tracer
 from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
+
+# What may pass in and out besides tensors, and tuples, lists and dicts of these.
+PLAIN = (
+    numbers.Number,
+    str,
+    bytes,
+    enum.Enum,
+    type(None),
+    type(...),
+    slice,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+)
 
 
 def signature(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -53,6 +71,10 @@ class Trace:
             with tracer.running():
                 returned = function(*standins)
             leaves, self._spec = pytree.tree_flatten(returned)
+            for leaf in leaves:
+                if not isinstance(leaf, (torch.Tensor, *PLAIN)):
+                    kind = type(leaf).__name__
+                    raise GraphError(f"it returns a {kind}; return tensors and numbers, in tuples or dicts")
             leaves = [tracer.standin(x) if isinstance(x, torch.Tensor) else x for x in leaves]
             self._results = [self._result(tracer, x) if isinstance(x, torch.Tensor) else x for x in leaves]
         except GraphError as error:
@@ -66,12 +88,10 @@ class Trace:
         nodes = [*map(_stored, self._outputs), *dict.fromkeys(inputs[n].node for n in self.written)]
         structure, arguments = structure_of(nodes)
         self.executable = executable_for(structure, arguments, device)
-        self._arguments = [node.data for node in arguments]
-        self._inputs = [
-            (at, *tracer.sources[node]) for at, node in enumerate(arguments) if node.op == "input"
-        ]
-        self._sources = [node for node in arguments if node.op == "input"]
-        self._homes = [home for _, home in self._outputs.values()]
+        self.numbers = [node.data for node in arguments]  # with None in the place of each input
+        self.inputs = [(at, tracer.sources[x], x) for at, x in enumerate(arguments) if x.op == "input"]
+        homes = [home for _, home in self._outputs.values()]  # where eager would leave each
+        self._homes = homes if set(homes) - {device.memory} else []
         self._outputs.clear()
 
     def _result(self, tracer: Tracer, standin: torch.Tensor) -> _Result:
@@ -113,32 +133,23 @@ class Trace:
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """On the arguments' tensors and then the captured ones."""
-        arguments, memory, moved = self._arguments.copy(), self.device.memory, []
-        for place, number, span in self._inputs:
+        arguments, memory, moved = self.numbers.copy(), self.device.memory, []
+        for place, number, source in self.inputs:
             tensor = tensors[number]
-            flat = (tensor.detach() if tensor.requires_grad else tensor).as_strided((span,), (1,))
+            flat = (tensor.detach() if tensor.requires_grad else tensor).as_strided((source.size,), (1,))
             if flat.device != memory:
                 flat = self._moved(flat, moved if number in self.written else [])
             arguments[place] = flat
         outputs = self.executable.run(arguments)
         for original, copy in moved:
             original.copy_(copy)
-        if self.written and not self.device.is_dry():
+        if self.written:
             torch.autograd.graph.increment_version([tensors[number] for number in self.written])
-        known = [
-            *tensors,
-            *(x if home == memory else x.to(home) for x, home in zip(outputs, self._homes, strict=False)),
-        ]
+        if self._homes and not self.device.is_dry():
+            outputs = [x.to(home) for x, home in zip(outputs, self._homes, strict=False)]
+        known = [*tensors, *outputs]
         leaves = [_viewed(known[x.number], x) if type(x) is _Result else x for x in self._results]
         return leaves[0] if self._spec.is_leaf() else pytree.tree_unflatten(leaves, self._spec)
-
-    def rehearse(self) -> None:
-        """Run it on memory that nothing touches, while launches are intercepted."""
-        arguments = self._arguments.copy()
-        for (place, _, span), node in zip(self._inputs, self._sources, strict=True):
-            skipped = int(not node.attrs[2])  # so that it is as misaligned as the real one
-            arguments[place] = self.device.allocate(span + skipped, node.dtype)[skipped:]
-        self.executable.run(arguments)
 
     def _moved(self, flat: torch.Tensor, returning: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
         if flat.is_meta:
@@ -162,4 +173,6 @@ def _viewed(base: torch.Tensor, result: _Result) -> torch.Tensor:
     if base.dtype != result.dtype:
         count = span_of(base) * base.itemsize // result.dtype.itemsize * result.dtype.itemsize
         base = base.as_strided((span_of(base),), (1,)).view(torch.uint8)[:count].view(result.dtype)
-    return base.as_strided(shape, strides, base.storage_offset() + offset)
+    return (base.detach() if base.requires_grad else base).as_strided(
+        shape, strides, base.storage_offset() + offset
+    )

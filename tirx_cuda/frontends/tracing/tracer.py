@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,16 +15,19 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tirx_cuda.devices.device import Device
-from tirx_cuda.errors import GraphError, TraceError
+from tirx_cuda.errors import GraphError, LaunchError
 from tirx_cuda.frontends.tensor import core
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.tensor import Tensor
-from tirx_cuda.frontends.tracing import aten
+from tirx_cuda.frontends.tracing import aten, library
 from tirx_cuda.frontends.tracing.memory import Memory, span_of
+from tirx_cuda.frontends.tracing.refusals import refusal, user_line
 from tirx_cuda.graph import build
 from tirx_cuda.graph.node import Node
+from tirx_cuda.runtime import custom_op
+from tirx_cuda.runtime.kernel import intercepting
 
-_LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, Path(__file__).parents[1]))
+_LOWERINGS = aten.LOWERINGS | library.LOWERINGS
 _READERS = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}  # they reach memory without an op
 _ON_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
@@ -39,19 +40,6 @@ class Shared(NamedTuple):
     span: int
 
 
-def refusal(problem: str, data_dependent: bool = False) -> TraceError:
-    error = TraceError(f"{user_line()}: {problem}")
-    error.data_dependent = data_dependent
-    return error
-
-
-def user_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return core.origin.get() or f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
 class Tracer(TorchDispatchMode):
     """Tensors are numbered as they are met: the arguments, and then those that the function closes over."""
 
@@ -60,7 +48,7 @@ class Tracer(TorchDispatchMode):
         self.memory = Memory(device)
         self.tensors: list[torch.Tensor] = []
         self.standins: list[torch.Tensor] = []
-        self.sources: dict[Node, tuple[int, int]] = {}  # the tensor at which each starts, and its length
+        self.sources: dict[Node, int] = {}  # the tensor at which each starts
         self._sharing = sharing
         self._bases: dict[int, torch.Tensor] = {}
         self._captured: dict[int, torch.Tensor] = {}
@@ -70,7 +58,7 @@ class Tracer(TorchDispatchMode):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         # With no autograd, composite ops such as `linear` and `softmax` arrive whole.
-        with torch.inference_mode(), self._fake, self, _NoReading():
+        with torch.inference_mode(), self._fake, self, _NoReading(), intercepting(custom_op.call):
             yield
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -86,7 +74,7 @@ class Tracer(TorchDispatchMode):
                 self._bases[first] = torch.empty(span, dtype=tensor.dtype, device=self._placed(tensor.device))
                 is_whole = tensor.is_contiguous() and tensor.numel() == span
                 source = build.source(tuple(tensor.shape) if is_whole else (span,), dtype, None, is_aligned)
-                self.sources[source] = (first, span)
+                self.sources[source] = first
                 self.memory.declare(self._bases[first], source)
             self.standins.append(self._bases[first].as_strided(tensor.shape, tensor.stride(), offset))
         self.tensors.append(tensor)
@@ -110,7 +98,7 @@ class Tracer(TorchDispatchMode):
         token, self._outermost = core.origin.set(user_line()), func
         try:
             return self._dispatch(func, args, kwargs or {})
-        except GraphError as error:
+        except (GraphError, LaunchError) as error:
             raise refusal(f"cannot compile {_name(func)}: {error}") from None
         except _ON_VALUES:
             why = "it makes a shape, a branch or a Python number depend on a tensor's values"
@@ -127,9 +115,11 @@ class Tracer(TorchDispatchMode):
             return self._literal(func, args[0])
         args, kwargs = pytree.tree_map_only(torch.Tensor, self.standin, (args, kwargs))
         args, kwargs = pytree.tree_map_only(torch.device, self._placed, (args, kwargs))
+        if name == "tirx_cuda.launch":
+            return library.launch(self.memory, *args)
         written = [argument for argument in func._schema.arguments if argument.is_write]
         outs = [argument.name for argument in written if argument.is_out]
-        is_ours = not outs and (name in aten.LOWERINGS or name in aten.FACTORIES)
+        is_ours = not outs and (name in _LOWERINGS or name in aten.FACTORIES)
         if not is_ours and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
@@ -150,14 +140,16 @@ class Tracer(TorchDispatchMode):
     def _lower(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool) -> Any:
         result = func(*args, **kwargs)
         if name in aten.FACTORIES:
-            blank = self.memory.blank(result)
-            return self._bind(result, aten.FACTORIES[name](blank, *self._lazy(args)))
-        if name not in aten.LOWERINGS:
-            if any(x.is_neg() or x.is_conj() for x in pytree.tree_leaves(result)):
+            self._bind(result, aten.FACTORIES[name](self.memory.blank(result), *self._lazy(args)))
+            if "empty" in name:
+                self.memory.unwritten.add(self.memory.held(result).storage.node)
+            return result
+        if name not in _LOWERINGS:
+            if any(x.is_neg() or x.is_complex() for x in pytree.tree_leaves(result)):
                 raise GraphError("there is no lowering for it")
             return result
         first = self.memory.target(args[0]) if writes else self._lazy(args[0])
-        values = aten.LOWERINGS[name](first, *self._lazy(args[1:]), **self._lazy(kwargs))
+        values = _LOWERINGS[name](first, *self._lazy(args[1:]), **self._lazy(kwargs))
         return result if writes else self._bind(result, values)
 
     def _mutate(self, func: Any, name: str, args: Any, kwargs: Any, outs: list[str]) -> Any:

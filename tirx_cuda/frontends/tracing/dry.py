@@ -1,0 +1,72 @@
+"""Running a trace with no memory, to build or export its kernels."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tirx_cuda.frontends.tracing.memory import span_of
+from tirx_cuda.frontends.tracing.refusals import refusal
+from tirx_cuda.frontends.tracing.trace import Trace
+from tirx_cuda.loader.routine import Routine
+from tirx_cuda.runtime.export import tracing
+from tirx_cuda.runtime.kernel import Kernel, intercepting
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13
+
+
+def kernels_of(trace: Trace) -> list[Kernel]:
+    kernels: list[Kernel] = []
+    with _Untouched(), intercepting(lambda kernel, _: kernels.append(kernel)):
+        arguments = trace.numbers.copy()
+        for place, _, source in trace.inputs:
+            skipped = int(not source.attrs[2])  # so that it is as misaligned as the real one
+            arguments[place] = trace.device.allocate(source.size + skipped, source.dtype)[skipped:]
+        trace.executable.run(arguments)
+    return kernels
+
+
+def routine_of(name: str, trace: Trace, args: Sequence[Any]) -> Routine:
+    """`trace` is for the emulator, whose kernels are a GPU's."""
+    if max(trace.written, default=-1) >= sum(isinstance(arg, torch.Tensor) for arg in args):
+        raise refusal(
+            f"cannot export {name}: it writes a tensor that it closes over; pass that as an argument"
+        )
+    constants = [
+        x.detach()
+        .as_strided((span_of(x),), (1,))
+        .to("cpu" if x.is_cuda else x.device)
+        .as_strided(x.shape, x.stride())
+        for x in trace.captured
+    ]
+
+    def run(*given: Any) -> Any:
+        return trace.run([*(x for x in given if isinstance(x, torch.Tensor)), *constants])
+
+    return tracing.trace(name, run, args, {})
+
+
+class _Untouched(TorchDispatchMode):
+    """Computes nothing, and gives each new CPU tensor addresses that no memory is set aside for."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._can_decompose():
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func.is_view or func.overloadpacket is torch.ops.aten._unsafe_view:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return args[0]
+        device = kwargs.get("device") or args[0].device
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+        like = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        if device.type != "cpu" or not like.numel():
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        pages = mmap.mmap(-1, span_of(like) * like.itemsize, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        return torch.frombuffer(pages, dtype=like.dtype).as_strided(like.shape, like.stride())

@@ -1,0 +1,117 @@
+"""The library's functions as torch custom ops. A function that is being traced calls its op instead."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tirx_cuda.errors import TraceError
+from tirx_cuda.kernels import api, checks
+from tirx_cuda.kernels.dispatch import empty_like, returned
+from tirx_cuda.kernels.flash import api as flash
+from tirx_cuda.kernels.matmul import api as matmul
+from tirx_cuda.runtime.custom_op import define
+
+ops = torch.ops.tirx_cuda
+
+Tensor = torch.Tensor
+
+
+def _traced_as(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
+    """Dynamo follows this attribute instead of the function, which so pays nothing for it."""
+    return lambda traced: setattr(function, "_torchdynamo_inline", traced)
+
+
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return empty_like(x)
+
+
+define(
+    "rmsnorm(Tensor x, Tensor weight, float eps=1e-6, str? arch=None) -> Tensor",
+    lambda x, weight, eps=1e-6, arch=None: api.rmsnorm(x, weight, eps, arch=arch),
+    _like_first,
+)
+define(
+    "softmax(Tensor x, str? arch=None) -> Tensor", lambda x, arch=None: api.softmax(x, arch=arch), _like_first
+)
+define(
+    "silu_mul(Tensor gate, Tensor up, str? arch=None) -> Tensor",
+    lambda gate, up, arch=None: api.silu_mul(gate, up, arch=arch),
+    _like_first,
+)
+define(
+    "attention(Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, str? arch=None) -> Tensor",
+    lambda q, k, v, causal=False, scale=None, arch=None: flash.attention(
+        q, k, v, causal, scale=scale, arch=arch
+    ),
+    _like_first,
+)
+
+
+def _product(
+    a: Tensor, b: Tensor, scale_a: Any = None, scale_b: Any = None, dtype: Any = None, *_: Any
+) -> Tensor:
+    with checks.naming("gemm"):
+        dtype = matmul.result_dtype(a, b, scale_a is not None or scale_b is not None, dtype)
+    return a.new_empty(torch.matmul(a.float(), b.float()).shape, dtype=dtype)
+
+
+define(
+    "gemm(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, ScalarType? out_dtype=None, "
+    "bool tf32=False, str? arch=None) -> Tensor",
+    lambda a, b, *rest: matmul.gemm(
+        a, b, **dict(zip(("scale_a", "scale_b", "out_dtype", "tf32", "arch"), rest, strict=False))
+    ),
+    _product,
+)
+
+
+@_traced_as(api.rmsnorm)
+def _rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, arch: Any = None, out: Any = None) -> Tensor:
+    return returned(ops.rmsnorm(x, weight, eps, arch), out)
+
+
+@_traced_as(api.softmax)
+def _softmax(x: Tensor, *, arch: Any = None, out: Any = None) -> Tensor:
+    return returned(ops.softmax(x, arch), out)
+
+
+@_traced_as(api.silu_mul)
+def _silu_mul(gate: Tensor, up: Tensor, *, arch: Any = None, out: Any = None) -> Tensor:
+    return returned(ops.silu_mul(gate, up, arch), out)
+
+
+@_traced_as(flash.attention)
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    *,
+    out: Any = None,
+    config: Any = None,
+    **options: Any,
+) -> Tensor:
+    if config is not None:
+        return _untraced(flash.attention, "config")(q, k, v, causal, out=out, config=config, **options)
+    return returned(ops.attention(q, k, v, causal, **options), out)
+
+
+@_traced_as(matmul._plain)
+def _plain(a: Tensor, b: Tensor, *options: Any, out: Any) -> Tensor:
+    scale_a, scale_b, dtype, tf32, arch, config = options
+    if config is not None:
+        return _untraced(matmul._plain, "config")(a, b, *options, out=out)
+    scales = [
+        scale if scale is None or torch.is_tensor(scale) else a.new_full((), scale, dtype=torch.float32)
+        for scale in (scale_a, scale_b)
+    ]
+    dtype = out.dtype if dtype is None and out is not None else dtype
+    return returned(ops.gemm(a, b, *scales, dtype, bool(tf32), arch), out)
+
+
+def _untraced(function: Callable[..., Tensor], keyword: str) -> Callable[..., Tensor]:
+    """For an argument that an op cannot take. Dynamo ends its graph there, and makes the call itself."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise TraceError(f"cannot trace a kernel of the library with {keyword}=; leave that out")
+    return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
