@@ -59,9 +59,10 @@ def counts() -> None:
     print(f"bf16, {ROWS} rows of 4096, sm_90a")
     for name in CASES:
         plan, ours, theirs = compare(name)
+        ratio = ours.warp_instructions / theirs.warp_instructions
         moved = ours.distinct_bytes_read + ours.distinct_bytes_written
         print(
-            f"  {name:17} warp instructions {ours.warp_instructions / theirs.warp_instructions:.2f} of Inductor's "
+            f"  {name:17} warp instructions {ratio:.2f} of Inductor's "
             f"({ours.warp_instructions // ROWS} / {theirs.warp_instructions // ROWS} a row); "
             f"plan's bytes {plan.static_total_bytes / moved:.3f} of the emulator's"
         )

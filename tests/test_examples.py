@@ -12,6 +12,7 @@ def python_in(page):
 
 
 EXAMPLES = {path.name: path.read_text() for path in sorted((ROOT / "python" / "examples").glob("*.py"))}
+del EXAMPLES["llama.py"]  # see test_llama.py
 PAGES = {
     page.name: python_in(page)
     for page in [

@@ -48,6 +48,8 @@ class IndexingError(GraphError, IndexError):
 class TraceError(Error):
     """A function cannot become a graph: it uses syntax or an op that we do not lower, or branches on data."""
 
+    data_dependent: bool = False  # whether the function's control flow or shapes depend on a tensor's values
+
 
 class InvalidPlan(Error, ValueError):
     """A plan is malformed, or would not compute its graph."""

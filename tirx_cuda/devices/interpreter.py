@@ -38,7 +38,7 @@ class Interpreter(Device):
         def interpret(*args: Any) -> None:
             given = dict(zip(names, args, strict=True))
             values = {node: to_numpy(given[node, False]).reshape(node.shape) for node in work.reads}
-            for node in work.computed:
+            for node in work.computed:  # an update comes last, so views of its memory are stored before it
                 operands = [values[x] for x in node.inputs]
                 is_given = node.op == "scalar"
                 values[node] = (
@@ -46,8 +46,7 @@ class Interpreter(Device):
                 )
                 if node.op == "check" and not np.all(operands[0]):
                     given[node, True].fill_(1)
-            for node in work.writes:
-                if OPS[node.op].kind != "update":
+                if node in work.writes and OPS[node.op].kind != "update":
                     to_numpy(given[node, False]).reshape(node.shape)[...] = values[node]
 
         return interpret

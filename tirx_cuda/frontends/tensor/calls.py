@@ -13,7 +13,7 @@ from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.core import Core, storages_of
 from tirx_cuda.frontends.tensor.promotion import DTypeLike, dtype_name, dtype_of
 from tirx_cuda.frontends.tensor.shapes import integers
-from tirx_cuda.frontends.tensor.storage import Storage
+from tirx_cuda.frontends.tensor.storage import Storage, loop_body
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
@@ -84,8 +84,11 @@ def iterate(
     first, (most,) = carried[0], integers([steps], least=0)
     starts = [_in_memory(first._lift(x)._node) for x in carried]
     holders = [build.source(x.shape, x.dtype, None, x.op != "input" or x.attrs[2]) for x in starts]
-    inside = [Tensor._of(Storage(holder, first._device)) for holder in holders]
-    returned = body(*inside)
+    token = loop_body.set(object())
+    try:
+        returned = body(*(Tensor._of(Storage(holder, first._device)) for holder in holders))
+    finally:
+        loop_body.reset(token)
     new = [first._lift(x) for x in (returned if isinstance(returned, tuple | list) else [returned])]
     if [(x.shape, x.dtype) for x in new] != [(x.shape, x.dtype) for x in carried]:
         raise GraphError(f"the body of iterate must return tensors like {list(carried)}, not {new}")
@@ -121,10 +124,6 @@ def _hoisted(outputs: list[Node], holders: list[Node]) -> tuple[list[Node], dict
             new[node] = build.source(node.shape, node.dtype, None, node.op != "input" or node.attrs[2])
             captured[new[node]] = node
         elif OPS[node.op].kind == "update" and node.inputs[0] not in varying:
-            if node.inputs[0].op != "copy" or node.inputs[0].serial < holders[0].serial:
-                raise GraphError(
-                    "the body of iterate writes a tensor from outside; carry that tensor instead"
-                )
             base = build.typed("copy", (new[node.inputs[0]],))
             new[node] = build.typed(node.op, (base, *(new[x] for x in node.inputs[1:])), node.attrs)
         else:

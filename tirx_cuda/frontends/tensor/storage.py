@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import torch
 
@@ -16,6 +17,8 @@ from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
+
+loop_body: ContextVar[object] = ContextVar("tirx_cuda_loop_body", default=None)  # the one being traced
 
 _pending: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 
@@ -30,11 +33,11 @@ def input_of(memory: torch.Tensor) -> Node:
 class Storage:
     """`node` is its present value. If it `is_bound`, that is its memory or a chain of updates of it."""
 
-    __slots__ = ("__weakref__", "_node", "born", "device", "error", "is_bound", "is_updated", "is_writable")
+    __slots__ = ("__weakref__", "_node", "body", "device", "error", "is_bound", "is_updated", "is_writable")
 
     def __init__(self, node: Node, device: Device, is_bound: bool = False, is_writable: bool = True) -> None:
         self.device, self.is_bound, self.is_writable = device, is_bound, is_writable
-        self.born = node.serial
+        self.body = loop_body.get()
         self.is_updated = False
         self.error: GraphError | None = None
         self.node = node
@@ -58,6 +61,8 @@ class Storage:
         return self.is_bound and self._node.op == "input"
 
     def update(self, op: str, *operands: Node, attrs: object) -> None:
+        if loop_body.get() not in (None, self.body):
+            raise GraphError("the body of iterate writes a tensor from outside; carry that tensor instead")
         if not self.is_writable:
             raise GraphError("this tensor's memory is read-only; write to a clone() of it")
         base = self.node if self.is_bound or self.is_updated else build.typed("copy", (self.node,))

@@ -98,11 +98,11 @@ keep = variable  # for a value that is computed once, here, and never changed
 
 def constant(value: bool | int | float, dtype: str) -> Expr:
     """Any value of a type that C++ has. TVM prints neither the ends of int64 nor a float in full."""
-    if dtype == "bool" or (isinstance(value, int) and not dtype.startswith("float") and abs(value) < 2**31):
+    if not dtype.startswith("float") and -(2**63) < value < 2**63:
         return tirx.const(value, dtype)
     bits = np.array(value, dtype).view(f"u{np.dtype(dtype).itemsize}")
     word = tirx.const(int(bits), bits.dtype.name) if int(bits) < 2**63 else ~T.uint64(int(~bits))
-    return T.reinterpret(dtype, word) if dtype.startswith("float") else T.Cast(dtype, word)
+    return word if dtype == "uint64" else T.reinterpret(dtype, word)
 
 
 def loop(start: Expr, stop: Expr, step: Expr = None) -> Any:

@@ -1,0 +1,248 @@
+"""The lazy tensor's own behaviour, which no device changes."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import tirx_cuda as tc
+from tests.devices.support import assert_same, call, check, kinds, randn
+
+
+def lazy(data):
+    return tc.Tensor(data, "interpreter")
+
+
+def test_memory_is_shared_with_torch_and_numpy():
+    data, array = randn(4, 6)[1:, ::2], np.arange(6, dtype=ml_dtypes.bfloat16)
+    assert (lazy(data).torch().data_ptr(), lazy(data).torch().stride()) == (data.data_ptr(), data.stride())
+    assert np.shares_memory(lazy(array)[2:].numpy(), array)
+    assert lazy(array).dtype == torch.bfloat16
+    result = lazy(data) + 1
+    assert result.torch().data_ptr() == result.numpy().ctypes.data == torch.from_dlpack(result).data_ptr()
+
+
+def test_awkward_arrays_are_copied_and_read_only_ones_protected():
+    assert lazy(np.arange(4)[::-1]).tolist() == lazy(np.array([3, 2, 1, 0], ">i4")).tolist() == [3, 2, 1, 0]
+    frozen = lazy(np.frombuffer(bytes(8), np.float32))
+    with pytest.raises(tc.GraphError, match="read-only"):
+        frozen.set(1)
+    assert frozen.clone().set(1).tolist() == [1, 1]
+
+
+def test_nothing_runs_until_it_is_read():
+    with tc.emulator.record() as profiles:
+        y = tc.Tensor([1.0], "emulator") + 1
+        assert "pending" in repr(y)
+        y.plan()
+        assert not profiles
+        assert y.item() == y.item() == 2
+    assert len(profiles) == 1
+    assert not y.plan().schedule.work_items
+
+
+def test_promotion_is_torchs():
+    dtypes = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float64]
+    tensors = [torch.ones(shape, dtype=dtype) for dtype in dtypes for shape in ((), (2,))]
+    for a, b in itertools.product(tensors, [*tensors, True, 2, 2.5]):
+        other = lazy(b) if isinstance(b, torch.Tensor) else b
+        for function in (lambda a, b: a + b, lambda a, b: b * a, lambda a, b: a / b, lambda a, b: a < b):
+            assert_same(function(lazy(a), other), function(a, b))
+
+
+def test_torch_tensors_and_arrays_mix_with_lazy_ones():
+    x = randn(3)
+    for other in (x, x.numpy()):
+        assert_same(other * lazy(x) - other, x * x - x)
+
+
+KEYS = [
+    1, -1, (1, 2), slice(1, None), (..., slice(None, None, 2)), (None, 0, ..., None), slice(5, 2), [2, 0],
+    (slice(None), [[0], [3]], [1, -1]), ([0, 1], slice(None), [1, 2]), (0, slice(1, 3), [4]), (..., []),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("key", KEYS, ids=str)
+def test_reading_and_writing_by_index(key):
+    def write(x):
+        x[key] = x[key] * 2 + 1
+        x[key] += 1
+        return x
+
+    check(lambda x: x[key], randn(3, 4, 5), device="interpreter")
+    check(write, randn(3, 4, 5), device="interpreter")
+
+
+METHODS = [
+    lambda x: [*x.split(3, 1), *x.split([1, 3], 1), *x.chunk(2, 2), *x.unbind(0), x.narrow(2, -3, 2)],
+    lambda x: [x.repeat(2, 1, 1, 3), x.repeat_interleave(2, 1), x.unflatten(1, (2, -1)), x.movedim(0, -1)],
+    lambda x: [x.var(1), x.std((0, 2), keepdim=True, correction=0), x.mean(), x.logsumexp(1), x.prod(2)],
+    lambda x: [*x.max(1), *x.min(0, keepdim=True), x.max(), x.max(-x), x.argmin(), x.argmax(keepdim=True)],
+    lambda x: [x.triu(-1), x.masked_fill(x > 0, 7), x.clamp(max=0.5), x.view(torch.int32), x.log_softmax(0)],
+    lambda x: [x**2, x**-2, x**0, x.abs() ** 0.5, x.abs() ** 1.7, 2**x, 3 // x, 3 % x, 1 - x, 1 / x],
+    lambda x: [x.div(0.3, rounding_mode=mode) for mode in (None, "trunc", "floor")],
+    lambda x: [call(name, x * 9) for name in ("silu", "gelu", "hardswish", "softplus", "leaky_relu")],
+    lambda x: [call("gelu", x, approximate="tanh"), call("layer_norm", x, (4, 5), x[0], x[1])],
+    lambda x: [call("rms_norm", x, (5,), x[0, 0]), call("linear", x, x[0], x[0, :, 0]), x[0, 0] @ x.mT],
+    lambda x: call("scaled_dot_product_attention", x, x, x, x[0, :, :4] > 0.3),
+    lambda x: [x.logical_and(x > 0), x.logical_not(), (x > 0).sum(1), (x > -9).all(), x.sum(dtype=torch.float64)],
+    lambda x: [x.index_copy(1, x[0, 0, :2].argsort(), x[:, 2:]), x.index_put((x[0, 0].argsort() % 3,), x[0], True)],
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("function", METHODS)
+def test_methods_have_torchs_results(function):
+    check(function, randn(3, 4, 5), device="interpreter")
+
+
+def test_tensors_made_from_nothing():
+    made = {"device": "interpreter"}
+    for args in [(5,), (2, 11, 3), (5, 0, -2), (0.5, 2, 0.25), (0,)]:
+        assert_same(tc.Tensor.arange(*args, **made), torch.arange(*args))
+    assert_same(tc.Tensor.full((2, 3), True, **made), torch.full((2, 3), True))
+    assert_same(
+        tc.Tensor.stack([tc.Tensor.zeros(2, **made), tc.Tensor.ones([2], **made)], 1),
+        torch.tensor([[0.0, 1]] * 2),
+    )
+
+
+def test_a_write_reaches_the_data_and_its_views_but_not_earlier_results():
+    data = torch.zeros(2, 3)
+    x = lazy(data)
+    row, earlier, copy, flat, twin = x[1], x + 1, x.clone(), x.T.reshape(6), lazy(data[1]) + 5
+    x[:, 1] = 7
+    x[x == 0] = -1
+    assert not data.any()
+    assert row.tolist() == data[1].tolist() == [-1, 7, -1]
+    assert (earlier.sum().item(), copy.sum().item(), flat.sum().item(), twin.tolist()) == (6, 0, 0, [5] * 3)
+
+
+def test_a_write_happens_once():
+    x = lazy(torch.zeros(2))
+    x += 1
+    first, second = x * 2, x * 3
+    assert (first.tolist(), second.tolist(), x.tolist()) == ([2, 2], [3, 3], [1, 1])
+
+
+def test_equal_values_are_written_apart():
+    x = lazy(torch.zeros(3))
+    a, b, c = x + 1, x + 1, x + 1
+    a[0], b[1] = 5, 6
+    tc.realize(a, b, c)
+    assert (a.tolist(), b.tolist(), c.tolist()) == ([5, 1, 1], [1, 6, 1], [1, 1, 1])
+    d, e = x + 2, x + 2
+    tc.realize(d, e)
+    assert (d.set(0).tolist(), e.tolist()) == ([0] * 3, [2] * 3)
+
+
+def test_two_tensors_over_one_memory():
+    data = randn(4, 4)
+    expected = data.T.clone()
+    assert_same(lazy(data).set(lazy(data.T)), expected)
+
+
+def test_an_elementwise_write_is_one_launch_with_no_buffer():
+    x = lazy(randn(4, 4))
+    plan = x.set(x * 2 + 1).plan()
+    assert (kinds(plan), len(plan.schedule.buffers)) == (["elementwise_fusion"], 1)
+
+
+def test_a_failed_run_that_wrote_memory_is_not_repeated():
+    x = lazy(torch.zeros(3))
+    bad, good = x[[9]], x + 5
+    x += 1
+    with pytest.raises(tc.IndexingError):
+        x.realize()
+    assert (x.tolist(), good.tolist()) == ([1] * 3, [5] * 3)
+    with pytest.raises(tc.IndexingError):
+        bad.torch()
+
+
+def test_long_chains_of_views_and_writes_do_not_recurse():
+    data = randn(6, 4)
+    x, y = lazy(data), lazy(torch.zeros(2))
+    for _ in range(1500):
+        data, x = data.T.reshape(6, 4), x.T.reshape(6, 4)
+        y[0] += 1
+    assert_same(x + 0, data)
+    assert y.tolist() == [1500, 0]
+
+
+@tc.register_codegen("cuda.test_tensor_clock")
+def clock(x: tc.u32) -> tc.u32:
+    return tc.asm("mov.u32 $out, %clock; add.u32 $out, $out, $x;")
+
+
+MISTAKES = [
+    (lambda x: x + x.T, r"\[2, 3\] and \[3, 2\] do not broadcast"),
+    (lambda x: x @ x, "cannot multiply"),
+    (lambda x: x @ x.T.half(), "one dtype"),
+    (lambda x: x.reshape(4, -1), "cannot reshape"),
+    (lambda x: x.T.view(6), "use reshape"),
+    (lambda x: x.sum(2), "no dimension 2"),
+    (lambda x: x.sum((0, 0)), "twice"),
+    (lambda x: x[2], "index 2 is outside"),
+    (lambda x: x[0, 0, 0], "too many"),
+    (lambda x: x[x > 0], "depend on the data"),
+    (lambda x: x[::-1], "at least 1"),
+    (lambda x: x[x], "must be a signed integer"),
+    (lambda x: x & x, "not defined for float32"),
+    (lambda x: x.long().mean(), "needs floats"),
+    (lambda x: x.long() // 0, "division by zero"),
+    (lambda x: x[:0].amax(0), "empty dimension"),
+    (lambda x: x.topk(4), "no 4 elements"),
+    (lambda x: x.where(x, x), "bool condition"),
+    (lambda x: x.expand(3, 3), "cannot expand"),
+    (lambda x: x[0].expand(2, 3).set(x), "overlap"),
+    (lambda x: x.set(x.T), "cannot expand"),
+    (lambda x: x.to(torch.complex64), "cannot hold"),
+    (lambda x: x + "1", "cannot make a tensor of str"),
+    (lambda x: x + 2**70, "64 bits"),
+    (lambda x: x + x.to(torch.float8_e5m2), "no common dtype"),
+    (lambda x: x + tc.Tensor(1.0, "emulator"), "another on emulator"),
+    (lambda x: tc.Tensor.cat([x, x.T]), "equal sizes"),
+    (lambda x: tc.Tensor(x, "tpu"), "no device 'tpu'"),
+    (lambda x: tc.realize(x, 3), "expected a tc.Tensor"),
+    (lambda x: bool(x), "not one number"),
+    (lambda x: tc.iterate(lambda y: y.T, x, steps=2), "must return tensors like"),
+    (lambda x: tc.iterate(lambda y: y, x, steps=2, until=lambda y: y > 0), "one bool"),
+    (lambda x: tc.iterate(lambda y: y + y.sum().item(), x, steps=2), "no values yet"),
+    (lambda x: tc.iterate(lambda y: x.set(y) + 1, x + 1, steps=2), "writes a tensor from outside"),
+    (lambda x: tc.kernel_call(print, x), "takes a tc.Kernel"),
+    (lambda x: clock(x.to("uint32")), "must be pure"),
+    (lambda x: tc.ops.exp2_approx(x.double()), "cast it"),
+    (lambda x: tc.ops.warp_sum(x), "must be pure"),
+]
+
+
+@pytest.mark.parametrize(("mistake", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
+def test_a_mistake_is_refused_at_its_own_line(mistake, message):
+    data = randn(2, 3)
+    x = lazy(data.clone())
+    with pytest.raises(tc.Error, match=message):
+        mistake(x)
+    assert_same(x, data)
+
+
+def test_cuda_without_a_gpu_points_to_the_emulator(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(tc.DeviceError, match="emulator"):
+        tc.Tensor([1], "cuda")
+
+
+def test_the_cpu_says_that_it_emulates_an_intrinsic():
+    with pytest.warns(UserWarning, match="exp2_approx is GPU code"):
+        assert tc.ops.exp2_approx(tc.Tensor([3.0, 1.0, 0.0], "cpu")).tolist() == pytest.approx([8, 2, 1])
+
+
+def test_an_overridden_intrinsic_gets_a_new_kernel():
+    def register(factor):
+        @tc.register_codegen("cuda.test_tensor_times", pure=True, override=True)
+        def times(x: tc.f32) -> tc.f32:
+            return tc.cpp(f"return x * {factor};")
+
+        return times
+
+    assert [register(factor)(tc.Tensor([2.0], "emulator")).item() for factor in (3, 5)] == [6, 10]
