@@ -417,9 +417,9 @@ def shared_address(pointer: _Pointer) -> _Value:
     """
 
 def load_shared_floats(values: _Registers, address: _Value) -> None:
-    """Four float32 values from a shared address that is a multiple of 16.
+    """One, two or four float32 values, from a shared address that is a multiple of their size.
 
-        load_shared_floats(values: out[f32[4]], address: i32)
+        load_shared_floats(values: out[f32[...]], address: i32)
 
     Effect: reads.
     """

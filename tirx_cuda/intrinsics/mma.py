@@ -6,13 +6,14 @@ A shared address is an `i32` from `shared_address`, so that swizzles are plain 3
 from typing import Any, Literal
 
 import tirx_cuda as tc
+from tirx_cuda.intrinsics.memory import Access
 
 FloatInput = Literal["f16", "bf16", "tf32", "e4m3", "e5m2"]
 
 Shared: Any = tc.ptr("shared")
 Words: Any = tc.u32[...]
 LoadedWords: Any = tc.out[Words]
-LoadedFloats: Any = tc.out[tc.f32[4]]
+LoadedFloats: Any = tc.out[tc.f32[...]]
 FragmentA: Any = tc.u32[4]
 FragmentB: Any = tc.u32[2]
 FloatSums: Any = tc.inout[tc.f32[4]]
@@ -41,8 +42,9 @@ def shared_address(pointer: Shared) -> tc.i32:
 
 @tc.register_codegen("cuda.tc.load_shared_floats")
 def load_shared_floats(values: LoadedFloats, address: tc.i32) -> None:
-    """Four float32 values from a shared address that is a multiple of 16."""
-    return tc.asm("ld.shared.v4.f32 $values, [$address];")
+    """One, two or four float32 values, from a shared address that is a multiple of their size."""
+    access = Access.of(tc.f32, len(values))
+    return tc.asm(f"ld.shared.{access.shape} {access.registers}, [$address];")
 
 
 @tc.register_codegen("cuda.tc.ldmatrix", arch="sm_75")

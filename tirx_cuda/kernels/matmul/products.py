@@ -1,5 +1,7 @@
 """A warp's inner product over one shared stage, in steps. Each step's operands load into one of two slots."""
 
+from collections.abc import Callable
+
 from tirx_cuda.intrinsics.mma import load_shared_floats, mma, mma_int8, round_tf32
 from tirx_cuda.kernels.matmul.spec import GemmSpec
 from tirx_cuda.kernels.parts.language import Expr, assign, do, registers, unrolled
@@ -50,12 +52,33 @@ class Float32Units:
 
     def load(self, slot: int, a: SharedTile, b: SharedTile, step: int) -> None:
         sums = self.sums
-        with unrolled(sums.own_rows) as i:
-            address = a.address(self.row + sums.row(0), 0, i * 8, step * CHUNK)
-            do(load_shared_floats([self.a[slot, i, n] for n in range(4)], address))
-        with unrolled(sums.own_columns) as j:
-            address = b.address(self.column + sums.column(j % 2), 0, j // 2 * 8, step * CHUNK)
-            do(load_shared_floats([self.b[slot, j, n] for n in range(4)], address))
+        if a.k_major:
+            with unrolled(sums.own_rows) as i:
+                address = a.address(self.row + sums.row(0), 0, i * 8, step * CHUNK)
+                do(load_shared_floats([self.a[slot, i, n] for n in range(4)], address))
+        else:
+            self._load_across(
+                a, step, self.row + sums.row(0), sums.own_rows, lambda i, n: [self.a[slot, i, n]]
+            )
+        if b.k_major:
+            with unrolled(sums.own_columns) as j:
+                address = b.address(self.column + sums.column(j % 2), 0, j // 2 * 8, step * CHUNK)
+                do(load_shared_floats([self.b[slot, j, n] for n in range(4)], address))
+        else:
+            first, pairs = self.column + sums.column(0), sums.own_columns // 2
+            self._load_across(
+                b, step, first, pairs, lambda j, n: [self.b[slot, 2 * j + h, n] for h in range(2)]
+            )
+
+    @staticmethod
+    def _load_across(
+        tile: SharedTile, step: int, first: Expr, count: int, registers: Callable[[Expr, int], list[Expr]]
+    ) -> None:
+        """From a tile with a row for each K, in which the thread's own elements are 8 apart."""
+        for n in range(4):
+            k = 4 * step + n
+            with unrolled(count) as i:
+                do(load_shared_floats(registers(i, n), tile.address(k % 8, first * 4, k // 8 * 8, i * 32)))
 
     def multiply(self, slot: int) -> None:
         with unrolled(4) as n, self.sums.each() as (i, j):

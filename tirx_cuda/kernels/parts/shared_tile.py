@@ -23,7 +23,7 @@ _CHUNKS = PANEL // CHUNK
 
 @dataclass(frozen=True)
 class SharedTile:
-    """`k_major` says whether K runs along its rows. If not, its elements are 16 bits wide."""
+    """`k_major` says whether K runs along its rows. If not, tensor cores take only 16-bit elements."""
 
     rows: int
     panels: int
