@@ -11,9 +11,6 @@ from tests.kernels.support import ARCHS, held_to_standard
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels import GemmConfig, gemm, launching
 from tirx_cuda.kernels.matmul import config, product
-from tirx_cuda.kernels.matmul.epilogue import Epilogue, Extra
-from tirx_cuda.kernels.matmul.spec import GemmSpec, Side
-from tirx_cuda.kernels.parts.matrices import arguments
 
 DTYPES = {
     "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "tf32": torch.float32,
@@ -240,30 +237,6 @@ def test_offsets_past_2_31_elements(arch):
     check(a.copy_(matrix(66, 64)), matrix(64, 8, kind="f16"), arch=arch)
 
 
-@both
-def test_the_epilogue_slot_takes_any_elementwise_function(arch):
-    a, b, bias, residual = matrix(130, 64), matrix(64, 72), matrix(1, 72), matrix(130, 72)
-    extras = (
-        Extra("bias", "bfloat16", by_column=True),
-        Extra("residual", "bfloat16", True, True),
-        Extra("alpha"),
-    )
-    epilogue = Epilogue(
-        "test", extras, lambda accum, bias, residual, alpha: (alpha * accum + bias) * residual
-    )
-    chosen = config.default(config.Problem(1, 4096, 4096, 1, "bf16", get_arch(arch), 132))
-    spec = GemmSpec(
-        chosen, Side("bfloat16", "bf16", True), Side("bfloat16", "bf16", False), "bfloat16", 8, epilogue
-    )
-    out = torch.empty(130, 72).bfloat16()
-    args = [1, 130, 72, 64, *arguments(a[None]), 1, *arguments(b[None]), 1]
-    args += [value for tensor in (out, bias, residual) for value in arguments(tensor[None])]
-    template, last = (product.gemm_wgmma, 132) if arch == "sm_90a" else (product.gemm_mma, 1)
-    with held_to_standard():
-        launching.run(template, spec, get_arch(arch), *args, 0.5, last)
-    torch.testing.assert_close(out, ((0.5 * a.double() @ b.double() + bias) * residual).bfloat16())
-
-
 A = torch.ones(8, 8).half()
 
 
@@ -285,6 +258,9 @@ A = torch.ones(8, 8).half()
         (A, A, {"scale_a": "2"}, "scale_a must be a torch tensor"),
         (A, A, {"scale_a": torch.ones(8)}, "would scale columns"),
         (A, A, {"scale_b": torch.ones(3)}, "does not broadcast"),
+        (A, A, {"bias": A}, "no argument 'bias', and no epilogue"),
+        (A, A, {"epilogue": lambda accum: accum}, "must come from tc.epilogue"),
+        (A, A, {"out_dtype": {"D": torch.float32}}, "must be one of float32"),
         (A, A, {"config": "fast"}, "not a GemmConfig"),
         (A, A, {"config": GemmConfig("wgmma", 128, 128, 4), "arch": "sm_80"}, "template must be mma"),
         (A, A, {"config": GemmConfig("mma", 128, 256, 3), "arch": "sm_89"}, "bytes of shared memory"),

@@ -67,6 +67,15 @@ class Layout(NamedTuple):
             reach += (size - 1) * stride
         return False
 
+    @property
+    def inverse(self) -> Layout | None:
+        """If it only reorders the first `size` elements: the view of it that puts them back."""
+        if self.offset or not self.size:
+            return None
+        sizes, strides = (tuple(run[i] for run in self.runs) for i in range(2))
+        axes = sorted(range(len(sizes)), key=lambda axis: -strides[axis])
+        return Layout.dense(sizes).permute(axes) if Layout(sizes, strides).permute(axes).is_dense else None
+
     def is_aligned_with(self, size: int) -> bool:
         """Whether it is all of `size` elements in order, each perhaps repeated."""
         runs = self.runs

@@ -11,6 +11,7 @@
 | `intrinsic` | an `Opaque`, and the result's dtype |
 | `view`, `set` | a `Layout` |
 | `cat` | the axis |
+| `partial` | a reduction's name, and the axis of a product along which it takes each 16 elements |
 | `scatter` | a `Layout`, and whether to add. A negative index writes nothing. |
 | `iterate` | the results' types, the body's `Structure`, which input each argument is, and the most steps |
 | `kernel_call` | the results' types, an `Opaque`, and the results' places among the kernel's arguments |
@@ -35,7 +36,9 @@ from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 
 Array = np.ndarray[Any, Any]
-Kind = Literal["leaf", "elementwise", "movement", "reduce", "dot", "scan", "update", "call", "result"]
+Kind = Literal[
+    "leaf", "elementwise", "movement", "reduce", "partial", "dot", "scan", "update", "call", "result"
+]
 
 ACCUMULATORS = frozenset({"float32", "float64", "int32", "int64", "uint64"})
 
@@ -76,10 +79,9 @@ def work(node: Node) -> int:
     op = OPS[node.op]
     if op.kind == "dot":
         return op.cost * node.size * node.inputs[0].shape[-1]
-    return (
-        op.cost
-        * (node.inputs[0 if op.kind == "reduce" else 1] if op.kind in ("reduce", "update") else node).size
-    )
+    if op.kind in ("reduce", "partial", "update"):
+        return op.cost * node.inputs[op.kind == "update"].size
+    return op.cost * node.size
 
 
 def value_of(node: Node) -> Any:
@@ -101,6 +103,12 @@ def _each(
 
 def _reduction(function: Any) -> Op:
     return Op("reduce", rules.along_last_axis(ACCUMULATORS), lambda _, x: function.reduce(_wide(x), -1))
+
+
+def _partial(node: Node, x: Array) -> Array:
+    op, axis = node.attrs
+    function = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[op]
+    return function.reduceat(_wide(x), np.arange(0, x.shape[axis], rules.PART), axis)
 
 
 def _wide(x: Array) -> Array:
@@ -200,6 +208,7 @@ OPS: dict[str, Op] = {
     "prod": _reduction(np.multiply),
     "max": _reduction(np.maximum),
     "min": _reduction(np.minimum),
+    "partial": Op("partial", rules.partial(ACCUMULATORS), _partial),  # only a GEMM's epilogue has a kernel
     "matmul": Op("dot", rules.matmul, _matmul, cost=2),
     "cumsum": Op("scan", rules.along_last_axis(ACCUMULATORS, True), lambda _, x: np.cumsum(_wide(x), -1)),
     "argsort": Op(  # stable and ascending

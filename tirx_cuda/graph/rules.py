@@ -16,6 +16,7 @@ Type = tuple[Shape, str]
 Rule = Callable[[Inputs, Any], Type]
 
 NUMBERS = ("scalar", "const")  # ops that elementwise ops take as they are, with no broadcast
+PART = 16  # rows or columns that a `partial` reduces: one warp holds them, whatever a GEMM's tiles
 
 
 def require(condition: object, problem: str, inputs: Inputs) -> None:
@@ -101,6 +102,16 @@ def along_last_axis(dtypes: Collection[str], keeps: bool = False, result: str | 
         (x,) = inputs
         require(x.shape and x.shape[-1] and x.dtype in dtypes, "cannot take this operand", inputs)
         return x.shape if keeps else x.shape[:-1], result or x.dtype
+
+    return rule
+
+
+def partial(dtypes: Collection[str]) -> Rule:
+    def rule(inputs: Inputs, attrs: tuple[str, int]) -> Type:
+        (x,), (op, axis) = inputs, attrs
+        is_known = op in ("sum", "prod", "max", "min") and axis in (1, 2)
+        require(is_known and len(x.shape) == 3 and x.dtype in dtypes, "cannot take this operand", inputs)
+        return tuple(-(-size // PART) if at == axis else size for at, size in enumerate(x.shape)), x.dtype
 
     return rule
 

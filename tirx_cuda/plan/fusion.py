@@ -21,7 +21,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
 from tirx_cuda.graph.rewrites import runs_down_columns
 from tirx_cuda.plan import attention
-from tirx_cuda.plan.operands import strided
+from tirx_cuda.plan.operands import reorders, strided
 
 _MOST_STEPS = 160  # in one kernel, which bounds its arguments and the time to compile it
 _MOST_ELIDED = 8  # in a chain, since every group that uses them repeats them
@@ -173,7 +173,7 @@ class _Fusion:
 
     def _join(self, node: Node, uses: set[Use], deadline: float) -> bool:
         users = sorted({group for group, _ in uses if group}, key=lambda group: group.position)
-        if not (self.fuse and users) or OPS[node.op].kind == "update":
+        if not (self.fuse and users) or OPS[node.op].kind in ("update", "partial"):
             return False
         if self._stands_alone(node) or self._attention(node):
             return False
@@ -223,7 +223,7 @@ class _Fusion:
 
     def _start(self, node: Node, uses: set[Use], deadline: float) -> None:
         kind = OPS[node.op].kind
-        count = node.inputs[kind == "update"].size if kind in ("reduce", "update") else node.size
+        count = node.inputs[kind == "update"].size if kind in ("reduce", "partial", "update") else node.size
         group = Group(self.graph.ids[node], count, not self._stands_alone(node), [node], [node])
         self.groups.append(group)
         group.width = node.inputs[0].shape[-1] if kind == "reduce" else 0
@@ -237,6 +237,8 @@ class _Fusion:
             self.placed.update(found.ops)
             for x in (*found.operands, *found.masks):
                 self.uses[x].add((group, _UNREAD if x in found.masks else _STRIDED))
+        elif kind == "partial" or (reorders(node) and node.inputs[0] in self.after_dot):
+            self.uses[node.inputs[0]].add((group, _ALIGNED))  # the loop follows the sums; its store does not
         else:
             self._pass_on(node, group, _ALIGNED)
 

@@ -74,6 +74,7 @@ class Store(NamedTuple):
     value: int
     guard: int | None = None
     adds: bool = False  # different elements of the loop may add to the same place
+    partial: tuple[str, int] | None = None  # that op's attributes: it fills the whole buffer, not `element`
 
     @property
     def needs(self) -> list[int]:
@@ -139,11 +140,10 @@ class Loop:
 
     @property
     def only_stores_accum(self) -> bool:
-        """Whether it is an epilogue that does nothing but round the sums to its one buffer."""
-        return len(self.buffers) == 1 and [step.op for step in self.steps] in (
-            ["accum"],
-            ["accum", "round_to"],
-        )
+        """Whether it is an epilogue that does nothing but round the sums to its one buffer, in order."""
+        place, ops = self.stores[0].access.element, [step.op for step in self.steps]
+        is_in_order = place.stride(ROW) is not None and place.stride(COLUMN) in (0, 1)
+        return len(self.buffers) == 1 and is_in_order and ops in (["accum"], ["accum", "round_to"])
 
 
 def steps_in(index: Index | None) -> list[int]:

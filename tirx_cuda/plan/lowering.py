@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import NARROW, computed_in
+from tirx_cuda.graph.graph import reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.index import Index, located, total
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
+from tirx_cuda.plan.operands import reorders
 
 Guard = int | None  # a step that is false where an element does not exist
 
@@ -45,6 +47,7 @@ class _Lowering:
         self.parameters: list[int] = []
         self.known: dict[tuple[Node, Index, Guard], int] = {}
         self.counted: dict[int, Index] = {}  # the steps of `arange`
+        self.anchors = set(task.of_kind("dot", "reduce"))  # which it can meet only in order
         self.reach = 0
 
         sizes = {(x.inputs[1] if OPS[x.op].kind == "update" else x).size for x in task.writes}
@@ -87,6 +90,14 @@ class _Lowering:
         return is_plain and across > along and not self.task.of_kind("dot")
 
     def write(self, node: Node) -> None:
+        if node.op == "partial":
+            value = self.value(node.inputs[0], self.element)
+            self.stores.append(Store(Access(self.buffer(node), Index()), value, partial=node.attrs))
+            return
+        if reorders(node) and not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
+            access = Access(self.buffer(node), _general(located(self.element, *node.attrs.inverse)))
+            self.stores.append(Store(access, self.value(node.inputs[0], self.element)))
+            return
         if OPS[node.op].kind != "update":
             place = self.element if node.size == self.count else self.row
             self.stores.append(Store(Access(self.buffer(node), _general(place)), self.value(node, place)))

@@ -9,6 +9,12 @@ from tirx_cuda.plan.index import Index, located, total
 _MOST_VIEWS = 2  # so that, whichever of them is stored, the rest is one view
 
 
+def reorders(node: Node) -> bool:
+    """Whether it views each element of its input once, in another order."""
+    is_whole = node.op == "view" and node.size == node.inputs[0].size
+    return is_whole and not node.attrs.is_dense and node.attrs.inverse is not None
+
+
 def strided(node: Node, shape: Shape, stored: Container[Node] = ()) -> tuple[Node, Layout] | None:
     """What `node` views, and how if it is reshaped to `shape`. None if no strides describe that."""
     names = [f"i{axis}" for axis in range(len(shape))]

@@ -67,6 +67,11 @@ def _task(graph: Graph, item: WorkItem, elided: set[Node]) -> Task:
     _require(is_own, f"work item {item.id} must write some of its own ops, once each")
     task = Task.of([graph.nodes[i] for i in item.ops], [graph.nodes[i] for i in written], elided)
     heavy = {OPS[node.op].kind for node in task.ops} - {"elementwise", "movement", "result"}
+    if parts := task.of_kind("partial"):
+        shapes = {x.inputs[0].shape for x in parts}
+        is_epilogue = shapes == {x.shape for x in task.of_kind("dot")} and set(task.writes).issuperset(parts)
+        _require(is_epilogue, f"work item {item.id} has a partial reduction outside a product's store")
+        heavy.remove("partial")
     allowed = 2 if task.kind == "flash_attention" else 1
     is_one_kernel = len(heavy) <= allowed and len(task.of_kind("dot", "scan", "update", "call")) <= allowed
     _require(is_one_kernel, f"no kernel computes the ops of work item {item.id} together")

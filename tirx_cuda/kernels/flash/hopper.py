@@ -73,8 +73,9 @@ def attention_wgmma(spec: AttentionSpec) -> None:
         with consumer as own:
             softmax = _attend(p, work, tiles, own, lane, Cursor(queries), Cursor(keys), Cursor(values))
             corner = (0, work.first_query + own * 16, work.head, work.batch)
+            value = softmax.finish()
             softmax.result.store_by_tma(
-                softmax.finish(), spec.dtype, staging + own * STAGING_BYTES, out_map, corner, spec.head_dim
+                lambda _: value, spec.dtype, staging + own * STAGING_BYTES, out_map, corner, spec.head_dim
             )
             finish_stores(lane)
 

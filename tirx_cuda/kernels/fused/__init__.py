@@ -7,5 +7,6 @@ frame.py       a loop's parameters and indices, for any target
 scope.py       a loop's steps, loads and stores over one tile of a GPU thread
 loops.py       a loop on the row template or the elementwise one
 epilogue.py    a loop in the GEMM's slot
+partials.py    partial reductions there
 scans.py       `cumsum` and `argsort`
 """

@@ -1,6 +1,9 @@
 """A loop in the GEMM's slot."""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,58 +15,106 @@ from tirx_cuda.kernels import replay, tuning
 from tirx_cuda.kernels.fused.arithmetic import cast
 from tirx_cuda.kernels.fused.cuda import CudaArithmetic
 from tirx_cuda.kernels.fused.frame import Frame
+from tirx_cuda.kernels.fused.partials import store_partial
 from tirx_cuda.kernels.fused.scope import Scope, one_element
-from tirx_cuda.kernels.matmul.epilogue import Value
+from tirx_cuda.kernels.matmul.config import GemmConfig
 from tirx_cuda.kernels.matmul.product import Product
-from tirx_cuda.kernels.parts.language import Expr, assign
-from tirx_cuda.kernels.parts.sums import STORED_IN_PAIRS
-from tirx_cuda.plan.loop import COLUMN, ROW, Loop
+from tirx_cuda.kernels.matmul.slot import Finish, Held, Strip
+from tirx_cuda.kernels.parts.language import Expr, assign, keep, when
+from tirx_cuda.kernels.parts.reduction import Reduction
+from tirx_cuda.kernels.parts.sums import PANEL_COLUMNS, STORED_DTYPES
+from tirx_cuda.plan.index import Index
+from tirx_cuda.plan.loop import COLUMN, ROW, Loop, Store
+
+
+class _StripScope(Scope):
+    bypasses_l1 = False  # four lanes read half a sector of halves, and their next load reads the rest
 
 
 @dataclass(frozen=True)
-class LoopEpilogue:
-    """The GEMM makes the loop's last store. Its rows are those of every product in the batch."""
+class LoopSlot:
+    """The loop's rows are those of every product in the batch."""
 
     loop: Loop
+    handed_over: Store | None  # the store that the GEMM makes, as its `out`
+    grain: int
 
-    def declare(self, m: Expr, n: Expr) -> Value:
-        loop, (*others, last) = self.loop, self.loop.stores
-        frame, arithmetic = Frame(loop, without=last.access.buffer), CudaArithmetic(loop)
-        dtype = loop.buffers[last.access.buffer].dtype
+    def declare(self, m: Expr, n: Expr) -> Finish:
+        loop, last = self.loop, self.handed_over
+        frame, arithmetic = Frame(loop, without=last.access.buffer if last else None), CudaArithmetic(loop)
+        steps = list(enumerate(loop.steps))
 
-        def value(accum: Expr, batch: Expr, row: Expr, column: Expr) -> Expr:
-            # Past an edge it reads the last element again, which needs no branch.
-            line = cast(frame.index_type, batch) * cast(frame.index_type, m) + tirx.min(row, m - 1)
-            place = {ROW: line, COLUMN: tirx.min(column, n - 1)}
-            scope = Scope(frame, arithmetic, one_element(), place)
-            for number, step in enumerate(loop.steps):
+        def begin(strip: Strip) -> Scope:
+            # Past the last row it reads that row again, so that no load needs a predicate.
+            first = cast(frame.index_type, strip.batch) * cast(frame.index_type, m)
+            fixed = {ROW: keep("line", first + tirx.min(strip.row, m - 1))}
+            row = _StripScope(frame, arithmetic, one_element(), fixed)
+            row.compute([number for number, _ in steps if not loop.by_column[number]])
+            scope = _StripScope(frame, arithmetic, strip.tile, fixed, COLUMN, outer=row)
+            for number, step in steps:
                 if step.op == "accum":
                     scope.held[number] = scope.allocate(number)
-                    assign(scope.value(number), accum)
-            scope.compute(list(range(len(loop.steps))))
-            inside = Scope(frame, arithmetic, one_element(tirx.all(row < m, column < n)), place, outer=scope)
-            for store in others:
-                inside.store(store)
-            result = scope.value(scope.unrounded(last))
-            return result if dtype in STORED_IN_PAIRS else arithmetic.in_memory(dtype, result)
+                    with scope.each() as place:
+                        assign(scope.value(number, *place), strip.sums(*place))
+                elif step.op == "load" and loop.by_column[number] and not step.needs:
+                    scope.compute([number])
+            return scope
 
-        return value
+        def finish(strips: Sequence[Strip]) -> list[Held]:
+            scopes = [begin(strip) for strip in strips]  # so that all their loads are in flight together
+            for strip, scope in zip(strips, scopes, strict=True):
+                scope.compute([number for number, _ in steps if loop.by_column[number]])
+                for store in loop.stores:
+                    if store != last and not store.partial:
+                        with when(strip.row < m):
+                            scope.store(store)
+            for store in loop.stores:
+                if store.partial:
+                    (op, axis), buffer = store.partial, store.access.buffer
+                    terms = [
+                        strip._replace(sums=functools.partial(scope.value, store.value))
+                        for strip, scope in zip(strips, scopes, strict=True)
+                    ]
+                    reduction = Reduction(op, loop.buffers[buffer].dtype)
+                    store_partial(frame.buffers[buffer], reduction, axis, terms, m, n)
+            return [functools.partial(scope.value, scope.unrounded(last)) for scope in scopes if last]
+
+        return finish
 
 
 @replay.replayed
-def multiply(a: torch.Tensor, b: torch.Tensor, loop: Loop, arch: Arch, *args: Any) -> torch.Tensor:
+def multiply(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    loop: Loop,
+    arch: Arch,
+    *args: Any,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+) -> torch.Tensor:
     """Run a loop on the sums of [batch, m, k] times [batch, k, n]. `args` are the loop's."""
-    shape, place = (*a.shape[:2], b.shape[2]), loop.stores[-1].access.buffer
-    out, product = args[place].view(shape), Product.of(a, b, shape, {}, False, arch)
-    problem = product.problem()
-    matrices = out.view(problem.batch, problem.m, problem.n)
-    sums = torch.float32 if a.is_floating_point() else torch.int32
-    config = tuning.choose(
-        product.task(problem, torch.empty_like(matrices, dtype=sums) if tuning.is_tuning() else matrices)
-    )
-    if not loop.only_stores_accum or loop.buffers[place].dtype not in STORED_IN_PAIRS:
+    n, has_partials = b.shape[2], any(store.partial for store in loop.stores)
+    if has_partials:  # a part must not span two products, as it could if they became one
+        product = Product(a, b.mT, len(a), [], tf32, arch)
+    else:
+        product = Product.of(a, b, (*a.shape[:2], n), [], tf32, arch)
+    problem, last = product.problem(), _plain_store(loop, n)
+    shape, sums = (problem.batch, problem.m, n), torch.float32 if a.is_floating_point() else torch.int32
+    if config is None:  # it is tuned as a plain product, which needs somewhere else to write
+        trial = a.new_empty(shape if tuning.is_tuning() else 0, dtype=sums)
+        config = tuning.choose(product.task(problem, trial))
+        config = dataclasses.replace(config, splits=1) if has_partials else config
+    if not (last and loop.only_stores_accum):
+        others = [arg for place, arg in enumerate(args) if not last or place != last.access.buffer]
         product = dataclasses.replace(
-            product, fused=(LoopEpilogue(loop), [*args[:place], *args[place + 1 :]])
+            product, fused=(LoopSlot(loop, last, math.gcd(n, PANEL_COLUMNS)), others)
         )
-    product.launch(config, matrices)
-    return args[place]  # type: ignore[no-any-return]
+    product.launch(config, args[last.access.buffer].view(shape) if last else None)
+    return a  # a replay needs some tensor to return
+
+
+def _plain_store(loop: Loop, n: int) -> Store | None:
+    """A store of a whole matrix in order, if the GEMM can make one. Halves first: TMA can take those."""
+    in_order = Index.variable(ROW) * n + Index.variable(COLUMN) * (n > 1)
+    plain = {loop.buffers[s.access.buffer].dtype: s for s in loop.stores if s.access.element == in_order}
+    return next((plain[dtype] for dtype in STORED_DTYPES if dtype in plain), None)

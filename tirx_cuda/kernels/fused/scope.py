@@ -37,6 +37,8 @@ class Scope:
     that `outer` holds are not computed again.
     """
 
+    bypasses_l1 = True
+
     def __init__(
         self,
         frame: Frame,
@@ -201,7 +203,7 @@ class Scope:
         """What is read once bypasses L1, which then keeps what is read often."""
         loads = sum(step.op == "load" and step.attr.buffer == access.buffer for step in self.loop.steps)
         is_read_only = not self.loop.buffers[access.buffer].is_written
-        hint = "no_allocate" if loads == 1 and is_read_only and access.element.stride(ROW) else "evict_normal"
+        hint = "no_allocate" if self.bypasses_l1 and loads == 1 and is_read_only and access.element.stride(ROW) else "evict_normal"
         do(load_vector(words, _pointing_to(str(words[0].ty.dtype), pointer), hint, readonly=is_read_only))
 
     def _load_piece(self, targets: list[Expr], pointer: Expr, step: Step) -> None:

@@ -5,6 +5,7 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.intrinsics.copies import cp_async_commit, cp_async_wait
 from tirx_cuda.kernels.matmul.products import Float32Units, TensorCores
+from tirx_cuda.kernels.matmul.results import Corner
 from tirx_cuda.kernels.matmul.spec import GemmSpec, Parameters
 from tirx_cuda.kernels.parts.language import (
     Expr,
@@ -92,12 +93,4 @@ def gemm_mma(spec: GemmSpec) -> None:
             partial.clear()
     do(cp_async_wait())
 
-    row, column = row + warp_row, column + warp_column
-    sums.store(
-        lambda i, j: p.result(sums[i, j], batch, row + sums.row(i), column + sums.column(j)),
-        p.out,
-        p.out.offset(split * p.batches + batch, row, column),
-        p.m - row,
-        p.n - column,
-        min(spec.out_vector, 2),
-    )
+    p.results.store(sums, Corner(split * p.batches + batch, row + warp_row, column + warp_column))

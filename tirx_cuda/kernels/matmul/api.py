@@ -1,7 +1,8 @@
 """`gemm`: its arguments, checked and brought to one form."""
 
 import numbers
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,32 +17,75 @@ from tirx_cuda.kernels.matmul.product import FP8, KINDS, Product
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@replay.replayed
+class Options(NamedTuple):
+    """The keywords of `gemm` that are not an epilogue's operands."""
+
+    scale_a: Any = None
+    scale_b: Any = None
+    out_dtype: Any = None
+    tf32: bool = False
+    arch: str | None = None
+    out: Any = None
+    config: GemmConfig | None = None
+
+
+class Fusable(Protocol):
+    """A `tc.Epilogue`. It plans the product together with its own graph, so it belongs to a higher layer."""
+
+    def _multiply(self, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any: ...
+
+
 def gemm(
     a: torch.Tensor,
     b: torch.Tensor,
+    /,
     *,
+    epilogue: Fusable | None = None,
     scale_a: float | torch.Tensor | None = None,
     scale_b: float | torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
     tf32: bool = False,
     arch: str | None = None,
-    out: torch.Tensor | None = None,
+    out: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
     config: GemmConfig | None = None,
-) -> torch.Tensor:
+    **operands: Any,
+) -> Any:
     """`(a @ b) * scale_a * scale_b`, with the shapes of `torch.matmul`. Sums are float32, or int32 for int8.
 
+    epilogue: a `tc.epilogue` to apply to that, with `operands`. If it has several outputs they come back as
+        a named tuple, and `out_dtype` and `out` may be given for each by name.
     scale_a, scale_b: numbers, or tensors that broadcast to the result, such as (M, 1) and (1, N).
     out_dtype: by default that of `out` or of the inputs; bfloat16 for fp8; int32 for int8, or float32
-        if it is scaled.
+        if it is scaled or has an epilogue.
     tf32: let float32 inputs use tensor cores, which keep 10 bits of each mantissa.
     """
+    if epilogue is None:
+        if operands:
+            raise LaunchError(f"gemm: has no argument {next(iter(operands))!r}, and no epilogue to take it")
+        return _plain(a, b, scale_a, scale_b, out_dtype, tf32, arch, config, out=out)
+    if not hasattr(epilogue, "_multiply"):
+        raise LaunchError(f"gemm: epilogue must come from tc.epilogue, not be a {type(epilogue).__name__}")
+    return epilogue._multiply(a, b, Options(scale_a, scale_b, out_dtype, tf32, arch, out, config), operands)
+
+
+@replay.replayed
+def _plain(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: Any,
+    scale_b: Any,
+    out_dtype: Any,
+    tf32: bool,
+    arch: str | None,
+    config: GemmConfig | None,
+    out: Any,
+) -> torch.Tensor:
     with checks.naming("gemm"):
         scales = {name: s for name, s in (("scale_a", scale_a), ("scale_b", scale_b)) if s is not None}
         tensors: dict[str, Any] = {name: s for name, s in scales.items() if not isinstance(s, numbers.Real)}
         target = checks.target({"a": a, "b": b, **tensors}, out, arch, oldest="sm_80")
-        shape, left, right = _as_matrices(a, b)
-        dtype = _result_dtype(
+        shape, left, right = as_matrices(a, b)
+        dtype = result_dtype(
             a, b, bool(scales), getattr(out, "dtype", None) if out_dtype is None else out_dtype
         )
         result = replay.empty(shape, dtype, a.device) if out is None else checks.output(out, shape, dtype)
@@ -50,15 +94,14 @@ def gemm(
             left.shape[-2],
             right.shape[-1],
         )
-        extras = {name: _broadcast(name, s, shape, full_shape) for name, s in scales.items()}
+        factors = [broadcast_scale(name, s, shape, full_shape) for name, s in scales.items()]
         if result.numel() == 0 or a.shape[-1] == 0:
             result.detach().zero_()
             return result
 
-        call = Product.of(left, right, full_shape, extras, tf32, target)
+        call = Product.of(left, right, full_shape, factors, tf32, target)
         problem = call.problem()
-        if config is not None and (reason := _why_not(config, problem)):
-            raise LaunchError(f"cannot use {config}: {reason}")
+        check_config(config, problem)
         direct = result.is_contiguous() and not checks.overlaps(result, a, b, *tensors.values())
         written = result if direct else torch.empty(shape, dtype=dtype, device=a.device)
         matrices = written.view(problem.batch, problem.m, problem.n)
@@ -69,11 +112,13 @@ def gemm(
         return result
 
 
-def _why_not(config: Any, problem: Problem) -> str | None:
-    return configs.why_not(config, problem) if isinstance(config, GemmConfig) else "it is not a GemmConfig"
+def check_config(config: Any, problem: Problem) -> None:
+    reason = configs.why_not(config, problem) if isinstance(config, GemmConfig) else "it is not a GemmConfig"
+    if config is not None and reason:
+        raise LaunchError(f"cannot use {config}: {reason}")
 
 
-def _as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[tuple[int, ...], torch.Tensor, torch.Tensor]:
+def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[tuple[int, ...], torch.Tensor, torch.Tensor]:
     """The result's shape, and both operands with at least two dimensions."""
     if min(a.ndim, b.ndim) == 0:
         raise LaunchError("a and b must have at least one dimension")
@@ -87,7 +132,7 @@ def _as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[tuple[int, ...], tor
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), left, right
 
 
-def _result_dtype(a: torch.Tensor, b: torch.Tensor, is_scaled: bool, wanted: Any) -> torch.dtype:
+def result_dtype(a: torch.Tensor, b: torch.Tensor, is_scaled: bool, wanted: Any) -> torch.dtype:
     checks.dtype_among("a", a, KINDS)
     checks.dtype_among("b", b, FP8 if a.dtype in FP8 else [a.dtype])
     allowed = [torch.int32] * (a.dtype == torch.int8 and not is_scaled) + list(_FLOATS)
@@ -98,7 +143,7 @@ def _result_dtype(a: torch.Tensor, b: torch.Tensor, is_scaled: bool, wanted: Any
     return wanted  # type: ignore[no-any-return]
 
 
-def _broadcast(name: str, scale: Any, shape: tuple[int, ...], full_shape: tuple[int, ...]) -> Any:
+def broadcast_scale(name: str, scale: Any, shape: tuple[int, ...], full_shape: tuple[int, ...]) -> Any:
     if isinstance(scale, numbers.Real):
         return float(scale)
     checks.dtype_among(name, scale, _FLOATS)

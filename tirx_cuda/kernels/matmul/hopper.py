@@ -4,6 +4,7 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.barriers import cluster_barrier
 from tirx_cuda.intrinsics.wgmma import wgmma, wgmma_commit, wgmma_fence, wgmma_int8, wgmma_wait
+from tirx_cuda.kernels.matmul.results import Corner
 from tirx_cuda.kernels.matmul.spec import GemmSpec, Parameters
 from tirx_cuda.kernels.parts import pipeline
 from tirx_cuda.kernels.parts.language import (
@@ -30,10 +31,10 @@ from tirx_cuda.kernels.parts.sums import STAGING, STAGING_BYTES, Sums, finish_st
 def gemm_wgmma(spec: GemmSpec) -> None:
     config, p = spec.config, Parameters(spec)
     (processors,) = integers("processors")
-    cluster, stores_by_tma = config.cluster, spec.out_vector == 8
+    cluster, out = config.cluster, p.results.out
     a_map = p.a.matrices.tensor_map(p.a.shape, p.a.tile.box_rows())
     b_map = p.b.matrices.tensor_map(p.b.shape, p.b.tile.box_rows(cluster))
-    out_map = p.out.tensor_map((p.batches, p.m, p.n), STAGING.rows) if stores_by_tma else None
+    out_map = out.tensor_map((p.batches, p.m, p.n), STAGING.rows) if out and spec.out_vector == 8 else None
 
     clusters = T.min(p.tiles, processors // cluster)
     block, warp, lane = launch(clusters * cluster, pipeline.WARPS, cluster)
@@ -93,17 +94,6 @@ def gemm_wgmma(spec: GemmSpec) -> None:
             cursor.release(stage, lane)
             sums.add(partial)
 
-    def store(sums: Sums, buffer: Expr, batch: Expr, row: Expr, column: Expr) -> None:
-        def value(i: Expr, j: Expr) -> Expr:
-            return p.result(sums[i, j], batch, row + sums.row(i), column + sums.column(j))
-
-        if stores_by_tma:
-            sums.store_by_tma(value, spec.out_dtype, buffer, out_map, (column, row, batch), p.n)
-        else:
-            sums.store(
-                value, p.out, p.out.offset(batch, row, column), p.m - row, p.n - column, spec.out_vector
-            )
-
     with pipeline.roles(warp) as (producer, consumer):
         with producer:
             cursor = Cursor(ring)
@@ -116,9 +106,11 @@ def gemm_wgmma(spec: GemmSpec) -> None:
                     cursor, sums, own // GROUP_WARPS * GROUP_ROWS
                 )
                 batch, row, column = p.locate(tile)
-                store(
-                    sums, staging + own * STAGING_BYTES, batch, row + rank * config.block_m + own * 16, column
-                )
+                corner = Corner(batch, row + rank * config.block_m + own * 16, column)
+                if out_map is None:
+                    p.results.store(sums, corner)
+                else:
+                    p.results.store_by_tma(sums, corner, staging + own * STAGING_BYTES, out_map)
             finish_stores(lane)
     if cluster > 1:  # a block must outlive its partner's arrivals at its barriers
         do(cluster_barrier())

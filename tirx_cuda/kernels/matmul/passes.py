@@ -7,8 +7,8 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.dtypes import BY_TVM_NAME
-from tirx_cuda.kernels.matmul import epilogue
-from tirx_cuda.kernels.matmul.epilogue import Slot
+from tirx_cuda.kernels.matmul.results import Results
+from tirx_cuda.kernels.matmul.slot import Slot, Strip
 from tirx_cuda.kernels.parts.language import (
     Expr,
     assign,
@@ -24,6 +24,7 @@ from tirx_cuda.kernels.parts.language import (
     when,
 )  # fmt: skip
 from tirx_cuda.kernels.parts.matrices import Matrices
+from tirx_cuda.kernels.parts.tile import Layout, Tile
 
 _TILE, _WARPS = 64, 8
 
@@ -71,16 +72,15 @@ def gemm_pack(spec: PackSpec) -> None:
 @dataclass(frozen=True)
 class AddSpec:
     sum_dtype: str
-    out_dtype: str
-    epilogue: Slot | None
+    out_dtype: str | None
+    slot: Slot | None
 
 
 @template
 def gemm_add_splits(spec: AddSpec) -> None:
-    """Add each element's sums in a fixed order, so the result is reproducible, and run the epilogue."""
+    """Add each element's sums in a fixed order, so the result is reproducible, and run the slot."""
     batches, m, n, splits = integers("batches", "m", "n", "splits")
-    parts, out = Matrices("parts", spec.sum_dtype, 3), Matrices("out", spec.out_dtype, 3)
-    result = epilogue.declare(spec.epilogue, m, n)
+    parts, results = Matrices("parts", spec.sum_dtype, 3), Results(spec.out_dtype, 1, spec.slot, m, n)
     threads = 4 * WARP_SIZE
     block, warp, lane = launch(batches * m * ceil_div(n, threads), threads // WARP_SIZE)
     line, part = divide(block, ceil_div(n, threads))
@@ -89,4 +89,7 @@ def gemm_add_splits(spec: AddSpec) -> None:
         total = variable("total", tirx.const(0, spec.sum_dtype))
         with T.serial(splits, unroll=4) as split:
             assign(total, total + parts[split * batches + batch, row, column])
-        assign(out[batch, row, column], T.Cast(spec.out_dtype, result(total, batch, row, column)))
+        strip = Strip(batch, row, Tile(Layout(1, 1, 1), 0, None, column, 1), lambda *_: total)
+        values = results.finish([strip]) if results.finish else [strip.sums]
+        if results.out:
+            assign(results.out[batch, row, column], T.Cast(spec.out_dtype, values[0](0, 0)))

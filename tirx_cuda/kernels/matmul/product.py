@@ -14,12 +14,11 @@ from tirx_cuda.kernels.launching import processors, run
 from tirx_cuda.kernels.matmul import config as configs
 from tirx_cuda.kernels.matmul.ampere import gemm_mma
 from tirx_cuda.kernels.matmul.config import GemmConfig, Problem
-from tirx_cuda.kernels.matmul.epilogue import Epilogue, Extra, Slot
 from tirx_cuda.kernels.matmul.hopper import gemm_wgmma
 from tirx_cuda.kernels.matmul.passes import AddSpec, PackSpec, gemm_add_splits, gemm_pack
+from tirx_cuda.kernels.matmul.slot import Scale, Scales, Slot
 from tirx_cuda.kernels.matmul.spec import GemmSpec, Side
 from tirx_cuda.kernels.parts.matrices import CHUNK, PANEL, arguments, is_in_chunks
-from tirx_cuda.kernels.parts.sums import STORED_IN_PAIRS
 
 KINDS = {
     torch.float16: "f16",
@@ -34,22 +33,22 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 @dataclass(frozen=True)
 class Product:
-    """One product, with each operand as (batch or 1, M or N, K) and each extra as (batch, M, N)."""
+    """One product, with each operand as (batch or 1, M or N, K) and each scale a float or (batch, M, N)."""
 
     a: torch.Tensor
     b: torch.Tensor
     batch: int
-    extras: dict[str, Any]
+    scales: list[Any]
     tf32: bool
     arch: Arch
-    fused: tuple[Slot, list[Any]] | None = None  # an epilogue in place of `extras`, and its arguments
+    fused: tuple[Slot, list[Any]] | None = None  # a slot in place of the scales, and its arguments
 
     @staticmethod
     def of(
         a: torch.Tensor,
         b: torch.Tensor,
         shape: tuple[int, ...],
-        extras: dict[str, Any],
+        scales: list[Any],
         tf32: bool,
         arch: Arch,
     ) -> "Product":
@@ -60,14 +59,14 @@ class Product:
             return stacked[:1] if stacked.stride(0) == 0 else stacked
 
         a, b, count = stack(a), stack(b.mT), math.prod(batch)
-        extras = {name: e if isinstance(e, float) else _stack_extra(e, count) for name, e in extras.items()}
-        by_row = [a, *(extra for extra in extras.values() if not isinstance(extra, float))]
+        scales = [s if isinstance(s, float) else _stack_scale(s, count) for s in scales]
+        by_row = [a, *(scale for scale in scales if not isinstance(scale, float))]
         if len(b) == 1 and len(a) == count and all(m == 1 or t.stride(0) == m * t.stride(1) for t in by_row):
             a, count = a.reshape(1, -1, a.shape[-1]), 1  # one tall product reads B once
-            extras = {name: e if isinstance(e, float) else e.reshape(1, -1, n) for name, e in extras.items()}
+            scales = [s if isinstance(s, float) else s.reshape(1, -1, n) for s in scales]
         if max(*a.shape, n, count) > checks.MAX_EXTENT:
             raise LaunchError(f"each of M, N, K and the batch must be at most {checks.MAX_EXTENT}")
-        return Product(a, b, count, extras, tf32, arch)
+        return Product(a, b, count, scales, tf32, arch)
 
     def _dtype_in_kernel(self, operand: torch.Tensor) -> torch.dtype:
         return torch.float16 if operand.dtype in FP8 and not self.arch.has("sm_89") else operand.dtype
@@ -85,7 +84,7 @@ class Product:
 
     def task(self, problem: Problem, out: torch.Tensor) -> tuning.Task[GemmConfig]:
         def expected() -> torch.Tensor:
-            return math.prod(self.extras.values(), start=self.a.double() @ self.b.double().mT)
+            return math.prod(self.scales, start=self.a.double() @ self.b.double().mT)
 
         majors = [operand.stride(-1) == 1 for operand in (self.a, self.b)]
         bucket = replace(problem, m=1 << (problem.m - 1).bit_length())
@@ -103,37 +102,27 @@ class Product:
             key, out, configs.default(problem), lambda: configs.candidates(bucket), self.launch, expected
         )
 
-    def launch(self, config: GemmConfig, out: torch.Tensor) -> None:
-        (batch, m, n), k = out.shape, self.a.shape[-1]
-        (a, a_side), (b, b_side) = (
-            self._prepare(self.a, config.block_m),
-            self._prepare(self.b, config.block_n),
-        )
+    def launch(self, config: GemmConfig, out: torch.Tensor | None) -> None:
+        """There is no `out` if the slot makes every store."""
+        batch, (_, m, k), n, device = self.batch, self.a.shape, self.b.shape[1], self.a.device
+        a, a_side = self._prepare(self.a, config.block_m)
+        b, b_side = self._prepare(self.b, config.block_n)
         operands = [batch, m, n, k, *arguments(a), len(a), *arguments(b), len(b)]
-        epilogue, extras = self.fused or self._epilogue(out.dtype)
+        slot, results = self.fused or self._scales(out)
+        dtype, vector = (None, 1) if out is None else (name_of(out.dtype), _vector(out))
+        results = results if out is None else [*arguments(out), *results]
         promotes = a.dtype in FP8 and (config.template == "wgmma" or not self.problem().widens_fp8)
-        sides = (a_side, b_side)
-        spec = GemmSpec(
-            replace(config, splits=1), *sides, name_of(out.dtype), _vector(out), epilogue, promotes
-        )
+        spec = GemmSpec(replace(config, splits=1), a_side, b_side, dtype, vector, slot, promotes)
         if config.template == "wgmma":
-            run(gemm_wgmma, spec, self.arch, *operands, *arguments(out), *extras, processors(out.device))
+            run(gemm_wgmma, spec, self.arch, *operands, *results, processors(device))
         elif config.splits == 1:
-            run(
-                gemm_mma,
-                replace(spec, out_vector=min(spec.out_vector, 2)),
-                self.arch,
-                *operands,
-                *arguments(out),
-                *extras,
-                1,
-            )
+            run(gemm_mma, replace(spec, out_vector=min(vector, 2)), self.arch, *operands, *results, 1)
         else:
-            parts = replay.empty((config.splits * batch, m, n), getattr(torch, spec.sum_dtype), out.device)
-            partial = replace(spec, out_dtype=spec.sum_dtype, out_vector=_vector(parts), epilogue=None)
+            parts = replay.empty((config.splits * batch, m, n), getattr(torch, spec.sum_dtype), device)
+            partial = replace(spec, out_dtype=spec.sum_dtype, out_vector=_vector(parts), slot=None)
             run(gemm_mma, partial, self.arch, *operands, *arguments(parts), config.splits)
-            sizes, add = (batch, m, n, config.splits), AddSpec(spec.sum_dtype, spec.out_dtype, epilogue)
-            run(gemm_add_splits, add, self.arch, *sizes, *arguments(parts), *arguments(out), *extras)
+            sizes, add = (batch, m, n, config.splits), AddSpec(spec.sum_dtype, dtype, slot)
+            run(gemm_add_splits, add, self.arch, *sizes, *arguments(parts), *results)
 
     def _prepare(self, operand: torch.Tensor, block: int) -> tuple[torch.Tensor, Side]:
         """The operand as the kernel can read it: in place if possible, and otherwise packed."""
@@ -141,8 +130,9 @@ class Product:
         side = Side(name_of(dtype), self._kind(operand), k_major=True)
         if dtype == operand.dtype and is_in_chunks(operand):
             return operand, side
-        # Tensor cores can transpose only 16-bit elements, and only whole panels of them.
-        if dtype == operand.dtype and dtype.itemsize == 2 and block * 2 >= PANEL and is_in_chunks(operand.mT):
+        # Tensor cores can transpose only 16-bit elements, and a tile is made of whole panels.
+        transposes = side.kind in ("f16", "bf16", "f32") and block * dtype.itemsize >= PANEL
+        if dtype == operand.dtype and transposes and is_in_chunks(operand.mT):
             return operand.mT, replace(side, k_major=False)
         batch, rows, k = operand.shape
         padded = -(-k // CHUNK) * CHUNK
@@ -151,34 +141,29 @@ class Product:
         run(gemm_pack, spec, self.arch, *arguments(operand), *arguments(packed), batch, rows, k, padded)
         return packed, side
 
-    def _epilogue(self, dtype: torch.dtype) -> tuple[Epilogue | None, list[Any]]:
-        if not self.extras and (dtype == torch.int32 or self.a.dtype != torch.int8):
+    def _scales(self, out: torch.Tensor | None) -> tuple[Scales | None, list[Any]]:
+        """Even with no scales, they turn int32 sums into floats."""
+        if not self.scales and (out is None or out.dtype == torch.int32 or self.a.dtype != torch.int8):
             return None, []
-        extras, values = [], []
-        for name, scale in self.extras.items():
+        kinds, values = [], []
+        for scale in self.scales:
             if isinstance(scale, float):
-                extras.append(Extra(name))
+                kinds.append(Scale())
                 values.append(scale)
             else:
-                extras.append(
-                    Extra(name, name_of(scale.dtype), *(stride != 0 for stride in scale.stride()[1:]))
-                )
+                kinds.append(Scale(name_of(scale.dtype), *(stride != 0 for stride in scale.stride()[1:])))
                 values += [arguments(scale)[0], *scale.stride()]
-        return Epilogue(
-            "scale", tuple(extras), lambda accum, **scales: math.prod(scales.values(), start=accum)
-        ), values
+        return Scales(tuple(kinds)), values
 
 
-def _stack_extra(extra: torch.Tensor, count: int) -> torch.Tensor:
+def _stack_scale(scale: torch.Tensor, count: int) -> torch.Tensor:
     """As (batch, M, N), where neighbouring columns are the same element or the next."""
-    stacked = extra.reshape(count, -1, extra.shape[-1])
+    stacked = scale.reshape(count, -1, scale.shape[-1])
     return stacked if stacked.stride(2) <= 1 else stacked.clone(memory_format=torch.contiguous_format)
 
 
 def _vector(out: torch.Tensor) -> int:
     """See `GemmSpec.out_vector`."""
-    if name_of(out.dtype) not in STORED_IN_PAIRS:
-        return 1
     if out.itemsize == 2 and is_in_chunks(out):
         return 8
     return math.gcd(2, out.shape[-1], out.data_ptr() // out.itemsize)

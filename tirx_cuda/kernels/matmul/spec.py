@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.dtypes import BY_TVM_NAME
-from tirx_cuda.kernels.matmul import epilogue
 from tirx_cuda.kernels.matmul.config import GemmConfig
-from tirx_cuda.kernels.matmul.epilogue import Slot
+from tirx_cuda.kernels.matmul.results import Results
+from tirx_cuda.kernels.matmul.slot import Slot
 from tirx_cuda.kernels.parts.language import Expr, ceil_div, divide, integers, keep
 from tirx_cuda.kernels.parts.matrices import PANEL, Matrices
 from tirx_cuda.kernels.parts.shared_tile import SharedTile
@@ -27,9 +27,9 @@ class GemmSpec:
     config: GemmConfig
     a: Side
     b: Side
-    out_dtype: str
+    out_dtype: str | None  # None if the slot makes every store itself
     out_vector: int  # elements that `out` can take in one aligned store: 1, 2, or 8 for TMA
-    epilogue: Slot | None = None
+    slot: Slot | None = None
     promotes: bool = False  # add each tile of K on in float32: fp8 tensor cores keep only 14 bits of a sum
 
     @property
@@ -65,8 +65,7 @@ class Parameters:
         self.batches, self.m, self.n, self.k = integers("batches", "m", "n", "k")
         self.a = Operand("a", spec.a, config.block_m, spec.block_k, self.m, self.k)
         self.b = Operand("b", spec.b, config.block_n, spec.block_k, self.n, self.k)
-        self.out = Matrices("out", spec.out_dtype, 3)
-        self.result = epilogue.declare(spec.epilogue, self.m, self.n)
+        self.results = Results(spec.out_dtype, spec.out_vector, spec.slot, self.m, self.n)
         self.stage_bytes = self.a.tile.size + self.b.tile.size
         self._tile_m = config.block_m * config.cluster  # a cluster's blocks lie along M
         self._down, self._across = ceil_div(self.m, self._tile_m), ceil_div(self.n, config.block_n)

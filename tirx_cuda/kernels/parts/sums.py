@@ -22,7 +22,8 @@ from tirx_cuda.kernels.parts.shared_tile import STEP, SharedTile
 
 Value = Callable[[Expr, Expr], Expr]  # what to store for the thread's own row and column
 
-STORED_IN_PAIRS = ("float32", "float16", "bfloat16", "int32")  # a value of any other type comes as that type
+STORED_DTYPES = ("float16", "bfloat16", "float32", "int32")
+PANEL_COLUMNS = PANEL // 2  # of halves
 
 STAGING = SharedTile(rows=16, panels=1)
 STAGING_BYTES = 2 * STAGING.size  # for each warp: it fills one panel while TMA drains the other
@@ -87,35 +88,42 @@ class Sums:
                 when(self.column(group * vector) < columns_left),
             ):
                 values = [value(i, group * vector + n) for n in range(vector)]
-                element = out.at(start + wide(self.column(group * vector)))
-                if out.dtype not in STORED_IN_PAIRS:
-                    assign(element, values[0])
-                    return
-                pointer = T.address_of(element)
+                pointer = T.address_of(out.at(start + wide(self.column(group * vector))))
                 if out.dtype == "int32":  # the same store, of the same bits
                     values = [T.reinterpret("float32", v) for v in values]
                     pointer = T.reinterpret(ir.PointerType(ir.PrimType("float32"), "global"), pointer)
                 do(store_floats(pointer, values))
 
     def store_by_tma(
-        self, value: Value, dtype: str, staging: Expr, tensor_map: Expr, corner: Sequence[Expr], width: Expr
+        self,
+        values: Callable[[int], Value],
+        dtype: str,
+        staging: Expr,
+        tensor_map: Expr,
+        corner: Sequence[Expr],
+        width: Expr,
     ) -> None:
-        """16 rows of halves, a panel at a time, through this warp's `STAGING_BYTES`."""
+        """16 rows of halves, a panel at a time, through this warp's `STAGING_BYTES`.
+
+        `values` is called for each panel that is inside the matrix, and may compute that panel first.
+        """
         lane, steps = self.lane, PANEL // STEP
-        panels = self.columns * 2 // PANEL
+        panels = self.columns // PANEL_COLUMNS
         for panel in range(panels):
             buffer = STAGING.at(staging + panel % 2 * STAGING.size)
             with when(lane == 0):
                 do(tma_store_wait(1 if panels % 2 == 0 else 0))  # the store that last read this buffer
             do(T.cuda.warp_sync())
             # Skipping a panel past the edge also keeps ptxas from loading all panels' operands at once.
-            with when(corner[0] + panel * PANEL // 2 < width), unrolled(steps) as step:
-                address = buffer.address(lane % 16, lane // 16 * CHUNK, 0, step * STEP)
-                do(stmatrix(address, self.as_fragment(value, dtype, 0, panel * steps + step)))
+            with when(corner[0] + panel * PANEL_COLUMNS < width):
+                value = values(panel)
+                with unrolled(steps) as step:
+                    address = buffer.address(lane % 16, lane // 16 * CHUNK, 0, step * STEP)
+                    do(stmatrix(address, self.as_fragment(value, dtype, 0, panel * steps + step)))
             do(fence_async_proxy())
             do(T.cuda.warp_sync())
             with when(lane == 0):
-                do(tma_store(tensor_map, [corner[0] + panel * PANEL // 2, *corner[1:]], buffer.base))
+                do(tma_store(tensor_map, [corner[0] + panel * PANEL_COLUMNS, *corner[1:]], buffer.base))
 
 
 def finish_stores(lane: Expr) -> None:

@@ -1,0 +1,53 @@
+"""A `partial` in the GEMM's slot: a warp reduces each 16 of its rows or columns, and stores only that."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tirx_cuda.graph.rules import PART
+from tirx_cuda.kernels.matmul.slot import Strip
+from tirx_cuda.kernels.parts.language import Expr, assign, ceil_div, keep, unrolled, when, wide
+from tirx_cuda.kernels.parts.reduction import Reduction
+
+_QUAD = 4  # lanes that share a row
+
+
+def store_partial(
+    memory: Any, reduction: Reduction, axis: int, strips: Sequence[Strip], m: Expr, n: Expr
+) -> None:
+    """Each strip's `sums` are the terms."""
+    upper, lower = strips[: len(strips) // 2], strips[len(strips) // 2 :]
+    layout = strips[0].tile.layout
+
+    def total(places: list[tuple[Strip, Expr, Expr]], distances: Sequence[int]) -> Expr:
+        terms = [
+            T.Select(s.row < m if axis == 1 else s.column(*at) < n, s.sums(*at), reduction.identity)
+            for s, *at in places
+        ]
+        value = keep("partial", functools.reduce(reduction.combine, terms))
+        for distance in distances:
+            other = T.call_extern(reduction.dtype, "__shfl_xor_sync", T.uint32(0xFFFFFFFF), value, distance)
+            assign(value, reduction.combine(value, keep("other", other)))
+        return value
+
+    def put(row: Expr, column: Expr, batch: Expr, value: Expr) -> None:
+        """From the one lane that holds the part's first element."""
+        with when(tirx.all(row < m, column < n, (row if axis == 1 else column) % PART == 0)):
+            if axis == 1:
+                assign(memory[(wide(batch) * ceil_div(m, PART) + row // PART) * n + column], value)
+            else:
+                assign(memory[(wide(batch) * m + row) * ceil_div(n, PART) + column // PART], value)
+
+    if axis == 1:
+        for top, bottom in zip(upper, lower, strict=True):
+            with unrolled(layout.chunks) as chunk, unrolled(layout.vector) as lane:
+                value = total([(top, chunk, lane), (bottom, chunk, lane)], (_QUAD, 2 * _QUAD, 4 * _QUAD))
+                put(top.row, top.column(chunk, lane), top.batch, value)
+        return
+    for row in (upper, lower):
+        with unrolled(layout.chunks // 2) as part:
+            places = [(s, 2 * part + i, lane) for s in row for i in range(2) for lane in range(layout.vector)]
+            put(row[0].row, row[0].column(2 * part, 0), row[0].batch, total(places, (1, 2)))
