@@ -202,7 +202,7 @@ class _Lowering:
         ], within
 
     def is_negative(self, index: Index) -> int:
-        return self.step("negative", "bool", attr=self.movable(index))
+        return self.step("negative", "bool", attr=self.movable(index, (64, 32, 16, 8, 1)))  # a CPU's lanes
 
     def both(self, *guards: Guard) -> Guard:
         result = None
@@ -216,9 +216,9 @@ class _Lowering:
             )
         return result
 
-    def movable(self, index: Index) -> Index:
+    def movable(self, index: Index, alignments: tuple[int, ...] = (16, 8, 1)) -> Index:
         """With its constant as a parameter, and only its alignment compiled in."""
-        factor = next(f for f in (16, 8, 1) if index.constant % f == 0)
+        factor = next(f for f in alignments if index.constant % f == 0)
         self.parameters.append(index.constant // factor)
         parameter = Index.variable(f"p{len(self.parameters) - 1}")
         return _general(Index(index.terms)) + parameter * factor

@@ -4,8 +4,10 @@ device.py      the device
 host.py        the processor that kernels are compiled for
 lanes.py       values in TIR that are scalars or vectors
 functions.py   `exp`, `erf` and the like, on vectors of float32
+facts.py       what is known of a loop's floats before it runs
 arithmetic.py  a loop's elementwise steps
-scope.py       a loop's arguments; its steps, loads and stores over one vector
+frame.py       a loop's arguments
+scope.py       a loop's steps, loads and stores over one vector
 passes.py      divides the work along a row into passes
 loops.py       a loop as a function of a range of rows
 jit.py         from TIR to machine code, by way of the disk cache

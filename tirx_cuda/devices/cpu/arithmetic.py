@@ -6,12 +6,13 @@ import ml_dtypes
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.devices.cpu.functions import FUNCTIONS, at_most
+from tirx_cuda.devices.cpu import facts
+from tirx_cuda.devices.cpu.functions import FUNCTIONS, at_most, exp_up_to_one
 from tirx_cuda.devices.cpu.lanes import by_lane, element_of, from_lanes, lanes_of, let, llvm
-from tirx_cuda.graph.elements import ELEMENTS, FLOATS
+from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW
 from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, number
 from tirx_cuda.kernels.parts.language import Expr
-from tirx_cuda.plan.loop import Step
+from tirx_cuda.plan.loop import Loop, Step
 
 _INSTRUCTIONS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 _SINGLE = ml_dtypes.finfo("float32")
@@ -20,7 +21,26 @@ _E5M2_INFINITY, _FP8_NAN = 0x7C, 0x7F
 
 
 class CpuArithmetic(Arithmetic):
+    def __init__(self, loop: Loop) -> None:
+        self._short, self._up_to_one = facts.with_short_nans(loop), facts.exponentials_up_to_one(loop)
+
+    def given(self, dtype: str, value: Expr) -> Expr:
+        """A scalar argument: rounded to its type, and with the default NaN for any other."""
+        if dtype in NARROW:
+            value = let(self.round_to(dtype, value))
+        return T.Select(_is_nan(value), number(math.nan, value), value) if dtype in FLOATS else value
+
+    def stored(self, dtype: str, step: Step, value: Expr) -> Expr:
+        """The bits of a step's value, in a buffer of `dtype`."""
+        return (
+            _high_half(bitcast("uint32", value))
+            if dtype == step.dtype == "bfloat16"
+            else self.to_bits(dtype, value)
+        )
+
     def apply(self, step: Step, dtypes: list[str], operands: list[Expr]) -> Expr:
+        if step.op == "round_to" and step.dtype == "bfloat16" and step in self._short:
+            return _without_low_half(_rounded(bitcast("uint32", operands[0]), 16))
         result = super().apply(step, dtypes, operands)
         # LLVM may fuse a product with a sum, and not alike in every pass over a row.
         is_product = step.dtype in FLOATS and step.op in ("mul", "div", "exp", "exp2")
@@ -28,13 +48,9 @@ class CpuArithmetic(Arithmetic):
 
     def function(self, step: Step, operands: list[Expr]) -> Expr:
         op, a, b = step.op, operands[0], operands[-1]
-        if op in (
-            "maximum",
-            "minimum",
-        ):  # the inner choice is one instruction, which gives b if either is NaN
-            return T.Select(
-                _is_nan(a), a, T.Select(tirx.LT(b, a) if op == "maximum" else tirx.LT(a, b), a, b)
-            )
+        if op in ("maximum", "minimum"):
+            usual = T.Select(tirx.LT(b, a) if op == "maximum" else tirx.LT(a, b), a, b)  # b, if either is NaN
+            return T.Select(_is_nan(a), a, usual)
         if op == "div":
             return tirx.Div(a, b)
         if op in _INSTRUCTIONS:
@@ -42,7 +58,7 @@ class CpuArithmetic(Arithmetic):
         if op == "rsqrt":
             return tirx.Div(number(1.0, a), llvm("sqrt", a))
         if op in FUNCTIONS and element_of(a) == "float32":
-            return FUNCTIONS[op](a)
+            return exp_up_to_one(a) if step in self._up_to_one else FUNCTIONS[op](a)
         if op == "sigmoid":
             return tirx.Div(number(1.0, a), number(1.0, a) + _libm("exp", a * number(-1.0, a)))
         return _libm(op, *operands)
@@ -55,32 +71,26 @@ class CpuArithmetic(Arithmetic):
     def round_to(self, dtype: str, value: Expr) -> Expr:
         if dtype != "bfloat16":
             return self.decode(dtype, let(self.encode(dtype, value)))
-        bits = _bfloat16_in_high_half(value)
-        return bitcast("float32", bits & number(0xFFFF0000, bits))
+        return _without_low_half(_bfloat16_in_high_half(value))
 
     def encode(self, dtype: str, value: Expr) -> Expr:
         if dtype == "float16":
             return bitcast("uint16", cast(dtype, value))
         if dtype == "bfloat16":
-            bits = _bfloat16_in_high_half(value)
-            return cast("uint16", bits >> number(16, bits))
+            return _high_half(_bfloat16_in_high_half(value))
         return _float8(dtype, value)
 
     def decode(self, dtype: str, bits: Expr) -> Expr:
         if dtype == "bfloat16":
-            word = cast("uint32", bits)
-            return bitcast("float32", word << number(16, word))
+            return bitcast("float32", _as_high_half(bits))
         half = cast("uint16", bits)
         if dtype != _E4M3:
             half = half if dtype == "float16" else half << number(8, half)
             return cast("float32", bitcast("float16", half))
         size, sign = half & number(0x7F, half), half & number(0x80, half)
-        value = self.decode(
-            "float16", size << number(7, half) | sign << number(8, half)
-        )  # its bias is 8 more
-        return T.Select(
-            tirx.EQ(size, number(_FP8_NAN, half)), number(math.nan, value), value * number(256, value)
-        )
+        value = self.decode("float16", size << number(7, half) | sign << number(8, half))
+        value *= number(2.0**8, value)  # float16's bias is 8 more
+        return T.Select(tirx.EQ(size, number(_FP8_NAN, half)), number(math.nan, value), value)
 
 
 def _is_nan(x: Expr) -> Expr:
@@ -97,7 +107,26 @@ def _libm(name: str, *operands: Expr) -> Expr:
 
 def _rounded(bits: Expr, dropped: int) -> Expr:
     """Ready to lose its low bits: to nearest, and ties to even."""
-    return bits + number(2 ** (dropped - 1) - 1, bits) + (bits >> number(dropped, bits) & number(1, bits))
+    is_even, half = tirx.EQ(bits & number(2**dropped, bits), number(0, bits)), 2 ** (dropped - 1)
+    return bits + T.Select(is_even, number(half - 1, bits), number(half, bits))
+
+
+def _high_half(bits: Expr) -> Expr:
+    """For a vector, one shuffle does the work of a shift and a truncation. Both hosts are little-endian."""
+    if (lanes := lanes_of(bits)) == 1:
+        return cast("uint16", bits >> number(16, bits))
+    return tirx.Shuffle([T.reinterpret(f"uint16x{2 * lanes}", bits)], list(range(1, 2 * lanes, 2)))
+
+
+def _as_high_half(bits: Expr) -> Expr:
+    if (lanes := lanes_of(bits)) == 1:
+        return cast("uint32", bits) << T.uint32(16)
+    places = [place for lane in range(lanes) for place in (lanes, lane)]
+    return T.reinterpret(f"uint32x{lanes}", tirx.Shuffle([bits, number(0, bits)], places))
+
+
+def _without_low_half(bits: Expr) -> Expr:
+    return bitcast("float32", bits & number(0xFFFF0000, bits))
 
 
 def _bfloat16_in_high_half(value: Expr) -> Expr:

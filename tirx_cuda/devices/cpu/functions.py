@@ -31,6 +31,7 @@ _LN2, _LOG2E = math.log(2), math.log2(math.e)
 _LN2_HIGH = 0.693359375  # 9 bits, so that its product with an exponent is exact
 _FRACTION_BITS, _BIAS = 23, 127
 _ROUNDER = 1.5 * 2**_FRACTION_BITS  # adding it leaves the nearest integer in the low bits
+_HEADROOM = 32  # powers of two below the least normal number
 _TWO_THIRDS = 0x3F2AAAAB
 
 
@@ -77,11 +78,22 @@ def _exp2m1(x: Expr) -> Expr:
     return let(_fma(scale, rest * _polynomial(_EXP2M1, rest), scale - number(1.0, x)))
 
 
+def _reduced(x: Expr, whole: Expr) -> Expr:
+    """x - whole * ln(2)"""
+    return let(_fma(whole, _LN2_HIGH - _LN2, _fma(whole, -_LN2_HIGH, x)))
+
+
 def exp(x: Expr) -> Expr:
     x = at_most(_at_least(x, -2 * _BIAS * _LN2), 89.0)
     whole, exponent = _nearest(x, _LOG2E, 2 * _BIAS)
-    rest = let(_fma(whole, _LN2_HIGH - _LN2, _fma(whole, -_LN2_HIGH, x)))
-    return _scaled(_polynomial(_EXP, rest), exponent)
+    return _scaled(_polynomial(_EXP, _reduced(x, whole)), exponent)
+
+
+def exp_up_to_one(x: Expr) -> Expr:
+    """For x <= 0. The polynomial carries a part of the scale, so that one factor reaches the subnormals."""
+    x = _at_least(x, -(_BIAS + _HEADROOM) * _LN2)
+    whole, exponent = _nearest(x, _LOG2E, _BIAS + _HEADROOM)
+    return _polynomial([c * 2.0**-_HEADROOM for c in _EXP], _reduced(x, whole)) * _power_of_two(exponent)
 
 
 def exp2(x: Expr) -> Expr:
@@ -91,7 +103,7 @@ def exp2(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    one, power = number(1.0, x), let(exp(let(llvm("copysign", x, number(-1.0, x)))))
+    one, power = number(1.0, x), let(exp_up_to_one(let(llvm("copysign", x, number(-1.0, x)))))
     return tirx.Div(T.Select(tirx.LT(x, number(0.0, x)), power, one), one + power)
 
 

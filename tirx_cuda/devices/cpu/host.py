@@ -14,8 +14,8 @@ class Host(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """Two registers of float32, so that one need not wait for the other."""
-        return 32 if "+avx512f" in self.features else 16 if "+avx" in self.features else 8
+        """Four registers of float32, whose instructions overlap."""
+        return 64 if "+avx512f" in self.features else 32 if "+avx" in self.features else 16
 
     @property
     def target(self) -> Any:

@@ -37,7 +37,7 @@ start:
   %arguments = ptrtoint ptr %arguments.at to i64
   br label %claim
 claim:
-  %begin = atomicrmw add ptr %job, i64 %share monotonic
+  %begin = atomicrmw add ptr %job, i64 %share seq_cst ; which also completes streamed stores
   %is_left = icmp slt i64 %begin, %rows
   br i1 %is_left, label %run, label %done
 run:

@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 from tirx_cuda.devices.cpu import jit, loops
+from tirx_cuda.devices.cpu.frame import signature
 from tirx_cuda.devices.cpu.host import Host
 from tirx_cuda.devices.cpu.passes import cost
-from tirx_cuda.devices.cpu.scope import signature
 from tirx_cuda.devices.cpu.threads import Launcher
 from tirx_cuda.devices.device import Compiled
 from tirx_cuda.plan.loop import REDUCTIONS, Loop, steps_in

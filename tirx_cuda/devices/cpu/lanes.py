@@ -11,6 +11,14 @@ from tirx_cuda.kernels.fused.arithmetic import cast, number
 from tirx_cuda.kernels.parts.language import Expr, assign
 from tirx_cuda.registry.compat import dtype_of, split_lanes
 
+_STREAM = """
+define linkonce_odr i32 @{name}(i64 %address, {kind} %words) {{
+  %pointer = inttoptr i64 %address to ptr
+  store {kind} %words, ptr %pointer, align 64, !nontemporal !{{i32 1}}
+  ret i32 0
+}}
+"""
+
 
 def element_of(value: Expr) -> str:
     return split_lanes(dtype_of(value))[0]
@@ -37,6 +45,14 @@ def array(dtype: str, length: int) -> Any:
 def memory_at(address: Expr, dtype: str) -> Any:
     pointer = T.bind(T.reinterpret(ir.PointerType(ir.PrimType(dtype), "global"), address))
     return T.decl_buffer((T.int64(2**62),), dtype, data=pointer, align=itemsize(dtype), layout=None)
+
+
+def stream(address: Expr, words: Expr) -> None:
+    """Store whole, aligned cache lines without reading them first. TIR has no such store of its own."""
+    size = itemsize(element_of(words))
+    kind, name = f"<{lanes_of(words)} x i{8 * size}>", f"stream_{dtype_of(words)}"
+    with T.attr(0, "pragma_import_llvm", _STREAM.format(name=name, kind=kind)):
+        T.evaluate(T.call_extern("int32", name, address, words))
 
 
 def let(value: Expr) -> Expr:

@@ -9,10 +9,11 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.devices.cpu import lanes
+from tirx_cuda.devices.cpu.frame import PackedFrame
 from tirx_cuda.devices.cpu.lanes import let, run_of, spread
 from tirx_cuda.devices.cpu.passes import Pass, passes_of
-from tirx_cuda.devices.cpu.scope import ARITHMETIC, PackedFrame, Scope
-from tirx_cuda.graph.elements import computed_in, limits
+from tirx_cuda.devices.cpu.scope import Scope
+from tirx_cuda.graph.elements import computed_in, itemsize, limits
 from tirx_cuda.kernels.fused.arithmetic import cast, scalar
 from tirx_cuda.kernels.parts.language import Expr, assign, divide
 from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, ROW, Loop, Step, Store
@@ -22,7 +23,8 @@ BLOCK = 1024  # neighbouring rows that go down their columns together
 
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _MOST_TERMS = 256  # that one float32 lane may add up
-_FEWEST_LANES = 4
+_FEWEST_LANES = 8
+_LONG = 64  # steps, from which the longest vectors would run out of registers
 
 
 def emit(loop: Loop, most_lanes: int, arguments: Any, begin: Expr, end: Expr) -> None:
@@ -45,8 +47,10 @@ def spans_rows(loop: Loop) -> bool:
 
 def _lanes(loop: Loop, along: str, most: int) -> int:
     """The longest vector among those that leave the fewest accesses to go lane by lane."""
-    while along == COLUMN and loop.width is not None and most > loop.width:
+    if len(loop.steps) > _LONG or any(itemsize(step.dtype) == 8 for step in loop.steps):
         most //= 2
+    while (width := along == COLUMN and loop.width) and width % most > width // (16 if most > 8 else 2):
+        most //= 2  # since too many elements would be left over
     accesses = [(step.attr, *step.args) for step in loop.steps if step.op == "load"]
     accesses += [(store.access,) for store in loop.stores]
 
@@ -54,7 +58,9 @@ def _lanes(loop: Loop, along: str, most: int) -> int:
         vectors = Vectors(loop, along, size)
         return sum(vectors.stride(access.element, *guard) not in (0, 1, -1) for access, *guard in accesses)
 
-    return min((most >> n for n in range(4) if not n or most >> n >= _FEWEST_LANES), key=irregular)
+    return min(
+        (most >> n for n in range(most.bit_length()) if not n or most >> n >= _FEWEST_LANES), key=irregular
+    )
 
 
 def _sweep(
@@ -90,14 +96,15 @@ def _store(scope: Scope, stores: list[Store]) -> None:
 class _Total:
     """How a reduction accumulates. Where float32 would lose too much, it does so in float64."""
 
-    def __init__(self, step: Step, terms: int | None) -> None:
+    def __init__(self, frame: PackedFrame, step: Step, terms: int | None) -> None:
+        self.arithmetic = frame.arithmetic
         is_long = step.op == "prod" or (step.op == "sum" and (terms is None or terms > _MOST_TERMS))
         self.step, self.dtype = step, "float64" if step.dtype == "float32" and is_long else step.dtype
         low, high = limits(step.dtype)
         self.identity = scalar({"sum": 0, "prod": 1, "max": low, "min": high}[step.op], self.dtype)
 
     def combine(self, a: Expr, b: Expr) -> Expr:
-        return ARITHMETIC.apply(Step(_COMBINERS[self.step.op], self.dtype), [self.dtype] * 2, [a, b])
+        return self.arithmetic.apply(Step(_COMBINERS[self.step.op], self.dtype), [self.dtype] * 2, [a, b])
 
     def add(self, total: Expr, scope: Scope) -> Expr:
         return self.combine(total, cast(self.dtype, spread(scope.values[self.step.args[0]], scope.size)))
@@ -120,10 +127,13 @@ def _along_rows(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
 
 def _pass(own: Scope, work: Pass, size: int, kept: Mapping[int, Any]) -> None:
     frame, loop = own.frame, own.loop
-    totals = {n: _Total(loop.steps[n], loop.width and loop.width // size) for n in work.reductions}
+    totals = {n: _Total(frame, loop.steps[n], loop.width and loop.width // size) for n in work.reductions}
     sums = {(n, count): let(spread(x.identity, count)) for n, x in totals.items() for count in (size, 1)}
     for scope in _sweep(frame, COLUMN, size, 0, loop.width or frame.width, own.place, own.values):
         columns = run_of(scope.first(), scope.size)
+        ahead = Scope(frame, {**scope.place, ROW: own.place[ROW] + 1}, COLUMN, scope.size)
+        for access in work.prefetches:
+            ahead.prefetch(access)
         scope.values |= {n: let(kept[n][columns]) for n in work.recalls}
         scope.compute(work.steps)
         for n in work.keeps:
@@ -132,16 +142,16 @@ def _pass(own: Scope, work: Pass, size: int, kept: Mapping[int, Any]) -> None:
             assign(sums[n, scope.size], total.add(sums[n, scope.size], scope))
         _store(scope, work.stores)
     for n, total in totals.items():
-        result = (
-            total.combine(lanes.folded(sums[n, size], total.combine), sums[n, 1]) if size > 1 else sums[n, 1]
-        )
+        result = lanes.folded(sums[n, size], total.combine)
+        if size > 1:
+            result = total.combine(result, sums[n, 1])
         own.values[n] = let(cast(total.step.dtype, result))
 
 
 def _down_columns(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
     """A block of rows at a time, so that memory is read in long runs."""
     loop = frame.loop
-    totals = {n: _Total(step, None) for n, step in enumerate(loop.steps) if step.op in REDUCTIONS}
+    totals = {n: _Total(frame, step, None) for n, step in enumerate(loop.steps) if step.op in REDUCTIONS}
     sums = {n: lanes.array(total.dtype, BLOCK) for n, total in totals.items()}
     with T.serial(divide(end - begin + (BLOCK - 1), BLOCK)[0]) as block:
         start = let(begin + block * BLOCK)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.graph.ops import OPS
-from tirx_cuda.plan.loop import REDUCTIONS, Loop, Store
+from tirx_cuda.plan.loop import REDUCTIONS, ROW, Access, Loop, Store
 
 _SCRATCH_BYTES = 2**18  # of a thread's stack
+_PREFETCHED_WIDTH = 2**15
 _WORTH_KEEPING = 4  # additions
 _COSTS = {"round_to": 3, "const": 0, "scalar": 0}
 
@@ -20,6 +21,7 @@ class Pass:
     steps: list[int] = field(default_factory=list)  # those that it computes for each column
     keeps: list[int] = field(default_factory=list)  # in scratch rows
     recalls: list[int] = field(default_factory=list)  # from them
+    prefetches: list[Access] = field(default_factory=list)  # for the next row
 
 
 def passes_of(loop: Loop) -> list[Pass]:
@@ -45,6 +47,11 @@ def passes_of(loop: Loop) -> list[Pass]:
                 each.steps.append(number)
                 makers[number] = each
                 needed.update(step.needs)
+    if len(passes) > 1 and loop.width and loop.width <= _PREFETCHED_WIDTH:
+        # Memory would be idle while the passes after the first work from the cache.
+        loads = [x.attr for n, x in enumerate(loop.steps) if x.op == "load" and loop.by_column[n]]
+        longest = max(passes[1:], key=lambda each: cost(loop, each.steps))
+        longest.prefetches = [access for access in loads if ROW in access.element.variables]
     return passes
 
 

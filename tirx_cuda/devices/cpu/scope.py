@@ -1,4 +1,4 @@
-"""A loop's arguments; its steps, loads and stores over one vector."""
+"""A loop's steps, loads and stores over one vector."""
 
 from __future__ import annotations
 
@@ -11,45 +11,18 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.devices.cpu import lanes
-from tirx_cuda.devices.cpu.arithmetic import CpuArithmetic
+from tirx_cuda.devices.cpu.frame import PackedFrame
 from tirx_cuda.devices.cpu.lanes import lanes_of, let, run_of, spread
 from tirx_cuda.devices.cpu.passes import missing
-from tirx_cuda.graph.elements import FLOATS, computed_in
-from tirx_cuda.kernels.fused.arithmetic import bitcast, cast, number, scalar, word_of
-from tirx_cuda.kernels.fused.frame import Frame
+from tirx_cuda.graph.elements import computed_in, itemsize
+from tirx_cuda.kernels.fused.arithmetic import cast, number, scalar, word_of
 from tirx_cuda.kernels.parts.language import Expr, assign, either, when
 from tirx_cuda.plan.index import Index
-from tirx_cuda.plan.loop import Access, Loop, Step, Store, steps_in
+from tirx_cuda.plan.loop import Access, Step, Store, steps_in
 from tirx_cuda.plan.vectors import LANE, VECTOR, Vectors
 
-ARITHMETIC = CpuArithmetic()
-
-
-class PackedFrame(Frame):
-    """Each argument is a word of 64 bits: an address, a float64 or an integer. Buffers hold bits."""
-
-    def __init__(self, loop: Loop, arguments: Any) -> None:
-        self.loop, self.index_type = loop, "int64" if loop.is_large else "int32"
-        words = (arguments[place] for place in range(len(signature(loop))))
-        self.buffers = {n: lanes.memory_at(next(words), word_of(x.dtype)) for n, x in enumerate(loop.buffers)}
-        self._scalars = [
-            let(bitcast("float64" if x in FLOATS else "int64", next(words))) for x in loop.scalars
-        ]
-        *parameters, self.rows, self.width = (let(cast(self.index_type, word)) for word in words)
-        self.parameters = {f"p{n}": value for n, value in enumerate(parameters)}
-
-    def floor_divmod(self, value: Expr, by: int) -> tuple[Expr, Expr]:
-        """TVM's code generator has only the division that truncates."""
-        value = let(value)
-        is_negative, divisor = tirx.LT(value, number(0, value)), number(by, value)
-        quotient = let(T.Select(is_negative, ~tirx.Div(~value, divisor), tirx.Div(value, divisor)))
-        return quotient, value - quotient * divisor
-
-
-def signature(loop: Loop) -> str:
-    """Of its arguments, for `struct`."""
-    scalars = "".join("d" if dtype in FLOATS else "q" for dtype in loop.scalars)
-    return "Q" * len(loop.buffers) + scalars + "q" * (loop.parameters + 2)
+_STREAMED_BYTES = 2**24  # an output this large would leave the caches before anything read it
+_LINE = 64  # bytes
 
 
 class Scope:
@@ -64,6 +37,7 @@ class Scope:
         known: Mapping[int, Expr] | None = None,
     ) -> None:
         self.frame, self.loop, self.place, self.size = frame, frame.loop, place, size
+        self.arithmetic = frame.arithmetic
         self.vectors, self.values = Vectors(frame.loop, along, size), dict(known or {})
 
     def first(self) -> Expr:
@@ -79,9 +53,9 @@ class Scope:
         if step.op == "const":
             return scalar(json.loads(step.attr), computed_in(step.dtype))
         if step.op == "scalar":
-            return self.frame.scalar(step.attr)
+            return self.arithmetic.given(step.dtype, let(self.frame.scalar(step.attr)))
         if step.op == "load":
-            return ARITHMETIC.from_bits(step.dtype, self._load(step.attr, *step.args))
+            return self.arithmetic.from_bits(step.dtype, self._load(step.attr, *step.args))
         if step.op == "index":
             return cast("int64", self._index(self.vectors.split(step.attr)))
         if step.op == "negative":
@@ -89,7 +63,7 @@ class Scope:
             return tirx.LT(index, number(0, index))
         operands = [self.values[arg] for arg in step.args]
         operands = [spread(x, max(map(lanes_of, operands))) for x in operands]
-        return ARITHMETIC.apply(step, [self.loop.steps[arg].dtype for arg in step.args], operands)
+        return self.arithmetic.apply(step, [self.loop.steps[arg].dtype for arg in step.args], operands)
 
     def _index(self, index: Index) -> Expr:
         known = {**self.place, LANE: run_of(T.int32(0), self.size)}
@@ -165,27 +139,49 @@ class Scope:
         self._access(guard, together if stride in (1, -1) else None, apart)
         return held[everything]
 
+    def prefetch(self, access: Access) -> None:
+        """Into the second level of cache, if it is contiguous. A prefetch never faults."""
+        size = itemsize(self.loop.buffers[access.buffer].dtype)
+        if self.size > 1 and not steps_in(access.element) and self._stride(access) == 1:
+            start, memory = let(self._start(access)), self.frame.buffers[access.buffer]
+            for offset in range(0, self.size, _LINE // size):
+                T.evaluate(
+                    T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(memory[start + offset]), 0, 2, 1)
+                )
+
     def store(self, store: Store) -> None:
         access, dtype = store.access, self.loop.buffers[store.access.buffer].dtype
-        memory, step = self.frame.buffers[access.buffer], self.loop.steps[store.value]
-        rounds_alike = step.op == "round_to" and step.dtype == dtype and not store.adds
-        source = step.args[0] if rounds_alike and step.args[0] in self.values else store.value
-        value = spread(self.values[source], self.size)
+        memory, value = self.frame.buffers[access.buffer], self.values[store.value]
+        if not store.adds:
+            value = self.arithmetic.stored(dtype, self.loop.steps[store.value], value)
+        value = let(spread(value, self.size))
 
         def add(place: Expr, term: Expr) -> None:
-            old = let(ARITHMETIC.from_bits(dtype, let(memory[place])))
-            total = ARITHMETIC.apply(
+            old = let(self.arithmetic.from_bits(dtype, let(memory[place])))
+            total = self.arithmetic.apply(
                 Step("or" if dtype == "bool" else "add", dtype), [dtype] * 2, [old, term]
             )
-            T.buffer_store(memory, ARITHMETIC.to_bits(dtype, let(total)), [place])
+            T.buffer_store(memory, self.arithmetic.to_bits(dtype, let(total)), [place])
 
         def put(place: Expr, bits: Expr) -> None:
             T.buffer_store(memory, bits, [place])
 
-        write, value = (add, value) if store.adds else (put, let(ARITHMETIC.to_bits(dtype, value)))
+        write = add if store.adds else put
 
         def together() -> None:
-            write(run_of(self._start(access), self.size), value)
+            start, size = let(self._start(access)), itemsize(dtype)
+            is_read = any(x.op == "load" and x.attr.buffer == access.buffer for x in self.loop.steps)
+            if store.adds or is_read or self.size * size < _LINE:
+                write(run_of(start, self.size), value)
+                return
+            count = cast("int64", self.frame.rows) * cast("int64", self.frame.width)
+            address = let(self.frame.addresses[access.buffer] + start * size)
+            is_aligned = tirx.EQ(address & T.int64(_LINE - 1), T.int64(0))
+            with either(tirx.And(count >= _STREAMED_BYTES // size, is_aligned)) as (large, usual):
+                with large:
+                    lanes.stream(address, value)
+                with usual:
+                    put(run_of(start, self.size), value)
 
         def apart() -> Callable[[Expr], None]:
             place, part = self._places(access), lanes.by_lane(value)

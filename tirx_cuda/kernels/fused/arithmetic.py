@@ -15,7 +15,8 @@ from tirx_cuda.plan.loop import Step
 from tirx_cuda.registry.compat import dtype_of, split_lanes
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_COMPARISONS = {"eq": tirx.EQ, "ne": tirx.NE, "lt": tirx.LT, "le": tirx.LE}
+# On LLVM, TVM's own NE is false of NaN.
+_COMPARISONS = {"eq": tirx.EQ, "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)), "lt": tirx.LT, "le": tirx.LE}
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE}
 
