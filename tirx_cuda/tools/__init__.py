@@ -5,6 +5,7 @@ cases.py       what it runs, and torch's version of each
 roofline.py    the least time that a reference GPU could take
 catalogue.py   the registered ops
 inspection.py  one kernel's code, resources and profile
+planning.py    the plan of a function in a user's file
 doctor.py      whether this installation works
 user_files.py  loads a user's Python file
 """

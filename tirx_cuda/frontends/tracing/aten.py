@@ -27,8 +27,7 @@ _METHODS = """
     scatter_add sigmoid sign silu sin sinh softmax softplus sqrt sum tan tanh topk tril triu trunc
 """
 _BINARY = """
-    bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor div floor_divide fmod mul pow
-    remainder
+    bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor div floor_divide fmod mul remainder
 """
 
 
@@ -134,6 +133,12 @@ def _scatter(x: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | 
     return x
 
 
+def _power(base: Operand, exponent: Operand) -> Any:
+    if type(base) is int and base == 2 and not exponent.is_floating_point():  # as in packing bits
+        return 1 << exponent
+    return _binary(Tensor.pow)(base, exponent)
+
+
 def _round(x: Tensor, *, decimals: int = 0) -> Tensor:
     if not decimals:
         return x.round()
@@ -169,6 +174,7 @@ LOWERINGS: dict[str, Lowering] = {
     "_scaled_mm": _scaled_mm,
     "_softmax": lambda x, dim, to_float: x._widened().softmax(dim),
     "add": _scaled("add"),
+    "avg_pool2d": windows.average_pool,
     "cat": Tensor.cat,
     "clamp_max": Tensor.minimum,
     "clamp_min": Tensor.maximum,
@@ -186,7 +192,17 @@ LOWERINGS: dict[str, Lowering] = {
     "layer_norm": lambda x, *args: x.layer_norm(*args[:4]),
     "max": Tensor.max,
     "min": Tensor.min,
+    "pow": _power,
     "prims.convert_element_type": lambda x, dtype: x,
+    "prims.copy_to": Tensor.set,
+    "prims.div": lambda a, b: a / b if a.is_floating_point() else a.div(b, rounding_mode="trunc"),
+    "prims.fmax": lambda a, b: b.where(a.isnan(), a.where(b.isnan(), a.maximum(b))),
+    "prims.fmin": lambda a, b: b.where(a.isnan(), a.where(b.isnan(), a.minimum(b))),
+    "prims.signbit": lambda x: (
+        x.view(f"int{8 * x.dtype.itemsize}") < ZERO if x.is_floating_point() else x < ZERO
+    ),
+    "prims.sum": lambda x, dims, **_: x.sum(dims) if dims else x,
+    "prims.var": lambda x, dims, correction=1, **_: x.var(dims, correction=correction),
     "round": _round,
     "rsub": lambda a, b, *scale, **alpha: _scaled("sub")(b, a, *scale, **alpha),
     "scaled_dot_product_attention": _attention,
@@ -198,6 +214,7 @@ LOWERINGS: dict[str, Lowering] = {
     "var": _variance,
     "where": lambda condition, a, b: condition.bool()._select(a, b),
 }
+LOWERINGS |= {f"prims.{name}": LOWERINGS[name] for name in ("abs", "neg", "sqrt", "where")}
 
 # These take zeros of their result's shape and dtype first.
 FACTORIES: dict[str, Lowering] = {

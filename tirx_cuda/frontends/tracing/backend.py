@@ -70,7 +70,7 @@ class _Graph:
     def _split(self, run: _Run, failed: fx.Node, error: Exception) -> list[_Run | fx.Node]:
         """A mode that one part enters must hold for the next, so torch sets those too."""
         if not _sets_mode(failed):
-            why = str(error).partition("\n")[0].removeprefix(f"{_line(failed)}: ")
+            why = re.sub(r"^.*?:\d+: (cannot compile this call: )?", "", str(error).partition("\n")[0])
             warnings.warn(
                 f"tirx_cuda leaves {_name(failed)} at {_line(failed)} to torch: {why}", stacklevel=1
             )

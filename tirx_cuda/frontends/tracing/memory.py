@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.promotion import Fixed, dtype_name
+from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.storage import Storage, separate
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build
@@ -87,9 +87,11 @@ class Memory:
             order = None if layout.is_dense else Layout.dense(layout.shape).permute(axes)
             self._held[_key(standin)] = Held(Storage(separate(value._node), self.device), order)
         else:
-            gaps = Tensor._of(Storage(build.full((size,), value._as(Fixed(0), value._dtype)), self.device))
-            gaps._view(layout).set(value)
-            self._held[_key(standin)] = Held(gaps._storage)
+            number = build.number_in(value._node)
+            storage = Storage(build.full((size,), number or build.const(0, value._dtype)), self.device)
+            if number is None:
+                Tensor._of(storage, layout).set(value)
+            self._held[_key(standin)] = Held(storage)
 
     def read(self, standin: torch.Tensor) -> Tensor:
         held, layout = self.held(standin), layout_of(standin)

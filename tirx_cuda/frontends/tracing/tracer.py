@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError, LaunchError
@@ -23,6 +23,7 @@ from tirx_cuda.frontends.tracing import aten, library
 from tirx_cuda.frontends.tracing.memory import Memory, span_of
 from tirx_cuda.frontends.tracing.refusals import refusal, user_line
 from tirx_cuda.graph import build
+from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import intercepting
@@ -103,7 +104,7 @@ class Tracer(TorchDispatchMode):
         except _ON_VALUES:
             why = "it makes a shape, a branch or a Python number depend on a tensor's values"
             raise refusal(f"cannot compile {_name(func)}: {why}; try torch.where", True) from None
-        except fake_tensor.UnsupportedOperatorException:
+        except (fake_tensor.UnsupportedOperatorException, NotImplementedError):
             raise refusal(f"cannot compile {_name(func)}: there is no lowering for it") from None
         finally:
             core.origin.reset(token)
@@ -115,26 +116,52 @@ class Tracer(TorchDispatchMode):
             return self._literal(func, args[0])
         args, kwargs = pytree.tree_map_only(torch.Tensor, self.standin, (args, kwargs))
         args, kwargs = pytree.tree_map_only(torch.device, self._placed, (args, kwargs))
-        if name == "tirx_cuda.launch":
-            return library.launch(self.memory, *args)
         written = [argument for argument in func._schema.arguments if argument.is_write]
         outs = [argument.name for argument in written if argument.is_out]
-        is_ours = not outs and (name in _LOWERINGS or name in aten.FACTORIES)
-        if not is_ours and func._can_decompose():
+        if name == "tirx_cuda.launch":
+            func(*args)
+            return library.launch(self.memory, *args)
+        if name.startswith("as_strided") and func is self._outermost:
+            self._check_restriding(func, args, kwargs)
+        if not outs and (name in _LOWERINGS or name in aten.FACTORIES):
+            return self._lower(func, name, args, kwargs, bool(written))
+        if func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
-        if is_ours or func.is_view or name in aten.VIEWS:
-            return self._lower(func, name, args, kwargs, bool(written))
-        if written and func.namespace == "aten" and (outs or name.endswith("_")):
-            return self._mutate(func, name, args, kwargs, outs)
-        result = func(*args, **kwargs)
-        if func.namespace == "aten" and isinstance(result, int | float):  # such as a literal's item()
+        if func.is_view or name in aten.VIEWS:
+            result = func(*args, **kwargs)
+            if any(x.is_neg() or x.is_complex() for x in pytree.tree_leaves(result)):
+                raise self._missing(func)
             return result
-        if func not in decomposition_table:
-            part = "it" if func is self._outermost else f"{_name(func)}, which it needs"
-            raise GraphError(f"there is no lowering for {part}")
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise GraphError("it draws random numbers; for a module's dropout, call eval() first")
+        if func.namespace != "aten" and func not in decomposition_table:
+            raise self._missing(func)
+        if written and (outs or name.endswith("_")):
+            return self._mutate(func, name, args, kwargs, outs)
+        return self._decompose(func, args, kwargs)
+
+    def _check_restriding(self, func: Any, args: Any, kwargs: Any) -> None:
+        """An input's stand-in has only the memory that the input spans, counted from its first element."""
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        storage = self.memory.held(args[0]).storage
+        reach = Layout(tuple(given["size"]), tuple(given["stride"]), args[0].storage_offset()).reach[1]
+        is_outside = 0 not in given["size"] and reach >= storage.node.size
+        if storage.is_bound and (given.get("storage_offset") is not None or is_outside):
+            raise GraphError("on an input it can have no storage_offset, and cannot reach past the end")
+
+    def _missing(self, func: Any) -> GraphError:
+        part = "it" if func is self._outermost else f"{_name(func)}, which it needs"
+        return GraphError(f"there is no lowering for {part}")
+
+    def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, int | float):  # such as a literal's item()
+            return result
         with self:
-            parts = decomposition_table[func](*args, **kwargs)
+            parts = decomposition_table.get(func, lambda *_, **__: NotImplemented)(*args, **kwargs)
+        if parts is NotImplemented:
+            raise self._missing(func)
         return self._bind(result, self._lazy(parts))
 
     def _lower(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool) -> Any:
@@ -144,10 +171,6 @@ class Tracer(TorchDispatchMode):
             if "empty" in name:
                 self.memory.unwritten.add(self.memory.held(result).storage.node)
             return result
-        if name not in _LOWERINGS:
-            if any(x.is_neg() or x.is_complex() for x in pytree.tree_leaves(result)):
-                raise GraphError("there is no lowering for it")
-            return result
         first = self.memory.target(args[0]) if writes else self._lazy(args[0])
         values = _LOWERINGS[name](first, *self._lazy(args[1:]), **self._lazy(kwargs))
         return result if writes else self._bind(result, values)
@@ -155,8 +178,9 @@ class Tracer(TorchDispatchMode):
     def _mutate(self, func: Any, name: str, args: Any, kwargs: Any, outs: list[str]) -> Any:
         """An op that works in place, or has `out=`, is the plain op and then a write."""
         plain = getattr(torch.ops.aten, name if outs else name[:-1], None)
-        if plain is None or torch.Tag.nondeterministic_seeded in func.tags:
-            raise GraphError("there is no lowering for it")
+        first = func._schema.arguments[0].name
+        if plain is None or all(x.arguments[0].name != first for x in plain._schemas.values() if x.arguments):
+            raise self._missing(func)
         with self:
             results = plain(*args, **{key: value for key, value in kwargs.items() if key not in outs})
         values, targets = self._lazy(results), pytree.tree_leaves([kwargs[key] for key in outs] or args[0])
@@ -174,10 +198,11 @@ class Tracer(TorchDispatchMode):
     def _literal(self, func: Any, data: torch.Tensor) -> Any:
         """What `torch.tensor` made."""
         result = func(data)
-        if data.numel() != 1 or data.is_meta:
+        with _disable_current_modes():  # type: ignore[no-untyped-call]
+            number = data.item() if data.numel() == 1 and not data.is_meta else None
+            data = data if data.is_meta else data.to(self.memory.device.memory)
+        if number is None:
             return self._bind(result, self.memory.read(self.add(data)))
-        with torch._C._DisableTorchDispatch():
-            number = data.item()
         return self._bind(result, aten.filled(self.memory.blank(result), number))
 
     def _lazy(self, tree: Any) -> Any:

@@ -49,6 +49,32 @@ def convolution(
     return total if bias is None else total + bias.reshape(len(bias), *[1] * rank).to(sums)
 
 
+def average_pool(
+    x: Tensor,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Tensor:
+    """Over the last two axes. With `ceil_mode` a last window may hang over the padding, which never counts."""
+    kernel, stride, padding = (_each(values, 2) for values in (kernel, stride or kernel, padding))
+    overhangs = []
+    for size, taps, step, margin in zip(x.shape[-2:], kernel, stride, padding, strict=True):
+        last = (size + 2 * margin - taps + (step - 1) * ceil_mode) // step * step
+        last -= step * (last >= size + margin)
+        overhangs.append((0, last + taps - size - 2 * margin))
+
+    def sums(values: Tensor, outside: Fixed) -> Tensor:
+        padded = _padded(_padded(values, [(p, p) for p in padding], outside), overhangs, ZERO)
+        return _windows(padded, kernel, stride, (1, 1)).sum((-2, -1))
+
+    x = x.to(computed_in(x._dtype))
+    counts = divisor or sums(x._fitted(Fixed(1), x.shape[-2:]), Fixed(int(counts_padding)))
+    return sums(x, ZERO).div(counts, rounding_mode=None if x.is_floating_point() else "trunc")
+
+
 def _each(values: Ints, rank: int) -> list[int]:
     return list(values) * rank if len(values) == 1 else list(values)
 

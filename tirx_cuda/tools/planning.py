@@ -1,0 +1,78 @@
+"""The plan of a function in a user's file."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tirx_cuda.devices.device import TORCH_TYPES
+from tirx_cuda.frontends.epilogues.epilogue import Epilogue
+from tirx_cuda.frontends.tracing.function import CompiledFunction
+from tirx_cuda.plan.plan import Plan
+from tirx_cuda.tools import user_files
+from tirx_cuda.tools.user_files import UserFileError
+
+
+def plan_target(
+    target: str, args: list[str], inputs: str | None, device: str | None, arch: str | None
+) -> Plan:
+    """`target` is `FILE:FUNCTION`. `inputs` names a function of the file that makes the arguments."""
+    file, _, name = target.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise UserFileError(f"name a file and its function as FILE:FUNCTION, not {target!r}")
+    path, given = Path(file), list(map(_argument, args))
+    names = user_files.load(path)
+    for wanted in filter(None, (name, inputs)):
+        if not callable(names.get(wanted)):
+            raise UserFileError(f"{path} has no function called {wanted}")
+    function = names[name]
+    with user_files.running(path):
+        made = given if inputs is None else names[inputs]()
+        positional, keywords = _split(made)
+        if isinstance(function, Epilogue):
+            if device is not None:
+                raise UserFileError("an epilogue is always planned for a GPU; leave out --device")
+            if len(positional) > 2:  # a, b, and then its operands in order
+                operands = [x for x in function.__signature__.parameters if x != "accum"]
+                keywords = dict(zip(operands, positional[2:], strict=False))
+            return function.plan(*positional[:2], arch=arch, **keywords)
+        if isinstance(function, CompiledFunction):
+            own = function._device and str(function._device)
+            function, device, arch = function._function, device or own, arch or function._arch
+        _check_arguments(target, function, positional, keywords)
+        return CompiledFunction(function, device or "emulator", arch).plan(*positional, **keywords)
+
+
+def _split(made: Any) -> tuple[list[Any], dict[str, Any]]:
+    if isinstance(made, Mapping):
+        return [], dict(made)
+    return list(made) if isinstance(made, tuple | list) else [made], {}
+
+
+def _check_arguments(target: str, function: Any, args: list[Any], keywords: dict[str, Any]) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # a builtin has no signature
+            inspect.signature(getattr(function, "forward", function)).bind(*args, **keywords)
+    except TypeError as error:
+        raise UserFileError(
+            f"{target}: {error}; give each argument, as in --arg float16:8x64, "
+            "or name a function that returns them with --inputs"
+        ) from None
+
+
+def _argument(text: str) -> Any:
+    """A meta tensor, so that a size costs nothing; or a number."""
+    if (found := re.fullmatch(r"(\w+):(\d+(?:x\d+)*)?", text)) and found[1] in TORCH_TYPES:
+        with contextlib.suppress(RuntimeError, TypeError):  # more elements than torch can count
+            shape = [int(size) for size in found[2].split("x")] if found[2] else []
+            return torch.empty(shape, dtype=TORCH_TYPES[found[1]], device="meta")
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    if text in (words := {"True": True, "False": False, "None": None}):
+        return words[text]
+    raise UserFileError(f"--arg takes DTYPE:SIZES, such as float16:8x64, or a number, not {text!r}")
