@@ -6,8 +6,10 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
+import ml_dtypes
+
 from tirx_cuda.graph import build
-from tirx_cuda.graph.elements import FLOATS, itemsize
+from tirx_cuda.graph.elements import FLOATS, itemsize, numpy_type
 from tirx_cuda.graph.graph import Graph, reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
@@ -99,8 +101,8 @@ class _Walk:
                 scale, node = scale * numbers[1] ** (1 if node.op == "mul" else -1), node.inputs[0]
             elif node.op == "mul" and numbers[0] and numbers[0] > 0:
                 scale, node = scale * numbers[0], node.inputs[1]
-            elif node.op == "where" and -math.inf in numbers[1:] and not masks:
-                keeps = numbers[2] == -math.inf
+            elif node.op == "where" and any(map(_hides, node.inputs[1:])) and not masks:
+                keeps = _hides(node.inputs[2])
                 queries = _causal_period(node.inputs[0], keeps, self.keys)
                 masks.append(node.inputs[0])
                 node = node.inputs[1 if keeps else 2]
@@ -161,6 +163,13 @@ def _number(node: Node) -> float | None:
     return value_of(number) if number else None
 
 
+def _hides(node: Node) -> bool:
+    """Whether it is -inf, or the lowest finite number, which many models write for it."""
+    value = _number(node)
+    is_wide = node.dtype in FLOATS and itemsize(node.dtype) > 1
+    return is_wide and value is not None and value <= float(ml_dtypes.finfo(numpy_type(node.dtype)).min)
+
+
 def _causal_period(mask: Node, keeps: bool, keys: int) -> int:
     """The number of queries, if the mask keeps just the keys up to each query's own number."""
     rows, column = Index.variable("row"), Index.variable("column", keys)
@@ -188,7 +197,7 @@ def _margin(node: Node, element: Index, depth: int = 0) -> Index:
     elif node.op == "and" and node.dtype == "bool":
         operands = [x for x in operands if _number(x) is not True]
     elif node.op == "where" and not is_integer:
-        choices = [_number(x) for x in operands[1:]]
+        choices = [-math.inf if _hides(x) else _number(x) for x in operands[1:]]
         kept = [True, False] if node.dtype == "bool" else [0, -math.inf]
         if choices not in (kept, kept[::-1]):
             raise _Mismatch
