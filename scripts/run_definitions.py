@@ -73,13 +73,13 @@ def build(cases: list[Case]) -> Results:
             for arch in ARCHS:
                 name, examples = case.definition.name, inputs.without_data(case).values()
                 try:
-                    launches = len(tc.compile(reference.call, device="emulator", arch=arch).build(*examples))
+                    kernels = tc.compile(reference.call, device="emulator", arch=arch).build(*examples)
                 except tc.Error as error:
                     yield f"{name} {arch}", False, str(error)
                     continue
-                is_split = launches == 2 and re.search("gemm_|matmul", name) is not None
-                is_fine = launches == 1 or is_split or not _ONE_LAUNCH.search(name)
-                yield f"{name} {arch}", is_fine, f"{launches} launches"
+                names = Counter(kernel.name for kernel in kernels)
+                is_fine = len(kernels) - names["gemm_add_splits"] == 1 or not _ONE_LAUNCH.search(name)
+                yield f"{name} {arch}", is_fine, ", ".join(f"{count} {n}" for n, count in names.items())
 
 
 def check(sweep: Sweep, cases: list[Case], options: Options) -> Results:

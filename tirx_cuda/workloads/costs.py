@@ -12,7 +12,8 @@ from tirx_cuda.workloads.trace import Failure, Status
 
 _COPIES = 3  # the inputs as drawn, the copy that a function gets, and room for temporaries
 # Rough rates of the emulator on one core, with its checks on.
-_BYTES_PER_SECOND, _TENSOR_CORE_FLOPS, _PLAIN_FLOPS = 4e7, 1.5e9, 2e8
+_BYTES_PER_SECOND, _TENSOR_CORE_FLOPS, _PLAIN_FLOPS = 6e7, 1.5e9, 1.2e8
+_SECONDS_PER_LAUNCH = 0.08
 
 
 def flop_counter() -> FlopCounterMode:
@@ -35,7 +36,8 @@ def check_memory(case: Case, device: torch.device) -> None:
         raise Failure(Status.RUNTIME_ERROR, f"the tensors take {sizes}; choose smaller sizes with --axis")
 
 
-def emulator_seconds(case: Case, nbytes: int, operations: int) -> float:
+def emulator_seconds(case: Case, nbytes: int, operations: int, launches: int) -> float:
     """For one call. It is right to within a few times."""
     is_half = any(operand.dtype.endswith("float16") for operand in case.definition.inputs.values())
-    return nbytes / _BYTES_PER_SECOND + operations / (_TENSOR_CORE_FLOPS if is_half else _PLAIN_FLOPS)
+    arithmetic = operations / (_TENSOR_CORE_FLOPS if is_half else _PLAIN_FLOPS)
+    return nbytes / _BYTES_PER_SECOND + arithmetic + launches * _SECONDS_PER_LAUNCH

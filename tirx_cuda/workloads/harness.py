@@ -10,7 +10,7 @@ import torch
 
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
-from tirx_cuda.errors import Error
+from tirx_cuda.errors import Error, TraceError
 from tirx_cuda.frontends.tracing.function import compile
 from tirx_cuda.runtime.gpu import default_arch
 from tirx_cuda.tools.roofline import reference_gpu
@@ -74,18 +74,19 @@ class _Harness:
             try:
                 plan = compiled.plan(*examples)
             except Error as error:
-                branches = "the reference branches on data: " * getattr(error, "data_dependent", False)
-                log = f"{branches}{error}. To check a kernel of your own against it, use --solution"
+                branches = isinstance(error, TraceError) and error.data_dependent
+                why = f"the reference branches on data: {error}" if branches else error
+                log = f"{why}. To check a kernel of your own against it, use --solution"
                 raise Failure(Status.COMPILE_ERROR, log) from error
-        self._estimate(plan.static_total_bytes, plan.estimated_element_ops)
+        self._estimate(plan.static_total_bytes, plan.estimated_element_ops, len(plan.schedule.work_items))
         with functions.blaming(Status.COMPILE_ERROR, self.reference.file):
             is_cuda = self.options.device in ("cuda", "emulator")
             launches = compiled.build(*examples) if is_cuda else plan.schedule.work_items
         self.facts |= {"launches": len(launches), "planned_bytes": plan.static_total_bytes}
         return dataclasses.replace(self.reference, call=compiled, blame=Status.RUNTIME_ERROR)
 
-    def _estimate(self, nbytes: int, operations: int) -> None:
-        seconds = costs.emulator_seconds(self.case, nbytes, operations) * self.job.draws
+    def _estimate(self, nbytes: int, operations: int, launches: int = 1) -> None:
+        seconds = costs.emulator_seconds(self.case, nbytes, operations, launches) * self.job.draws
         if self.options.device != "emulator" or seconds < min(_ANNOUNCED_SECONDS, self.options.time_limit):
             return
         estimate = f"the emulator would take about {seconds:,.0f} s"
