@@ -13,5 +13,6 @@ loops.py       a loop as a function of a range of rows
 jit.py         from TIR to machine code, by way of the disk cache
 threads.py     shares a function's rows among threads
 kernels.py     a loop, compiled and ready to launch
+dots.py        products of a few rows, as in decoding
 products.py    matrix products and their epilogues
 """

@@ -1,6 +1,7 @@
 """A loop's elementwise steps on a CPU."""
 
 import math
+from collections.abc import Sequence
 
 import ml_dtypes
 from tvm import tirx
@@ -12,7 +13,7 @@ from tirx_cuda.devices.cpu.lanes import by_lane, element_of, from_lanes, lanes_o
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW
 from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, number
 from tirx_cuda.kernels.parts.language import Expr
-from tirx_cuda.plan.loop import Loop, Step
+from tirx_cuda.plan.loop import Step
 
 _INSTRUCTIONS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 _SINGLE = ml_dtypes.finfo("float32")
@@ -21,8 +22,8 @@ _E5M2_INFINITY, _FP8_NAN = 0x7C, 0x7F
 
 
 class CpuArithmetic(Arithmetic):
-    def __init__(self, loop: Loop) -> None:
-        self._short, self._up_to_one = facts.with_short_nans(loop), facts.exponentials_up_to_one(loop)
+    def __init__(self, steps: Sequence[Step] = ()) -> None:
+        self._short, self._up_to_one = facts.with_short_nans(steps), facts.exponentials_up_to_one(steps)
 
     def given(self, dtype: str, value: Expr) -> Expr:
         """A scalar argument: rounded to its type, and with the default NaN for any other."""

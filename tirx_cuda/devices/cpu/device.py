@@ -1,14 +1,15 @@
 """The device."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.devices.cpu import products
 from tirx_cuda.devices.cpu.host import this_host
 from tirx_cuda.devices.cpu.kernels import kernel_for
+from tirx_cuda.devices.cpu.products import Multiplier
 from tirx_cuda.devices.device import Compiled, Device, Scan, Work
 from tirx_cuda.graph.elements import FLOATS
 from tirx_cuda.plan.fusion import Abilities
@@ -22,6 +23,7 @@ class Cpu(Device):
     def __init__(self, arch: Arch) -> None:
         super().__init__(arch)
         self.host = this_host()
+        self._multipliers: dict[int, Multiplier] = {}  # by a loop's identity, since comparing two is slow
 
     def compile(self, work: Work) -> Compiled:
         if isinstance(work, Scan):
@@ -30,7 +32,10 @@ class Cpu(Device):
         return kernel_for(work, self.host)
 
     def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
-        products.multiply(a, b, loop, args, self.host)
+        if (multiply := self._multipliers.get(id(loop))) is None:
+            multiply = self._multipliers[id(loop)] = Multiplier(loop, self.host)
+            weakref.finalize(loop, self._multipliers.pop, id(loop), None)
+        multiply(a, b, args)
 
 
 def _rows(memory: torch.Tensor, rows: int, width: int) -> torch.Tensor:

@@ -1,21 +1,25 @@
 """The processor that kernels are compiled for."""
 
 import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import tvm
 import tvm_ffi
 
+REGISTERS = 4  # in one of our vectors, so that their instructions overlap
 
-class Host(NamedTuple):
+
+@dataclass(frozen=True)
+class Host:
     triple: str
     cpu: str
-    features: tuple[str, ...]  # as `+avx2` or `-avx512f`: a hypervisor may hide some that `cpu` implies
+    features: tuple[str, ...] = field(hash=False)  # as `-avx512f`: a hypervisor may hide what `cpu` implies
 
     @property
     def lanes(self) -> int:
-        """Four registers of float32, whose instructions overlap."""
-        return 64 if "+avx512f" in self.features else 32 if "+avx" in self.features else 16
+        """Of float32."""
+        return REGISTERS * (16 if "+avx512f" in self.features else 8 if "+avx" in self.features else 4)
 
     @property
     def target(self) -> Any:

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import torch
+
 from tirx_cuda.devices.cpu import jit, loops
 from tirx_cuda.devices.cpu.frame import signature
 from tirx_cuda.devices.cpu.host import Host
@@ -22,7 +24,7 @@ def kernel_for(loop: Loop, host: Host) -> Compiled:
 
     def kernel(*args: Any) -> None:
         rows = args[-2]
-        launch([*(x.data_ptr() for x in args[:count]), *args[count:]], rows, rows * args[-1] * work)
+        launch([*map(torch.Tensor.data_ptr, args[:count]), *args[count:]], rows, rows * args[-1] * work)
 
     return kernel
 

@@ -55,6 +55,11 @@ def stream(address: Expr, words: Expr) -> None:
         T.evaluate(T.call_extern("int32", name, address, words))
 
 
+def prefetch(element: Expr) -> None:
+    """For reading, into the second level of cache. It never faults, so the element need not exist."""
+    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(element), 0, 2, 1))
+
+
 def let(value: Expr) -> Expr:
     """Compute it once, here. `assign` may change it, unless it is a bool.
 

@@ -140,14 +140,12 @@ class Scope:
         return held[everything]
 
     def prefetch(self, access: Access) -> None:
-        """Into the second level of cache, if it is contiguous. A prefetch never faults."""
+        """If it is contiguous."""
         size = itemsize(self.loop.buffers[access.buffer].dtype)
         if self.size > 1 and not steps_in(access.element) and self._stride(access) == 1:
             start, memory = let(self._start(access)), self.frame.buffers[access.buffer]
             for offset in range(0, self.size, _LINE // size):
-                T.evaluate(
-                    T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(memory[start + offset]), 0, 2, 1)
-                )
+                lanes.prefetch(memory[start + offset])
 
     def store(self, store: Store) -> None:
         access, dtype = store.access, self.loop.buffers[store.access.buffer].dtype
