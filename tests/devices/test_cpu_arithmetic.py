@@ -1,10 +1,12 @@
 """The cpu device's own functions and conversions, on this processor and on those with fewer instructions."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 import tvm
@@ -12,9 +14,13 @@ import tvm
 import tirx_cuda as tc
 from tests.devices.support import assert_same, call, check, randn
 from tirx_cuda.devices import executable
+from tirx_cuda.devices.arrays import from_numpy
 from tirx_cuda.devices.cpu import dots, jit, loops
 from tirx_cuda.devices.cpu.host import Host, this_host
 from tirx_cuda.devices.table import device_for
+from tirx_cuda.graph import build
+from tirx_cuda.graph.elements import ELEMENTS, FLOATS, INTEGERS, convert, limits
+from tirx_cuda.graph.ops import OPS
 from tirx_cuda.plan.lowering import lower
 
 FUNCTIONS = ["exp", "exp2", "sigmoid", "tanh", "erf", "log", "log2"]
@@ -113,6 +119,60 @@ def test_a_product_is_rounded_before_it_is_added():
 def test_llvm_assumes_nothing_about_overflow(dtype):
     x = torch.tensor([torch.iinfo(dtype).min, -1, 0, 1, torch.iinfo(dtype).max] * 15, dtype=dtype)
     check(lambda x: (x + x > x, abs(x), -x < 0, x * x >= 0, x - x.flip(0) < x, x.sum()), x, device="cpu")
+
+
+def samples(dtype):
+    """Each of a few values beside each: more than a vector, and some left over."""
+    if dtype in INTEGERS:
+        low, high = limits(dtype)
+        values = np.array(
+            [low, high, low + 1, high - 1, 0, 1, 2, 7, 8, 33, 100, -1 if low else 64, -5 if low else 5], dtype
+        )
+    else:
+        values = convert(
+            [0.0, -0.0, 1, -1, 0.5, -2.5, 3.5, 0.013, 100, -37.25, math.inf, -math.inf, math.nan], dtype
+        )
+    return [from_numpy(x.flatten()) for x in np.meshgrid(values, values)]
+
+
+def every_op(x, y):
+    """By name, each elementwise op that takes this type."""
+    a, b = x._node, y._node
+    zero, one = (build.const(n, a.dtype) for n in (0, 1))
+    divisor = build.elementwise("where", build.elementwise("eq", b, zero), one, b)
+    small = build.elementwise(
+        "where", build.elementwise("lt", zero, a), a, one
+    )  # other conversions are undefined
+    small = build.elementwise("where", build.elementwise("le", small, build.const(100, a.dtype)), small, one)
+    nodes = {
+        f"to {to}": build.cast(small if a.dtype in FLOATS and to in INTEGERS else a, to) for to in ELEMENTS
+    }
+    for op in (
+        name
+        for name, op in OPS.items()
+        if op.kind == "elementwise" and name not in ("cast", "bitcast", "intrinsic")
+    ):
+        for operands in ((a,), (a, divisor if op in ("quotient", "fmod") else b)):
+            with contextlib.suppress(tc.GraphError):
+                nodes[op] = build.elementwise(op, *operands)
+    return {name: x._new(node) for name, node in nodes.items()}
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [x if x in ("bool", "int64", "float32") else pytest.param(x, marks=pytest.mark.slow) for x in ELEMENTS],
+)
+def test_every_op_agrees_with_the_interpreter(dtype):
+    got, expected = (
+        every_op(*(tc.Tensor(x, device) for x in samples(dtype))) for device in ("cpu", "interpreter")
+    )
+    assert {"eq", "lt", "add" if dtype != "bool" else "xor"} <= got.keys()
+    tc.Tensor.realize(*got.values())
+    for name in got:
+        try:
+            assert_same(got[name], expected[name].torch(), 1e-6)
+        except AssertionError as error:
+            pytest.fail(f"{name}: {error}")
 
 
 def layers(x, w):

@@ -24,11 +24,13 @@ BLOCK = 1024  # neighbouring rows that go down their columns together
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _MOST_TERMS = 256  # that one float32 lane may add up
 _FEWEST_LANES = 8
+_WHOLE = (0, 1, -1)  # the strides at which a vector is loaded at once
 _LONG = 64  # steps, from which the longest vectors would run out of registers
 
 
 def emit(loop: Loop, most_lanes: int, arguments: Any, begin: Expr, end: Expr) -> None:
     """`begin` is a multiple of `most_lanes` if `spans_rows(loop)`."""
+    assert not any(store.partial for store in loop.stores), "only a GPU's GEMM has a kernel for that"
     frame = PackedFrame(loop, arguments)
     begin, end = (let(cast(frame.index_type, x)) for x in (begin, end))
     if not spans_rows(loop):
@@ -51,16 +53,15 @@ def _lanes(loop: Loop, along: str, most: int) -> int:
         most //= 2
     while (width := along == COLUMN and loop.width) and width % most > width // (16 if most > 8 else 2):
         most //= 2  # since too many elements would be left over
-    accesses = [(step.attr, *step.args) for step in loop.steps if step.op == "load"]
-    accesses += [(store.access,) for store in loop.stores]
+    accesses = [(step.attr, next(iter(step.args), None)) for step in loop.steps if step.op == "load"]
+    accesses += [(store.access, None) for store in loop.stores]
 
     def irregular(size: int) -> int:
         vectors = Vectors(loop, along, size)
-        return sum(vectors.stride(access.element, *guard) not in (0, 1, -1) for access, *guard in accesses)
+        return sum(vectors.stride(access.element, guard) not in _WHOLE for access, guard in accesses)
 
-    return min(
-        (most >> n for n in range(most.bit_length()) if not n or most >> n >= _FEWEST_LANES), key=irregular
-    )
+    shorter = (most >> n for n in range(1, (most // _FEWEST_LANES).bit_length()))
+    return min([most, *shorter], key=irregular)
 
 
 def _sweep(
@@ -73,17 +74,12 @@ def _sweep(
     known: Mapping[int, Expr] | None = None,
 ) -> Iterator[Scope]:
     """Enters a loop over the whole vectors, and then one over the elements that are left."""
-    if isinstance(end, int):
-        ranges = [(size, 0, end // size), (1, end - end % size, end)]
-        ranges = [
-            (n, *(tirx.const(x, frame.index_type) for x in ends)) for n, *ends in ranges if ends[0] < ends[1]
-        ]
-    else:
-        begin = tirx.const(begin, frame.index_type) if isinstance(begin, int) else begin
-        first, last = (divide(x, size)[0] for x in (begin, end))
-        ranges = [(size, first, last), (1, last * size, end)]
-    for count, start, stop in ranges:
-        with T.serial(start, stop) as vector:
+    first, last = (x // size if isinstance(x, int) else divide(x, size)[0] for x in (begin, end))
+    for count, start, stop in ((size, first, last), (1, last * size, end)):
+        if isinstance(stop, int) and start == stop:
+            continue
+        ends = (tirx.const(x, frame.index_type) if isinstance(x, int) else x for x in (start, stop))
+        with T.serial(*ends) as vector:
             yield Scope(frame, {**(fixed or {}), VECTOR: vector}, along, count, known)
 
 

@@ -17,6 +17,7 @@ from tirx_cuda.graph.elements import computed_in
 from tirx_cuda.plan.index import Index
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step
 
+_SETTINGS: Any = torch.backends.mkldnn
 _FEW_ROWS = 8
 _SMALL = 2**20  # multiplications, below which widening halves costs less than setting up oneDNN
 
@@ -60,13 +61,12 @@ class Multiplier:
 
 
 def _has_half_products(dtype: torch.dtype, host: Host) -> bool:
-    return _has_instructions(dtype, host) and bool(torch.backends.mkldnn.enabled)
+    return _has_instructions(dtype, host) and bool(_SETTINGS.enabled)
 
 
 @functools.cache
 def _has_instructions(dtype: torch.dtype, host: Host) -> bool:
-    has_library = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-    return bool(has_library and _HALF_FEATURES.get(dtype, set()).intersection(host.features))
+    return bool(_SETTINGS.is_available() and _HALF_FEATURES.get(dtype, set()).intersection(host.features))
 
 
 def _blas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -75,7 +75,7 @@ def _blas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     a, b = _converted(a, dtype), _converted(b, dtype)
     if dtype != out.dtype:
         out.copy_(torch.bmm(a, b))
-    elif dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):
+    elif dtype == torch.float32 and _SETTINGS.matmul.fp32_precision not in ("none", "ieee"):
         with np.errstate(all="ignore"):  # torch may round the operands, and its setting is every thread's
             np.matmul(a.numpy(), b.numpy(), out=out.numpy())
     elif len(out) == 1:  # `bmm` would copy an operand whose one batch has a stride of 0

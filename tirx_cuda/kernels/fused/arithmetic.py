@@ -18,7 +18,7 @@ _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 # On LLVM, TVM's own NE is false of NaN.
 _COMPARISONS = {"eq": tirx.EQ, "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)), "lt": tirx.LT, "le": tirx.LE}
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
-_LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE}
+_LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": lambda a, b: tirx.NE(cast("uint8", a), cast("uint8", b))}
 
 
 def like(value: Expr, dtype: str) -> str:
