@@ -11,8 +11,8 @@ from tests.devices.support import assert_same
 EXAMPLE = Path(__file__).parents[1] / "python" / "examples" / "llama.py"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3 = {
-    "rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 16,
+    "rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0, "original_max_position_embeddings": 16,
 }  # fmt: skip
 
 

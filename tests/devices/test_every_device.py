@@ -16,13 +16,16 @@ pytestmark = [on_every_device, pytest.mark.filterwarnings("ignore:.*it runs in t
 NAN, INF = math.nan, math.inf
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 1e-3, 7.25, -20.0, 90.0, -110.0, INF, -INF, NAN]
-FUNCTIONS = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "sqrt", "rsqrt", "erf", "sigmoid", "floor", "ceil", "trunc", "round", "abs", "neg", "reciprocal", "sign", "relu", "square", "isnan", "isinf", "isfinite"]
+FUNCTIONS = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh sqrt rsqrt erf sigmoid "
+    "floor ceil trunc round abs neg reciprocal sign relu square isnan isinf isfinite"
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16, pytest.param(F64, marks=pytest.mark.slow)])
 def test_functions_of_one_value(device, dtype):
     x = torch.tensor(SPECIAL, dtype=dtype)
-    check(lambda x: [getattr(x, name)() for name in FUNCTIONS], x, device=device)
+    check(lambda x: [getattr(x, name)() for name in FUNCTIONS.split()], x, device=device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, F16])
@@ -68,6 +71,14 @@ def test_nan_passes_through_max_and_relu(device):
     assert rows.amax(-1).isnan().all() and rows.amin(0).isnan().all()  # noqa: PT018
     assert_same(rows.relu(), x)
     assert rows.argmax(1).tolist() == rows.argmin(1).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_no_identity_that_nan_or_infinity_breaks_is_used(device, dtype):
+    def identities(x):
+        return [x - x, x / x, x * 0, x.eq(x), x.ne(x), x.le(x), ~(x < 1), ~(x >= 1), (x + 1) - x, -x + 0]
+
+    check(identities, torch.tensor([NAN, INF, 0.0, 1e30], dtype=dtype), device=device, tolerance=0)
 
 
 def test_reductions_start_from_true_infinities(device):
@@ -122,6 +133,13 @@ def test_a_product_used_twice(device):
     assert kinds(d.plan(e)) == ["dot_general"]
     tc.realize(d, e)
     assert (d.tolist(), e.tolist()) == ([[9, 4]], [[6, 6]])
+
+
+def test_a_transposed_result_of_a_product_and_a_reduction(device):
+    def function(a, b, c):
+        return [(a @ b).T.contiguous(), (a @ a.T + c.sum(-1)).T.contiguous()]
+
+    check(function, randn(4, 8), randn(8, 12), randn(4, 4, 6), device=device)
 
 
 def test_a_tiny_bf16_product(device):
@@ -276,7 +294,7 @@ def mix(a: tc.f32, b: tc.f32, t: tc.f32, squared: bool = False) -> tc.f32:
 def test_an_intrinsic_is_an_elementwise_op(device):
     a, b = randn(5, 24), randn(24, dtype=BF16)
     y = (mix(tc.Tensor(a, device).exp(), b, 0.5, squared=True) + 1).sum(1)
-    assert len(kinds(y.plan())) == (3 if device == "cpu" else 1)
+    assert len(kinds(y.plan())) == (4 if device == "cpu" else 1)
     assert_same(y, (torch.lerp(a.exp(), b.float(), 0.25) + 1).sum(1))
 
 

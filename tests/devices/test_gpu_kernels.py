@@ -9,6 +9,7 @@ import tirx_cuda as tc
 from scripts import bench_graph
 from tests.devices.support import assert_same, call, check, kinds, randn
 from tests.kernels.support import held_to_standard
+from tirx_cuda.devices import executable
 
 BF16 = torch.bfloat16
 both = pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
@@ -110,6 +111,7 @@ def test_attention_is_one_launch_however_it_is_written(function, arch):
     ],
 )
 def test_what_only_looks_like_attention_is_not_fused(function):
+    executable._cache.clear()
     for fusable in (masked, lambda q, k, v: (q @ k.mT * 0.125).softmax(-1) @ v):  # so its plan is remembered
         assert kinds(fusable(*(tc.Tensor(x, "interpreter") for x in heads())).plan()) == ["flash_attention"]
     assert "flash_attention" not in kinds(check(function, *heads(), device="interpreter", tolerance=3e-2))

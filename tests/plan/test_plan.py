@@ -87,7 +87,8 @@ def test_the_fields_of_a_small_plan():
     }
     assert item == {
         "id": 0, "kind": "elementwise_fusion", "root": 5, "ops": [2, 3, 5], "output_value": 5,
-        "dtype": "float32", "rank": 2, "element_count": 32, "reads": [0, 1], "writes": [{"value": 5, "buffer": 2}],
+        "dtype": "float32", "rank": 2, "element_count": 32, "reads": [0, 1],
+        "writes": [{"value": 5, "buffer": 2}],
     }  # fmt: skip
 
 
@@ -132,6 +133,12 @@ def test_outputs_that_share_work_share_a_launch():
     x = tensor(4, 64) + 1
     mean = x.mean(-1, True)
     assert kinds((x - mean).plan(mean, x.half())) == ["row_pipeline"]
+
+
+def test_outputs_that_share_an_input_share_a_launch():
+    x = tensor(4, 64)
+    plan = x.exp().plan(x * 2, x.amax(1), x.sum(1))
+    assert (kinds(plan), plan.static_total_bytes) == (["row_pipeline"], 3 * 1024 + 2 * 16)
 
 
 def test_repeated_shifts_do_not_multiply_the_work():
@@ -205,9 +212,10 @@ def test_dependencies_must_be_ordered():
 
 def test_each_op_is_scheduled_once_or_elided():
     data = chain()
-    data["fusion"]["elided"] = data["schedule"]["work_items"][-1]["ops"]
+    data["fusion"]["elided"] = data["schedule"]["work_items"][2]["ops"]
     refused(data, "2 times")
-    del data["schedule"]["work_items"][-1]
+    del data["schedule"]["work_items"][2]
+    data["schedule"]["work_items"][2]["id"] = 2
     refused(data, "cannot be elided")
     data["fusion"]["elided"] = []
     refused(data, "0 times")
@@ -246,7 +254,7 @@ def test_a_plan_as_an_editor_saves_it(encoding):
 
 def test_a_plan_prints_as_a_table():
     lines = str(tensor(4, 8).softmax(-1).plan()).splitlines()
-    assert lines[2].split() == ["0", "row_pipeline", "max", "sub", "exp", "sum", "div", "mul", "float32[4,", "8]", "128", "128", "1,600"]
+    assert " ".join(lines[2].split()) == "0 row_pipeline max sub exp sum div mul float32[4, 8] 128 128 1,600"
 
 
 def test_a_plan_draws_with_its_clusters(tmp_path):

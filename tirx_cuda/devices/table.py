@@ -9,14 +9,14 @@ from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import DeviceError, GraphError
 from tirx_cuda.runtime import gpu
 
-NAMES = ("interpreter", "cpu", "emulator", "cuda")
+DEVICES = ("interpreter", "cpu", "emulator", "cuda")
 
 
 def device_for(name: str | torch.device, arch: str | None = None) -> Device:
     """`arch` is by default that of the GPU present, or else sm_90a."""
     kind, colon, index = str(name).partition(":")
-    if kind not in NAMES or (colon and not (kind == "cuda" and index.isdecimal())):
-        raise GraphError(f"there is no device {name!r}; choose one of {', '.join(NAMES)}")
+    if kind not in DEVICES or (colon and not (kind == "cuda" and index.isdecimal())):
+        raise GraphError(f"there is no device {name!r}; choose one of {', '.join(DEVICES)}")
     number = None
     if kind == "cuda":
         if int(index or 0) >= torch.cuda.device_count():

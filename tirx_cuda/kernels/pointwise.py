@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,10 +58,13 @@ def element_tiles(
 ) -> Iterator[Tile]:
     """The tiles of a block that has `left` elements from its first one on."""
     layout = Layout(_THREADS, vector, per_thread // vector)
-    with when(left >= layout.elements):
-        yield Tile(layout, thread, address, 0, layout.elements)
-    with when(left < layout.elements):  # the last block: its whole vectors, then what is left
-        count = T.Cast("int32", left)
+    has_whole = layout.chunks > 1  # with one vector for each thread, a copy without tests would gain little
+    if has_whole:
+        with when(left >= layout.elements):
+            yield Tile(layout, thread, address, 0, layout.elements)
+    with when(left < layout.elements) if has_whole else nullcontext():  # whole vectors, then what is left
+        count = T.Cast("int32", tirx.min(left, layout.elements))
         yield Tile(layout, thread, address, 0, count - count % vector)
         if vector > 1:
-            yield Tile(Layout(_THREADS, 1, 1), thread, address, count - count % vector, count % vector)
+            with when(count % vector > 0):
+                yield Tile(Layout(_THREADS, 1, 1), thread, address, count - count % vector, count % vector)

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import Opaque
 from tirx_cuda.graph.rules import NUMBERS
+from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.records import Schedule, WorkItem
 
 _MOST_NAMES = 14  # of one item's ops in the table
@@ -65,12 +67,14 @@ def table(graph: Graph, schedule: Schedule) -> str:
     return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), summary])
 
 
-def dot(graph: Graph, items: Sequence[WorkItem]) -> str:
+def dot(graph: Graph, items: Sequence[WorkItem], tasks: Sequence[Task]) -> str:
     """Inputs are ovals, elided ops are dashed, and stored values are bold. Numbers are left out."""
     import graphviz
 
     style = {"fontname": "Helvetica", "fontsize": "11"}
-    picture = graphviz.Digraph(graph_attr=style, node_attr={**style, "shape": "box", "height": "0.3"})
+    picture = graphviz.Digraph(
+        graph_attr={**style, "ranksep": "0.2"}, node_attr={**style, "shape": "box", "height": "0.3"}
+    )
     unplaced = {number for number, node in enumerate(graph.nodes) if node.op not in NUMBERS}
 
     def add(to: "graphviz.Digraph", number: int, **look: str) -> None:
@@ -78,7 +82,8 @@ def dot(graph: Graph, items: Sequence[WorkItem]) -> str:
         to.node(str(number), graphviz.nohtml(f"{graphviz.escape(_name(node))}\\n{_type(node)}"), **look)
         unplaced.remove(number)
 
-    for item in items:
+    uses = Counter(node for task in tasks for node in task.computed)
+    for item, task in zip(items, tasks, strict=True):
         stored = {write.value for write in item.writes}
         with picture.subgraph(name=f"cluster_{item.id}") as cluster:
             cluster.attr(
@@ -86,6 +91,9 @@ def dot(graph: Graph, items: Sequence[WorkItem]) -> str:
             )
             for number in item.ops:
                 add(cluster, number, style="filled" + ",bold" * (number in stored), fillcolor="white")
+            for node in task.computed:
+                if uses[node] == 1 and graph.ids[node] in unplaced:
+                    add(cluster, graph.ids[node], style="dashed")
     for number in sorted(unplaced):
         add(
             picture,

@@ -119,6 +119,12 @@ class _Fusion:
     def place(self, node: Node) -> None:
         uses = {(group and group.final, path) for group, path in self.uses.pop(node, ())}
         kind = OPS[node.op].kind
+        if node.op == "input" and self.fuse:  # groups that go through it alike may as well read it once
+            alike = sorted(
+                (group for group, path in uses if group and path == _ALIGNED), key=lambda g: g.position
+            )
+            for early, late in itertools.pairwise(alike):
+                _merge(early, late, node.size)
         if kind in ("leaf", "result") or node in self.placed:
             return
         deadline = min((self.overwritten.get(x, math.inf) for x in node.inputs), default=math.inf)

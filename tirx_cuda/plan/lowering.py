@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from tirx_cuda.graph import build
-from tirx_cuda.graph.elements import NARROW, computed_in
+from tirx_cuda.graph.elements import FLOATS, NARROW, computed_in
 from tirx_cuda.graph.graph import reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
@@ -19,6 +19,8 @@ from tirx_cuda.plan.operands import reorders
 
 Guard = int | None  # a step that is false where an element does not exist
 
+# TVM would fold `x != x` and `x - x`, whatever x is. It does not see through a copy.
+_NOT_REFLEXIVE = ("eq", "ne", "le", "sub", "div")
 _LARGE = 2**31 - 2**20  # leaves room for a tile past the end
 
 
@@ -89,21 +91,25 @@ class _Lowering:
         is_plain = loop.is_flat and not any(COLUMN in store.access.element.variables for store in loop.stores)
         return is_plain and across > along and not self.task.of_kind("dot")
 
+    def place(self, node: Node) -> Index:
+        """Where the loop is in a value that it meets in order."""
+        return self.element if node.size == self.count else self.row
+
     def write(self, node: Node) -> None:
         if node.op == "partial":
             value = self.value(node.inputs[0], self.element)
             self.stores.append(Store(Access(self.buffer(node), Index()), value, partial=node.attrs))
             return
         if reorders(node) and not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
-            access = Access(self.buffer(node), _general(located(self.element, *node.attrs.inverse)))
-            self.stores.append(Store(access, self.value(node.inputs[0], self.element)))
+            access = Access(self.buffer(node), _general(located(self.place(node), *node.attrs.inverse)))
+            self.stores.append(Store(access, self.value(node.inputs[0], self.place(node))))
             return
         if OPS[node.op].kind != "update":
-            place = self.element if node.size == self.count else self.row
+            place = self.place(node)
             self.stores.append(Store(Access(self.buffer(node), _general(place)), self.value(node, place)))
             return
         base, source, *indices = node.inputs
-        element = self.element if source.size == self.count else self.row
+        element = self.place(source)
         value, guard = self.value(source, element), None
         layout, adds = (node.attrs, False) if node.op == "set" else node.attrs
         if indices:
@@ -161,6 +167,8 @@ class _Lowering:
             flag = Access(self.buffer(node, is_flag=True), Index())
             self.stores.append(Store(flag, self.step("const", "int32", attr="1"), failed))
             return self.step("where", node.dtype, *operands)
+        if node.op in _NOT_REFLEXIVE and operands[0] == operands[1] and node.inputs[0].dtype in FLOATS:
+            operands[1] = self.step("bitcast", self.listed[operands[1]].dtype, operands[1])
         attr = node.attrs[0] if node.op == "intrinsic" else None
         if OPS[node.op].exact or node.dtype not in NARROW:
             return self.step(node.op, node.dtype, *operands, attr=attr)

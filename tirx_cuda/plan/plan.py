@@ -74,7 +74,7 @@ class Plan:
 
     def to_dot(self) -> str:
         """The graph with a box around each work item, in Graphviz's language."""
-        return display.dot(self._graph, self.schedule.work_items)
+        return display.dot(self._graph, self.schedule.work_items, self._tasks)
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write a picture, in the format that the suffix names. All but `.dot` need Graphviz's `dot`."""

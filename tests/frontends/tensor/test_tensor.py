@@ -1,6 +1,8 @@
 """The lazy tensor's own behaviour, which no device changes."""
 
+import copy
 import itertools
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +45,14 @@ def test_nothing_runs_until_it_is_read():
     assert not y.plan().schedule.work_items
 
 
+def test_a_copy_or_a_pickle_holds_the_values():
+    x = tc.Tensor([1, 2], "emulator", arch="sm_80")
+    for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
+        assert twin._device is x._device
+        assert twin.torch().add_(1).tolist() == [2, 3]
+    assert x.tolist() == [1, 2]
+
+
 def test_promotion_is_torchs():
     dtypes = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float64]
     tensors = [torch.ones(shape, dtype=dtype) for dtype in dtypes for shape in ((), (2,))]
@@ -81,14 +91,16 @@ METHODS = [
     lambda x: [x.var(1), x.std((0, 2), keepdim=True, correction=0), x.mean(), x.logsumexp(1), x.prod(2)],
     lambda x: [*x.max(1), *x.min(0, keepdim=True), x.max(), x.max(-x), x.argmin(), x.argmax(keepdim=True)],
     lambda x: [x.triu(-1), x.masked_fill(x > 0, 7), x.clamp(max=0.5), x.view(torch.int32), x.log_softmax(0)],
+    lambda x: [x.clamp_min(0).clamp_max(1), x[0].expand_as(x), x[0].mm(x[1].T), x.bmm(x.mT), x**1],
     lambda x: [x**2, x**-2, x**0, x.abs() ** 0.5, x.abs() ** 1.7, 2**x, 3 // x, 3 % x, 1 - x, 1 / x],
     lambda x: [x.div(0.3, rounding_mode=mode) for mode in (None, "trunc", "floor")],
     lambda x: [call(name, x * 9) for name in ("silu", "gelu", "hardswish", "softplus", "leaky_relu")],
     lambda x: [call("gelu", x, approximate="tanh"), call("layer_norm", x, (4, 5), x[0], x[1])],
     lambda x: [call("rms_norm", x, (5,), x[0, 0]), call("linear", x, x[0], x[0, :, 0]), x[0, 0] @ x.mT],
     lambda x: call("scaled_dot_product_attention", x, x, x, x[0, :, :4] > 0.3),
-    lambda x: [x.logical_and(x > 0), x.logical_not(), (x > 0).sum(1), (x > -9).all(), x.sum(dtype=torch.float64)],
-    lambda x: [x.index_copy(1, x[0, 0, :2].argsort(), x[:, 2:]), x.index_put((x[0, 0].argsort() % 3,), x[0], True)],
+    lambda x: [x.logical_and(x > 0), x.logical_not(), (x > 0).sum(1), (x > -9).all()],
+    lambda x: [x.sum(dtype=torch.float64), x.index_put((x[0, 0].argsort() % 3,), x[0], True)],
+    lambda x: x.index_copy(1, x[0, 0, :2].argsort(), x[:, 2:]),
 ]  # fmt: skip
 
 
@@ -111,12 +123,12 @@ def test_tensors_made_from_nothing():
 def test_a_write_reaches_the_data_and_its_views_but_not_earlier_results():
     data = torch.zeros(2, 3)
     x = lazy(data)
-    row, earlier, copy, flat, twin = x[1], x + 1, x.clone(), x.T.reshape(6), lazy(data[1]) + 5
+    row, earlier, clone, flat, twin = x[1], x + 1, x.clone(), x.T.reshape(6), lazy(data[1]) + 5
     x[:, 1] = 7
     x[x == 0] = -1
     assert not data.any()
     assert row.tolist() == data[1].tolist() == [-1, 7, -1]
-    assert (earlier.sum().item(), copy.sum().item(), flat.sum().item(), twin.tolist()) == (6, 0, 0, [5] * 3)
+    assert (earlier.sum().item(), clone.sum().item(), flat.sum().item(), twin.tolist()) == (6, 0, 0, [5] * 3)
 
 
 def test_a_write_happens_once():
@@ -198,6 +210,7 @@ MISTAKES = [
     (lambda x: x[0].expand(2, 3).set(x), "overlap"),
     (lambda x: x.set(x.T), "cannot expand"),
     (lambda x: x.to(torch.complex64), "cannot hold"),
+    (lambda x: x.to("emulator"), "to change device"),
     (lambda x: x + "1", "cannot make a tensor of str"),
     (lambda x: x + 2**70, "64 bits"),
     (lambda x: x + x.to(torch.float8_e5m2), "no common dtype"),

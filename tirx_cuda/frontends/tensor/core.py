@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import torch as pt
 from tirx_cuda.devices.arrays import from_numpy, to_numpy
 from tirx_cuda.devices.device import TORCH_TYPES, Device
 from tirx_cuda.devices.steps import viewing
-from tirx_cuda.devices.table import device_for
+from tirx_cuda.devices.table import DEVICES, device_for
 from tirx_cuda.errors import Error, GraphError, IndexingError
 from tirx_cuda.frontends.tensor import storage
 from tirx_cuda.frontends.tensor.promotion import DTypeLike, Fixed, Number, Unknown, dtype_name, result_type
@@ -72,6 +73,10 @@ class Core:
     def _new(self, node: Node) -> Self:
         """A tensor that shares nothing with any other."""
         return self._of(Storage(storage.separate(node), self._device))
+
+    def _holding(self, node: Node) -> Self:
+        """For an op's own use, so it may be another tensor's memory."""
+        return self._of(Storage(node, self._device))
 
     @property
     def _device(self) -> Device:
@@ -171,8 +176,13 @@ class Core:
         state = "" if self._storage.is_realised else ", pending"
         return f"<Tensor {self._dtype}{list(self.shape)} on {self.device}{state}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), arch=self._device.arch.name), (self.torch(), self.device)
+
     def to(self, dtype: DTypeLike) -> Self:
-        """Cast to a dtype. To change device, make a `Tensor` of this one."""
+        """Cast to a dtype."""
+        if str(dtype).partition(":")[0] in DEVICES:
+            raise GraphError(f"to() takes a dtype; to change device, use tc.Tensor(tensor, {str(dtype)!r})")
         name = dtype_name(dtype)
         return self if name == self._dtype else self._new(build.cast(self._node, name))
 

@@ -11,7 +11,6 @@ from tirx_cuda.frontends.tensor.core import Operand
 from tirx_cuda.frontends.tensor.maths import ZERO
 from tirx_cuda.frontends.tensor.promotion import Fixed, category
 from tirx_cuda.frontends.tensor.shapes import Shapes, integers
-from tirx_cuda.frontends.tensor.storage import Storage
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import INTEGERS, computed_in
 from tirx_cuda.graph.ops import ACCUMULATORS
@@ -52,8 +51,7 @@ class Indexing(Shapes):
     def _fitted(self, value: Operand, shape: Sequence[int]) -> Self:
         node = self._as(value, self._dtype)
         extra = max(len(node.shape) - len(shape), 0)
-        tensor = self._of(Storage(node, self._device))
-        return tensor.squeeze(list(range(extra))).expand(shape)
+        return self._holding(node).squeeze(list(range(extra))).expand(shape)
 
     def __iter__(self) -> Iterator[Self]:
         return (self.select(0, index) for index in range(len(self)))

@@ -43,7 +43,7 @@ class Layers(Reductions):
         product = _product(left, right, dtype_name(out_dtype or self._dtype))
         return self._new(product).reshape((*batch, *[m] * (self.ndim > 1), *[n] * (other.ndim > 1)))
 
-    __matmul__ = matmul
+    __matmul__ = mm = bmm = matmul
 
     def __rmatmul__(self, other: Operand) -> Self:
         return self._lift(other).matmul(self)

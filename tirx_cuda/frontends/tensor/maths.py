@@ -88,7 +88,7 @@ class Maths(Core):
 
     def _beside(self, other: Operand) -> Self:
         """A number or data as a tensor of the dtype that it has together with this one."""
-        return self._new(self._as(other, self._common(other)))
+        return self._holding(self._as(other, self._common(other)))
 
     def neg(self) -> Self:
         return self._apply("neg", self)
@@ -149,6 +149,12 @@ class Maths(Core):
 
     clip = clamp
 
+    def clamp_min(self, min: Operand) -> Self:
+        return self.maximum(min)
+
+    def clamp_max(self, max: Operand) -> Self:
+        return self.minimum(max)
+
     def pow(self, exponent: Operand) -> Self:
         """A few small exponents are compiled in, as products and roots."""
         dtype, value = self._common(exponent), self._operand(exponent)
@@ -166,7 +172,11 @@ class Maths(Core):
         if number in (0.5, -0.5):
             return (x.sqrt() if number > 0 else x.rsqrt()).to(dtype)
         x = self.to(dtype) if number == 2 else x
-        power = x._new(x._node if number else build.full(tuple(x.shape), build.const(1, dtype)))
+        if number in (0, 1):
+            return self._new(
+                x.to(dtype)._node if number else build.full(tuple(x.shape), build.const(1, dtype))
+            )
+        power = x
         for bit in bin(int(builtins.abs(number)))[3:]:
             power = power * power * x if bit == "1" else power * power
         return (power.reciprocal() if number < 0 else power).to(dtype)

@@ -125,6 +125,9 @@ class Shapes(Maths):
 
     broadcast_to = expand
 
+    def expand_as(self, other: Any) -> Self:
+        return self.expand(other.shape)
+
     def narrow(self, dim: int, start: int, length: int) -> Self:
         axis, (start, length) = self._axis(dim), integers((start, length))
         size = self._layout.shape[axis] if self.ndim else -1

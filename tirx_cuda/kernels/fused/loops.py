@@ -8,6 +8,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import itemsize
+from tirx_cuda.graph.ops import OPS
 from tirx_cuda.kernels.fused.cuda import CudaArithmetic
 from tirx_cuda.kernels.fused.frame import Frame
 from tirx_cuda.kernels.fused.scope import Scope, one_element
@@ -19,7 +20,8 @@ from tirx_cuda.kernels.pointwise import PER_THREAD, element_tiles, launch_elemen
 from tirx_cuda.kernels.rows import Row, launch_rows, row_layout
 from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, ROW, Loop
 
-_LONG = 48  # steps, from which a thread takes one vector only
+_LONG = 48  # steps, from which a thread holds fewer elements of a row
+_COSTLY = 32  # additions for each element, from which a thread takes only one vector of them
 _ONE_ROW_THREADS = 512
 
 
@@ -99,7 +101,8 @@ def _across_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
     inner_stores = [store for store in loop.stores if loop.stores_by_column(store)]
     terms = {number: loop.steps[number].args[0] for number in reductions}
     before = [n for n in range(len(loop.steps)) if not (loop.by_column[n] or loop.waits[n])]
-    per_thread = vector if reductions or len(loop.steps) > _LONG else min(PER_THREAD, 4 * vector)
+    cost = sum(OPS[step.op].cost if step.op in OPS else 1 for step in loop.steps)
+    per_thread = vector if reductions or cost > _COSTLY else min(PER_THREAD, 4 * vector)
     first, thread = launch_elements(frame.rows, per_thread)
     for tile in element_tiles(frame.rows - first, thread, vector, per_thread):
         own = Scope(frame, arithmetic, tile, {}, ROW, first)
