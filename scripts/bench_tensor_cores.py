@@ -1,6 +1,6 @@
 """GEMM and attention beside Triton's, by what can be counted with no GPU.
 
-.venv/bin/python -m scripts.bench_tensor_cores [loops] [bytes]
+.venv/bin/python -m scripts.bench_tensor_cores [loops] [bytes] [epilogues]
 """
 
 import sys
@@ -21,6 +21,15 @@ PEERS = {
     "gemm": {80: ["matmul"], 90: ["matmul", "matmul_tma"]},
     "attention": {80: ["attention"], 90: ["attention"]},
 }
+EPILOGUES = {
+    "plain": None,
+    "bias": "accum + bias",
+    "bias, GELU, residual": "gelu(accum + bias) + C",
+    "heads first": "permute(reshape(accum, new_shape=(-1, 16, 128)), indices=(1, 0, 2))",
+    "row sums alone": "sum(accum, dim=[1])",
+    "result and column max": "accum, max(accum, dim=[0])",
+}
+COUNTS = ("global_bytes_read", "global_bytes_written", "warp_instructions")
 
 
 def per_megaflop(listing: str) -> float:
@@ -75,7 +84,32 @@ def global_bytes() -> None:
         print(f"  {arch:7}{causal / full:.2f}")
 
 
-PARTS = {"loops": main_loops, "bytes": global_bytes}
+def epilogues() -> None:
+    """The emulator pretends to have 132 SMs, so this is about the smallest size with the widest tiles."""
+    torch.manual_seed(0)
+    m, n, k = 1152, 2048, 64
+    a, w, bias, c = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,), (m, n)))
+    print(f"\nEpilogues at {m} x {n} x {k}, bf16. Bytes are over all launches, against the plain GEMM's")
+    for arch in ARCHS:
+        plain = None
+        for name, text in EPILOGUES.items():
+            f = text and tc.epilogue(f"def f(accum, bias, C): return {text}")
+            options = {"epilogue": f, "bias": bias, "C": c} if f else {}
+            with kernels_used() as used, emulator.record() as profiles:
+                tc.kernels.gemm(a, w.T, arch=arch, **options)
+            counts = [sum(getattr(p, field) for p in profiles) for field in COUNTS]
+            plain = plain or counts
+            read, written = counts[0] / plain[0], counts[1] / plain[1]
+            print(
+                f"  {arch:7}{name:23}launches {len(profiles)}, registers {used[0].resources.registers}, "
+                f"spills {sum(kernel.resources.spill_bytes for kernel in used)}, "
+                f"conflicts {sum(p.shared_bank_conflicts for p in profiles)}, read {read:.2f}, "
+                f"written {written:.2f}, instructions for each sum {counts[2] * 32 / m / n:.0f}",
+                flush=True,
+            )
+
+
+PARTS = {"loops": main_loops, "bytes": global_bytes, "epilogues": epilogues}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

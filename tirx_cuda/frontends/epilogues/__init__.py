@@ -7,6 +7,7 @@ precision.py   its dtypes: what it computes in, and its casts
 evaluation.py  runs it on lazy tensors
 recipe.py      what it takes and gives, however it is called
 order.py       fits its permutations and reductions to the order in which a GEMM meets its sums
-fused.py       one kind of `gemm` call with an epilogue: checked, planned, and ready to run
+call.py        the arguments of a `gemm` call with an epilogue, checked
+fused.py       one kind of such a call: planned, and ready to run
 epilogue.py    `tc.epilogue` and `tc.Epilogue`
 """

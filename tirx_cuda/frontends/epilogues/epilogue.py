@@ -15,8 +15,8 @@ import torch
 
 from tirx_cuda.errors import GraphError, LaunchError, TraceError
 from tirx_cuda.frontends.epilogues import fused, source
+from tirx_cuda.frontends.epilogues.call import SCALES, Call
 from tirx_cuda.frontends.epilogues.evaluation import Evaluation
-from tirx_cuda.frontends.epilogues.fused import SCALES, Call
 from tirx_cuda.frontends.epilogues.names import IN_TEXT, Function, Scope
 from tirx_cuda.frontends.epilogues.precision import COMPUTE_DTYPES, Precision
 from tirx_cuda.frontends.epilogues.recipe import ACCUM, Recipe, as_number
@@ -25,6 +25,7 @@ from tirx_cuda.frontends.tensor.tensor import Tensor, realize
 from tirx_cuda.graph import build
 from tirx_cuda.kernels.matmul.api import Options
 from tirx_cuda.plan.plan import Plan
+from tirx_cuda.runtime.custom_op import is_tracing
 
 Examples = Mapping[str, Any] | None
 
@@ -70,7 +71,7 @@ class Epilogue:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Apply it to plain tensors, op by op in NumPy. If `accum` is float64, so is the arithmetic.
 
-        Its results are of `accum`'s kind: torch tensors, NumPy arrays, or lazy tensors that extend a graph.
+        Its results are of `accum`'s kind: torch tensors, NumPy arrays or lazy tensors.
         """
         try:
             bound = self.__signature__.bind(*args, **kwargs)
@@ -108,6 +109,10 @@ class Epilogue:
         self.plan().draw(path)
 
     def _multiply(self, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
+        if is_tracing():
+            raise TraceError(
+                "cannot trace gemm with epilogue=; write both in torch, which fuses them as well"
+            )
         return fused.multiply(self._recipe, a, b, options, operands)
 
     def _prepare(self, a: Any, b: Any, keywords: dict[str, Any]) -> fused.Fused:

@@ -114,7 +114,7 @@ def _compiles_to(node: Definition, code: Any) -> bool:
     body: Any = node.body  # several lambdas may share a line
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     spans = [((top, left), (bottom, right)) for top, bottom, left, right in code.co_positions() if right]
-    is_inside = all(start <= first and last <= end for first, last in spans)
+    is_inside = bool(spans) and all(start <= first and last <= end for first, last in spans)
     return (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno) and is_inside
 
 

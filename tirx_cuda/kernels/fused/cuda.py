@@ -9,21 +9,30 @@ from tirx_cuda.graph.elements import NARROW
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, max_nan, min_nan, rcp_approx
 from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, word_of
 from tirx_cuda.kernels.parts.language import Expr, constant
-from tirx_cuda.plan.loop import Loop, Step
+from tirx_cuda.plan.loop import Loop, Step, Store
 from tirx_cuda.registry.compat import dtype_of
 
 _SMOOTH = ("add", "sub", "mul", "div", "neg", "sum", "exp", "sigmoid")
 _E5M2_OVERFLOW = 61440.0  # halfway from its largest number to the next power of two
+# log2(erfc(t)) / t, highest power first: a minimax fit that keeps erfc within 6e-8 for every t >= 0.
+_LOG_ERFC = (
+    -4.53585557e-05, 0.000445507322, -0.00148944067, -0.000774631092, 0.0282536822, -0.148481616,
+    -0.918416393, -1.62790859,
+)  # fmt: skip
 
 
 class CudaArithmetic(Arithmetic):
-    """`exp` and `sigmoid` use approximate instructions where only narrow floats depend on them."""
+    """`exp`, `sigmoid` and `1 + erf` use approximate instructions where only narrow floats depend on them."""
 
     def __init__(self, loop: Loop) -> None:
         precise = {s.value for s in loop.stores if loop.buffers[s.access.buffer].dtype not in NARROW}
         for number, step in reversed(list(enumerate(loop.steps))):
             if step.op != "round_to" and (number in precise or step.op not in _SMOOTH):
                 precise.update(step.args)
+        ones = {i for i, step in enumerate(loop.steps) if step.op == "const" and step.attr == "1.0"}
+        # Beside 1, as in GELU, only an erf's absolute error matters.
+        uses = [s.needs for s in (*loop.steps, *loop.stores) if not _adds(s, ones)]
+        precise.update(i for needs in uses for i in needs if loop.steps[i].op == "erf")
         self._rough = {
             step for i, step in enumerate(loop.steps) if i not in precise and step.dtype == "float32"
         }
@@ -45,6 +54,11 @@ class CudaArithmetic(Arithmetic):
         if op in ("exp", "sigmoid") and step in self._rough:
             power = exp2_approx(x * constant(math.log2(math.e) * (1 if op == "exp" else -1), dtype))
             return power if op == "exp" else rcp_approx(power + 1.0)
+        if op == "erf" and step in self._rough:
+            size, power = _libm("fabs", x), constant(_LOG_ERFC[0], dtype)
+            for coefficient in _LOG_ERFC[1:]:
+                power = power * size + constant(coefficient, dtype)
+            return _libm("copysign", constant(1, dtype) - exp2_approx(power * size), x)
         if op == "sigmoid":
             return tirx.Div(constant(1, dtype), _libm("exp", x * constant(-1, dtype)) + constant(1, dtype))
         return _libm("rint" if op == "round" else op, *operands)
@@ -66,6 +80,10 @@ class CudaArithmetic(Arithmetic):
 
     def decode(self, dtype: str, bits: Expr) -> Expr:
         return cast("float32", bitcast(dtype, bits))
+
+
+def _adds(part: Step | Store, terms: set[int]) -> bool:
+    return isinstance(part, Step) and part.op == "add" and not terms.isdisjoint(part.args)
 
 
 def _libm(name: str, *operands: Expr) -> Expr:

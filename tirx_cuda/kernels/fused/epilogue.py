@@ -40,46 +40,61 @@ class LoopSlot:
     grain: int
 
     def declare(self, m: Expr, n: Expr) -> Finish:
+        without = self.handed_over.access.buffer if self.handed_over else None
+        return _Panel(Frame(self.loop, without), self.handed_over, m, n).finish
+
+
+class _Panel:
+    def __init__(self, frame: Frame, handed_over: Store | None, m: Expr, n: Expr) -> None:
+        self.frame, self.loop, self.handed_over, self.m, self.n = frame, frame.loop, handed_over, m, n
+        self.arithmetic, self.by_row = CudaArithmetic(self.loop), list[bool]()
+        for step in self.loop.steps:
+            own = step.op == "accum" or (step.place is not None and ROW in step.place.variables)
+            self.by_row.append(own or any(self.by_row[number] for number in step.needs))
+
+    def finish(self, strips: Sequence[Strip]) -> list[Held]:
         loop, last = self.loop, self.handed_over
-        frame, arithmetic = Frame(loop, without=last.access.buffer if last else None), CudaArithmetic(loop)
-        steps = list(enumerate(loop.steps))
+        scopes = [self._scope(strip) for strip in strips]
+        wanted = [number for number, varies in enumerate(loop.by_column) if varies]
+        half = -(-len(strips) // 2)
+        for upper in scopes[:half]:  # such as a bias, which the row below shares
+            upper.compute([number for number in wanted if not self.by_row[number]])
+        for upper, lower in zip(scopes, scopes[half:], strict=False):
+            lower.held |= {number: held for number, held in upper.held.items() if not self.by_row[number]}
+        for scope in scopes:  # every strip's loads are in flight before any arithmetic waits for one
+            scope.compute([n for n in wanted if loop.steps[n].op == "load" and not loop.steps[n].needs])
+        for strip, scope in zip(strips, scopes, strict=True):
+            scope.compute(wanted)
+            if stores := [store for store in loop.stores if store != last and not store.partial]:
+                with when(strip.row < self.m):
+                    for store in stores:
+                        scope.store(store)
+        for store in loop.stores:
+            if store.partial:
+                (op, axis), buffer = store.partial, store.access.buffer
+                terms = [
+                    strip._replace(sums=functools.partial(scope.value, store.value))
+                    for strip, scope in zip(strips, scopes, strict=True)
+                ]
+                reduction = Reduction(op, loop.buffers[buffer].dtype)
+                store_partial(self.frame.buffers[buffer], reduction, axis, terms, self.m, self.n)
+        return [functools.partial(scope.value, scope.unrounded(last)) for scope in scopes if last]
 
-        def begin(strip: Strip) -> Scope:
-            # Past the last row it reads that row again, so that no load needs a predicate.
-            first = cast(frame.index_type, strip.batch) * cast(frame.index_type, m)
-            fixed = {ROW: keep("line", first + tirx.min(strip.row, m - 1))}
-            row = _StripScope(frame, arithmetic, one_element(), fixed)
-            row.compute([number for number, _ in steps if not loop.by_column[number]])
-            scope = _StripScope(frame, arithmetic, strip.tile, fixed, COLUMN, outer=row)
-            for number, step in steps:
-                if step.op == "accum":
-                    scope.held[number] = scope.allocate(number)
-                    with scope.each() as place:
-                        assign(scope.value(number, *place), strip.sums(*place))
-                elif step.op == "load" and loop.by_column[number] and not step.needs:
-                    scope.compute([number])
-            return scope
-
-        def finish(strips: Sequence[Strip]) -> list[Held]:
-            scopes = [begin(strip) for strip in strips]  # so that all their loads are in flight together
-            for strip, scope in zip(strips, scopes, strict=True):
-                scope.compute([number for number, _ in steps if loop.by_column[number]])
-                for store in loop.stores:
-                    if store != last and not store.partial:
-                        with when(strip.row < m):
-                            scope.store(store)
-            for store in loop.stores:
-                if store.partial:
-                    (op, axis), buffer = store.partial, store.access.buffer
-                    terms = [
-                        strip._replace(sums=functools.partial(scope.value, store.value))
-                        for strip, scope in zip(strips, scopes, strict=True)
-                    ]
-                    reduction = Reduction(op, loop.buffers[buffer].dtype)
-                    store_partial(frame.buffers[buffer], reduction, axis, terms, m, n)
-            return [functools.partial(scope.value, scope.unrounded(last)) for scope in scopes if last]
-
-        return finish
+    def _scope(self, strip: Strip) -> Scope:
+        """It holds the sums, and whatever is the same all along the row."""
+        frame, loop = self.frame, self.loop
+        # Past the last row it reads that row again, so that no load needs a predicate.
+        first = cast(frame.index_type, strip.batch) * cast(frame.index_type, self.m)
+        fixed = {ROW: keep("line", first + tirx.min(strip.row, self.m - 1))}
+        row = _StripScope(frame, self.arithmetic, one_element(), fixed)
+        row.compute([number for number, varies in enumerate(loop.by_column) if not varies])
+        scope = _StripScope(frame, self.arithmetic, strip.tile, fixed, COLUMN, outer=row)
+        for number, step in enumerate(loop.steps):
+            if step.op == "accum":
+                scope.held[number] = scope.allocate(number)
+                with scope.each() as place:
+                    assign(scope.value(number, *place), strip.sums(*place))
+        return scope
 
 
 @replay.replayed

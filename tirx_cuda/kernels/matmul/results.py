@@ -1,7 +1,7 @@
 """From a warp's sums to global memory, through the slot.
 
-The slot takes a panel of 16 rows and up to 64 columns at a time: enough for many of its loads to be in
-flight together, and few enough for their registers.
+The slot takes a panel of 16 rows and up to 128 bytes of the result at a time: enough for many of its
+loads to be in flight together, and few enough for their registers.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tirx_cuda.kernels.matmul.slot import Slot, Strip
 from tirx_cuda.kernels.parts.language import Expr, assign, unrolled, when
-from tirx_cuda.kernels.parts.matrices import Matrices
+from tirx_cuda.kernels.parts.matrices import PANEL, Matrices
 from tirx_cuda.kernels.parts.sums import PANEL_COLUMNS, Sums, Value
 from tirx_cuda.kernels.parts.tile import Layout, Tile
 
@@ -35,16 +35,16 @@ class Results:
         if not self.finish:
             self._store(sums, corner)
             return
-        width = min(sums.columns, PANEL_COLUMNS)
+        width = min(sums.columns, PANEL // self.out.itemsize if self.out else PANEL_COLUMNS)
         with unrolled(sums.rows // 16) as down, unrolled(sums.columns // width) as across:
             own = Corner(corner.batch, corner.row + down * 16, corner.column + across * width)
             with when(tirx.all(own.row < self.m, own.column < self.n)):
-                self._store(self._panel(sums, down, across, own), own)
+                self._store(self._panel(sums, down, across, width, own), own)
 
     def store_by_tma(self, sums: Sums, corner: Corner, staging: Expr, tensor_map: Expr) -> None:
         def values(across: int) -> Value:
             first = across * PANEL_COLUMNS
-            panel = self._panel(sums, 0, across, corner._replace(column=corner.column + first))
+            panel = self._panel(sums, 0, across, PANEL_COLUMNS, corner._replace(column=corner.column + first))
             return lambda i, j: panel[i, j - first // 4]
 
         assert self.out
@@ -62,14 +62,14 @@ class Results:
             left = self.m - corner.row, self.n - corner.column
             sums.store(lambda i, j: sums[i, j], out, out.offset(*corner), *left, self._vector)
 
-    def _panel(self, sums: Sums, down: Expr, across: Expr, corner: Corner) -> Sums:
+    def _panel(self, sums: Sums, down: Expr, across: Expr, width: int, corner: Corner) -> Sums:
         """What the slot makes of one panel. With a grain of 1, a row is two strips: even and odd columns."""
         assert self.finish
         dtype = "int32" if self.out and self.out.dtype == "int32" else "float32"
-        panel = Sums("panel", sums.lane, 16, min(sums.columns, PANEL_COLUMNS), dtype)
+        panel = Sums("panel", sums.lane, 16, width, dtype)
         lanes = min(self._grain, 2)
-        layout = Layout(8 // lanes, lanes, panel.columns // 8)
-        count = panel.columns if self._grain >= panel.columns else self.n - corner.column
+        layout = Layout(8 // lanes, lanes, width // 8)
+        count = width if self._grain >= width else self.n - corner.column
         places = [(i, odd) for i in range(2) for odd in range(2 // lanes)]
 
         def strip(i: int, odd: int) -> Strip:
