@@ -84,7 +84,7 @@ def build(cases: list[Case]) -> Results:
 
 def check(sweep: Sweep, cases: list[Case], options: Options) -> Results:
     for job, trace in sweep.run(sweep.jobs(cases, options)):
-        remark = f"{trace.facts['launches']} launches" if trace.passed else trace.evaluation.log
+        remark = f"launches: {trace.facts['launches']}" if trace.passed else trace.evaluation.log
         yield f"{job.label} {options.arch or ''}", trace.passed, remark
 
 

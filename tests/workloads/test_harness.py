@@ -34,6 +34,7 @@ SOFTMAX = ROOT / "python" / "problems" / "scaled_softmax"
         "def run(y, x): y.copy_(x + x)",
         "def run(other, unused=1): return [other + other]",
         "def run(x): return {'y': (2 * x).numpy()}",
+        "import tirx_cuda as tc\nrun = tc.compile(lambda x: torch.empty_like(x).copy_(x + x), 'interpreter')",
     ],
 )
 def test_ways_to_be_right(tmp_path, source):
@@ -187,6 +188,11 @@ def test_an_emulated_kernel_is_never_timed(tmp_path, device):
     assert (trace.passed, trace.facts["launches"]) == (True, 1)
     assert trace.evaluation.environment.hardware == "tirx-cuda emulator"
     assert set(trace.evaluation.performance.model_dump().values()) == {0}
+
+
+def test_a_kernel_may_be_the_solution_itself(tmp_path):
+    source = (SOFTMAX / "solution.py").read_text() + "run = kernel"
+    assert evaluate(tmp_path, Problem(SOFTMAX / "definition.json").cases({})[0], source, draws=1).passed
 
 
 def test_the_sanitizers_guard_a_solution(tmp_path):

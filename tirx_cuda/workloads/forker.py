@@ -1,8 +1,8 @@
 """The program of a worker process. It imports torch and TVM once, then forks a fresh process for each job.
 
-It receives (job, folder, gpu). It sends None when it is ready, then for each job any notes (str), the
-trace if there is one, and the job's exit code (int). When the other end closes, however that came
-about, it kills its whole process group.
+It receives (job, folder, gpu). For each it sends None once its imports are done, any notes (str), the trace
+if there is one, and the job's exit code (int). When the other end closes, however that came about, it kills
+its whole process group.
 """
 
 import faulthandler
@@ -26,7 +26,6 @@ def serve(connection: Connection, has_gpu: bool) -> None:
     try:
         for module in early:
             importlib.import_module(module)
-        connection.send(None)
         while True:
             job, folder, gpu = connection.recv()
             process = multiprocessing.get_context("fork").Process(
@@ -50,6 +49,7 @@ def _work(connection: Connection, job: Job, folder: Path, gpu: int | None) -> No
     faulthandler.enable()
     from tirx_cuda.workloads import harness
 
+    connection.send(None)
     connection.send(harness.evaluate(job, folder, gpu, connection.send))
     os._exit(0)  # without waiting for threads that a solution started
 

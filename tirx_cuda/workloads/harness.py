@@ -80,8 +80,8 @@ class _Harness:
                 raise Failure(Status.COMPILE_ERROR, log) from error
         self._estimate(plan.static_total_bytes, plan.estimated_element_ops, len(plan.schedule.work_items))
         with functions.blaming(Status.COMPILE_ERROR, self.reference.file):
-            is_cuda = self.options.device in ("cuda", "emulator")
-            launches = compiled.build(*examples) if is_cuda else plan.schedule.work_items
+            has_kernels = self.options.device in ("cuda", "emulator")
+            launches = compiled.build(*examples) if has_kernels else plan.schedule.work_items
         self.facts |= {"launches": len(launches), "planned_bytes": plan.static_total_bytes}
         return dataclasses.replace(self.reference, call=compiled, blame=Status.RUNTIME_ERROR)
 
@@ -147,7 +147,8 @@ class _Harness:
 
     def _performance(self) -> Performance:
         values = self._draw(0)
-        outputs = self._destinations(self.reference(inputs.copies(values))) or {}
+        expected = self.reference(inputs.copies(values)) if self.candidate.takes_outputs else {}
+        outputs = self._destinations(expected) or {}
         ours = timing.milliseconds(self.candidate, values, outputs, self.case.dialect, self.device)
         theirs = timing.milliseconds(self.reference, values, {}, self.case.dialect, self.device)
         return Performance(latency_ms=ours, reference_latency_ms=theirs, speedup_factor=theirs / ours)

@@ -37,7 +37,6 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # a group to kill as one, which the terminal's Ctrl-C does not reach
             )
-        self._is_ready = False
 
     @property
     def is_alive(self) -> bool:
@@ -46,8 +45,6 @@ class Worker:
     def run(self, job: Job, gpu: int | None, note: Note) -> Trace:
         with tempfile.TemporaryDirectory(prefix="tirx-cuda-", ignore_cleanup_errors=True) as name:
             try:
-                if not self._is_ready:  # its imports are not the job's time
-                    self._is_ready = self._connection.recv() is None
                 self._connection.send((job, Path(name), gpu))
                 trace = self._outcome(job, note)
             except (EOFError, OSError):
@@ -65,10 +62,12 @@ class Worker:
             self._process.wait()
 
     def _outcome(self, job: Job, note: Note) -> Trace:
-        deadline = time.monotonic() + job.options.time_limit
+        deadline = None  # until its imports are done, which are not the job's time
         trace: Trace | None = None
-        while self._connection.poll(max(deadline - time.monotonic(), 0)):
+        while self._connection.poll(deadline and max(deadline - time.monotonic(), 0)):
             match self._connection.recv():
+                case None:
+                    deadline = time.monotonic() + job.options.time_limit
                 case str(text):
                     note(text)
                 case Trace() as sent:
