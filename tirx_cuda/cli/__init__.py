@@ -3,6 +3,7 @@
 application.py               shared options and exit codes
 commands.py, tables.py       `bench`, `ops`, `inspect` and `doctor`, and their output for people
 plan.py, run.py, export.py   one command each
+run_report.py                the progress bar and table of `run`
 """
 
 from tirx_cuda.cli import commands, export, plan, run  # noqa: F401 - importing one registers it

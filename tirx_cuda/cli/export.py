@@ -43,4 +43,4 @@ def export(
 
 def _show(written: list[tables.Record]) -> None:
     rows = ([file["path"], file["name"], " ".join(file["archs"]) or None, file["bytes"]] for file in written)
-    tables._table(["file", "holds", "architectures", ">bytes"], rows)
+    tables.print_table(["file", "holds", "architectures", ">bytes"], rows)

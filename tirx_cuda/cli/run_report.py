@@ -94,7 +94,7 @@ class Report(logging.Handler):
             columns[">speed-up\non torch"] = lambda t: _figure(_timed(t).speedup_factor, ".2f")
         if baseline:
             columns[">SOL\nscore"] = lambda t: None if (s := baseline.score(t)) is None else f"{s:.2f}"
-        tables._table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
+        tables.print_table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
         print(*_failures(traces), "", _summary(traces), sep="\n")
 
 

@@ -11,7 +11,7 @@ from rich.table import Table
 Record = dict[str, Any]
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """A column whose title starts with `>` is aligned to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for title in columns:
@@ -51,11 +51,11 @@ def bench(records: list[Record]) -> None:
             + [_number(r.get("timing", {}).get(key) or None, spec) for key, (_, spec) in formats.items()]
             for r in records
         ]
-        _table(titles + [title for title, _ in formats.values()], rows)
+        print_table(titles + [title for title, _ in formats.values()], rows)
         return
     print(f"{first['dtype']} for {first['arch']}, no GPU: emulator counts and a roofline bound, not times")
     counters = ("warp_instructions", "global_sectors", "shared_bank_conflicts")
-    _table(
+    print_table(
         [*titles, ">warp\ninstructions", ">global\nsectors", ">bank\nconflicts", ">roofline\nbound, us"],
         (
             [*start(r), *(r["emulator_counts"][c] for c in counters), f"{r['roofline']['bound_us']:.2f}"]
@@ -66,7 +66,7 @@ def bench(records: list[Record]) -> None:
 
 
 def ops(found: list[Record]) -> None:
-    _table(
+    print_table(
         ["op", "needs", "effect", "what it does"],
         ([_call(op["name"]), op["arch"], op["effect"] or None, op["doc"].partition("\n")[0]] for op in found),
     )
@@ -82,7 +82,7 @@ def op(shown: Record) -> None:
 
 def checks(places: Record) -> None:
     words = {"built": "built only: its source is the same as one that ran", "cuda": "emulator and GPU"}
-    _table(["passed on", "where"], ([arch, words.get(place, place)] for arch, place in places.items()))
+    print_table(["passed on", "where"], ([arch, words.get(place, place)] for arch, place in places.items()))
 
 
 def _call(name: str) -> str:
@@ -97,13 +97,13 @@ def inspection(report: Record) -> None:
     if "resources" in report:
         resources = report["resources"] | {"occupancy": _number(report["resources"]["occupancy"], ".0%")}
         print(f"{report['name']} for {report['arch']}")
-        _table([f">{key.replace('_', ' ')}" for key in resources], [list(resources.values())])
+        print_table([f">{key.replace('_', ' ')}" for key in resources], [list(resources.values())])
         fired = ", ".join(f"{rule} x{count}" for rule, count in report["rules"].items())
         print(f"Selection rules that fired: {fired or 'none'}")
     if "profile" in report:
         totals, lines = report["profile"]["totals"], report["profile"]["cuda_lines"]
         print("\nEmulator counts by line of the CUDA source")
-        _table(
+        print_table(
             [">line", ">warp\ninstructions", ">global\nsectors", ">bank\nconflicts", "source"],
             [
                 *([str(r["line"] or "-"), *(r[c] for c in totals), _quote(r)] for r in lines),
@@ -118,4 +118,4 @@ def _quote(row: Record) -> str:
 
 
 def doctor(results: list[Record]) -> None:
-    _table(["check", "status", "detail"], (list(result.values()) for result in results))
+    print_table(["check", "status", "detail"], (list(result.values()) for result in results))

@@ -6,6 +6,7 @@ roofline.py    the least time that a reference GPU could take
 catalogue.py   the registered ops
 inspection.py  one kernel's code, resources and profile
 planning.py    the plan of a function in a user's file
+export.py      artifacts from a user's file, and the runtime wheel
 doctor.py      whether this installation works
 user_files.py  loads a user's Python file
 """

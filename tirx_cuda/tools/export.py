@@ -11,7 +11,7 @@ from tirx_cuda.runtime.export import tracing, wheel
 from tirx_cuda.runtime.export.writing import chosen_archs
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.tools import user_files
-from tirx_cuda.tools.inspection import _find
+from tirx_cuda.tools.inspection import find_kernel
 from tirx_cuda.tools.user_files import UserFileError
 
 
@@ -23,7 +23,7 @@ def export_target(
     file, _colon, name = target.rpartition(":")
     path, name = (Path(file), name) if file and name.isidentifier() else (Path(target), "")
     names = user_files.load(path)
-    found = names[name] if callable(names.get(name)) else _find(names, name, path)
+    found = names[name] if callable(names.get(name)) else find_kernel(names, name, path)
     if isinstance(found, tirx.PrimFunc | ir.IRModule):
         found = build(found, first.name, fast_math)
     elif fast_math:

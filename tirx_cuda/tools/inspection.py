@@ -30,7 +30,7 @@ def inspect_kernel(
     file, _, name = target.rpartition(":") if target.rpartition(":")[2].isidentifier() else ("", "", "")
     path = Path(file or target)
     names = user_files.load(path)
-    found = _find(names, name if file else "", path)
+    found = find_kernel(names, name if file else "", path)
     if isinstance(found, Kernel) and (fast_math or arch not in (None, found.arch)):
         raise UserFileError(f"{target} is already built, for {found.arch}; name its @T.prim_func instead")
     kernel = found if isinstance(found, Kernel) else build(found, arch, fast_math)
@@ -89,7 +89,7 @@ def by_line(profiles: list[emulator.Profile], source: str) -> dict[str, Any]:
     }
 
 
-def _find(names: dict[str, Any], name: str, path: Path) -> Any:
+def find_kernel(names: dict[str, Any], name: str, path: Path) -> Any:
     found = {n: v for n, v in names.items() if isinstance(v, tirx.PrimFunc | ir.IRModule | Kernel)}
     functions = [n for n, v in found.items() if not isinstance(v, Kernel)] or list(found)
     if name in found or (not name and len(functions) == 1):
