@@ -1,7 +1,8 @@
 """Times the device `cpu` against torch eager and torch.compile, side by side in one run.
 
-    python -m scripts.bench_cpu [--repeats N] [--threads N] [--size N]
+    python -m scripts.bench_cpu [--repeats N] [--threads N]
 
+The functions are those that the GPU kernels are compared on.
 Each time is the least of N interleaved runs, with the same threads, and with malloc reusing memory so that
 nobody pays for fresh pages. A first call is with empty disk caches, and after both compilers' imports and
 one small function, whose times are shown apart. torch.compile needs a C++ compiler.
@@ -19,52 +20,19 @@ from functools import partial
 from statistics import geometric_mean
 
 import torch
-import torch.nn.functional as F
 from rich.console import Console
 from rich.table import Table
 
 import tirx_cuda as tc
+from scripts.baselines.inductor_kernels import CASES, GRAPH_CASES
 
 Job = Callable[[], object]
 
-HEAD = 128
+NAMES = ("rmsnorm_residual", "layernorm_gelu", "softmax", "rope", "silu_mul")
 DTYPES = (torch.bfloat16, torch.float32)
 TARGETS = {"eager / ours": 3, "compile / ours": 1, "first: compile / ours": 10}
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
-
-
-def rmsnorm_residual(x, residual, weight):
-    total = x + residual
-    wide = total.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * weight, total
-
-
-def layernorm_gelu(x, weight, bias):
-    return F.gelu(F.layer_norm(x, x.shape[-1:], weight, bias))
-
-
-def softmax(x):
-    return x.softmax(-1)
-
-
-def rope(x, cos, sin):
-    return x * cos + torch.cat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * sin
-
-
-def swiglu(gate, up):
-    return F.silu(gate) * up
-
-
-def cases(size: int) -> dict[Callable, list[tuple[int, ...]]]:
-    matrix, row, angles = (size, size), (size,), (size, 1, HEAD)
-    return {
-        rmsnorm_residual: [matrix, matrix, row],
-        layernorm_gelu: [matrix, row, row],
-        softmax: [matrix],
-        rope: [(size, size // HEAD, HEAD), angles, angles],
-        swiglu: [matrix, matrix],
-    }
 
 
 def seconds(job: Job) -> float:
@@ -89,27 +57,26 @@ def measure(function: Callable, args: list[torch.Tensor], repeats: int) -> tuple
     return best_times([ours, eager, theirs], repeats), firsts
 
 
-def run(size: int, repeats: int) -> bool:
-    console, table = Console(width=130), Table("case", "dtype", box=None)
+def run(repeats: int) -> bool:
+    console, table = Console(width=170), Table("case", "dtype", box=None)
     for heading in ("ours ms", "eager ms", "compile ms", "first: ours s", "first: compile s", *TARGETS):
         table.add_column(heading, justify="right")
     start_up = measure(lambda x: x + 1, [torch.ones(8)], 1)[1]
     ratios: dict[torch.dtype, list[list[float]]] = {dtype: [] for dtype in DTYPES}
     for dtype, found in ratios.items():
-        for function, shapes in cases(size).items():
+        for name in NAMES:
+            function, *shapes = (CASES | GRAPH_CASES)[name]
             times, firsts = measure(function, [torch.randn(shape).to(dtype) for shape in shapes], repeats)
             found.append([times[1] / times[0], times[2] / times[0], firsts[1] / firsts[0]])
             figures = [*(1e3 * taken for taken in times), *firsts, *found[-1]]
-            table.add_row(
-                function.__name__, str(dtype).removeprefix("torch."), *(f"{x:.2f}" for x in figures)
-            )
+            table.add_row(name, str(dtype).removeprefix("torch."), *(f"{x:.2f}" for x in figures))
     groups = {str(dtype).removeprefix("torch."): found for dtype, found in ratios.items()}
     groups["both"] = [row for found in ratios.values() for row in found]
     means = {name: [geometric_mean(x) for x in zip(*found, strict=True)] for name, found in groups.items()}
     for name, figures in means.items():
         table.add_row("geometric mean", name, *[""] * 5, *(f"{x:.2f}" for x in figures))
     table.add_row("target", *[""] * 6, *map(str, TARGETS.values()))
-    console.print(f"{size} x {size}, {torch.get_num_threads()} threads, torch {torch.__version__}", table)
+    console.print(f"4096 x 4096, {torch.get_num_threads()} threads, torch {torch.__version__}", table)
     console.print(
         "Imports and x + 1, once in a process: ours {:.1f} s, torch.compile {:.1f} s".format(*start_up)
     )
@@ -122,7 +89,6 @@ def main() -> int:
     )
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--size", type=int, default=4096, help=f"a multiple of {HEAD}")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
@@ -131,7 +97,7 @@ def main() -> int:
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         os.environ.update(TIRX_CUDA_CACHE_DIR=ours, TORCHINDUCTOR_CACHE_DIR=theirs)
-        return 0 if run(options.size, options.repeats) else 1
+        return 0 if run(options.repeats) else 1
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def test_a_product_reads_nothing_outside_its_operands(fenced):
     assert_same(lazy(a) @ lazy(b).T, a @ b.T)
 
 
-@pytest.mark.parametrize("width", [2, 7, 33, 200])
+@pytest.mark.parametrize("width", [2, 7, 33, 200, 1030])
 def test_rows_of_any_width(width):
     check(lambda x: (x.softmax(-1), x.argmax(-1)), randn(5, width), device="cpu")
 

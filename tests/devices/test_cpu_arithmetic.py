@@ -84,6 +84,21 @@ def test_the_exponential_of_a_shifted_row():
     assert_within_ulps((y - y.amax(1, True)).exp().torch(), (x - x.amax(1, True)).double().exp(), 3)
 
 
+@on_each_host
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rough_functions_round_nearly_as_exact_ones_do(dtype):
+    def functions(x):
+        rows = x.reshape(-1, 4)
+        return x.sigmoid(), x.erf(), call("gelu", x), (rows - rows.amax(1, True)).exp().flatten()
+
+    x = torch.arange(2**16).short().view(dtype)
+    for number, exact in enumerate(functions(x.double())):
+        got = functions(lazy(x).float())[number].to(dtype).torch()
+        margin = 1e-5 * exact.abs().nan_to_num(0, 0) + (4e-7 if number == 2 else 1e-38)  # 1 + erf cancels
+        is_near = ((exact - margin).to(dtype) <= got) & (got <= (exact + margin).to(dtype))
+        assert torch.where(exact.isnan(), got.isnan(), is_near)[x.isfinite() | (number != 2)].all()
+
+
 def test_powers_of_two_are_exact():
     exponents = torch.arange(-149.0, 128)
     powers = torch.tensor([2.0**n for n in exponents.tolist()])

@@ -1,19 +1,17 @@
 """A loop's elementwise steps on a CPU."""
 
 import math
-from collections.abc import Sequence
 
 import ml_dtypes
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.devices.cpu import facts
-from tirx_cuda.devices.cpu.functions import FUNCTIONS, at_most, exp_up_to_one
+from tirx_cuda.devices.cpu import facts, functions
 from tirx_cuda.devices.cpu.lanes import by_lane, element_of, from_lanes, lanes_of, let, llvm
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, number
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, number, rough_steps
 from tirx_cuda.kernels.parts.language import Expr
-from tirx_cuda.plan.loop import Step
+from tirx_cuda.plan.loop import Loop, Step
 
 _INSTRUCTIONS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 _SINGLE = ml_dtypes.finfo("float32")
@@ -22,7 +20,8 @@ _E5M2_INFINITY, _FP8_NAN = 0x7C, 0x7F
 
 
 class CpuArithmetic(Arithmetic):
-    def __init__(self, steps: Sequence[Step] = ()) -> None:
+    def __init__(self, loop: Loop | None = None) -> None:
+        steps, self._rough = (loop.steps, rough_steps(loop)) if loop else ((), set())
         self._short, self._up_to_one = facts.with_short_nans(steps), facts.exponentials_up_to_one(steps)
 
     def given(self, dtype: str, value: Expr) -> Expr:
@@ -58,8 +57,11 @@ class CpuArithmetic(Arithmetic):
             return llvm(_INSTRUCTIONS[op], a)
         if op == "rsqrt":
             return tirx.Div(number(1.0, a), llvm("sqrt", a))
-        if op in FUNCTIONS and element_of(a) == "float32":
-            return exp_up_to_one(a) if step in self._up_to_one else FUNCTIONS[op](a)
+        if op in functions.FUNCTIONS and element_of(a) == "float32":
+            is_rough = step in self._rough
+            if step in self._up_to_one:
+                return functions.rough_exp_up_to_one(a) if is_rough else functions.exp_up_to_one(a)
+            return (functions.ROUGH_FUNCTIONS if is_rough else functions.FUNCTIONS)[op](a)
         if op == "sigmoid":
             return tirx.Div(number(1.0, a), number(1.0, a) + _libm("exp", a * number(-1.0, a)))
         return _libm(op, *operands)
@@ -138,7 +140,7 @@ def _bfloat16_in_high_half(value: Expr) -> Expr:
 
 def _float8(dtype: str, value: Expr) -> Expr:
     info, size = ml_dtypes.finfo(dtype), let(llvm("fabs", value))
-    size = at_most(size, float(info.max)) if dtype == _E4M3 else size
+    size = functions.at_most(size, float(info.max)) if dtype == _E4M3 else size
     bits, dropped = bitcast("uint32", size), _SINGLE.nmant - info.nmant
     rebias = number(info.minexp - _SINGLE.minexp << info.nmant, bits)
     normal = (_rounded(bits, dropped) >> number(dropped, bits)) - rebias

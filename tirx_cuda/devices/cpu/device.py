@@ -1,5 +1,7 @@
 """The device."""
 
+import ctypes
+import mmap
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +17,10 @@ from tirx_cuda.graph.elements import FLOATS
 from tirx_cuda.plan.fusion import Abilities
 from tirx_cuda.plan.loop import Loop
 
+_HUGE_PAGE = 2**21
+
+_libc = ctypes.CDLL(None)
+
 
 class Cpu(Device):
     name = "cpu"
@@ -24,6 +30,17 @@ class Cpu(Device):
         super().__init__(arch)
         self.host = this_host()
         self._multipliers: dict[int, Multiplier] = {}  # by a loop's identity, since comparing two is slow
+
+    def allocate(self, count: int, dtype: str) -> torch.Tensor:
+        """With huge pages if it is large, as in NumPy: faulting in small ones takes longer than a loop."""
+        memory = super().allocate(count, dtype)
+        if memory.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            skipped = -memory.data_ptr() % _HUGE_PAGE
+            size = (memory.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+            _libc.madvise(
+                ctypes.c_void_p(memory.data_ptr() + skipped), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
+            )
+        return memory
 
     def compile(self, work: Work) -> Compiled:
         if isinstance(work, Scan):

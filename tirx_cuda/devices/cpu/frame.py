@@ -20,7 +20,7 @@ class PackedFrame(Frame):
 
     def __init__(self, loop: Loop, arguments: Any) -> None:
         self.loop, self.index_type = loop, "int64" if loop.is_large else "int32"
-        self.arithmetic = CpuArithmetic(loop.steps)
+        self.arithmetic = CpuArithmetic(loop)
         words = (arguments[place] for place in range(len(signature(loop))))
         self.addresses = [let(next(words)) for _ in loop.buffers]
         self.buffers = {

@@ -1,9 +1,11 @@
 """Functions of float32 vectors, since LLVM would call libm for each lane. Each is within 3 ulp.
 
+The rough ones are for results that are rounded to a narrow float, and have relative errors below 1e-5.
 The polynomials are weighted minimax fits, lowest power first. An argument must be a variable.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
@@ -26,6 +28,10 @@ _LOG_ERFC = (
 _LOG = (
     -0.5, 0.33333215, -0.24999802, 0.20010445, -0.16680317, 0.1400534, -0.12186468, 0.13986707, -0.12882605,
 )  # fmt: skip
+# 2**r, for |r| <= 1 / 2
+_ROUGH_EXP2 = (1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
+# erfc(x)**(-1 / 16), for x >= 0: the form of Abramowitz and Stegun's 7.1.28, fitted to favour the tail
+_ROOT_OF_ERFC = (1.0, 0.07051772, 0.042325456, 0.009158743, 0.0002745223, 0.00021712352, 5.3527874e-05)
 
 _LN2, _LOG2E = math.log(2), math.log2(math.e)
 _LN2_HIGH = 0.693359375  # 9 bits, so that its product with an exponent is exact
@@ -138,4 +144,30 @@ def log2(x: Expr) -> Expr:
     return _logarithm(x, lambda whole, rest: _fma(let(rest), _LOG2E, whole))
 
 
+def _rough_exp(x: Expr, headroom: int) -> tuple[Expr, Expr]:
+    """Two factors of it."""
+    whole, exponent = _nearest(x, _LOG2E, _BIAS + headroom)
+    rest = let(_fma(x, _LOG2E, whole * number(-1.0, x)))
+    return _polynomial([c * 2.0**-headroom for c in _ROUGH_EXP2], rest), _power_of_two(exponent)
+
+
+def rough_exp_up_to_one(x: Expr) -> Expr:
+    return operator.mul(*_rough_exp(_at_least(x, -(_BIAS + _HEADROOM) * _LN2), _HEADROOM))
+
+
+def rough_sigmoid(x: Expr) -> Expr:
+    """The exponent's limits make a factor of 0 and of infinity."""
+    x = at_most(_at_least(let(x * number(-1.0, x)), -_BIAS * _LN2), (_BIAS + 1) * _LN2)
+    return tirx.Div(number(1.0, x), _fma(*_rough_exp(x, 0), 1.0))
+
+
+def rough_erf(x: Expr) -> Expr:
+    """Only its absolute error is small, so it must be added to 1."""
+    one, inverse = number(1.0, x), let(_polynomial(_ROOT_OF_ERFC, let(llvm("fabs", x))))
+    for _ in range(4):
+        inverse = let(inverse * inverse)
+    return llvm("copysign", one - tirx.Div(one, inverse), x)
+
+
 FUNCTIONS = {function.__name__: function for function in (exp, exp2, sigmoid, tanh, erf, log, log2)}
+ROUGH_FUNCTIONS = FUNCTIONS | {"sigmoid": rough_sigmoid, "erf": rough_erf}

@@ -75,9 +75,8 @@ def compiled(recipe: str, emit: Emitter, host: Host) -> Code:
     key = fingerprint.of_host_code(f"{host!r} {recipe}")
     with _lock:
         if not (parts := cache.load(key)):
-            parts = {
-                _PART: (_without_extras(optimised(emit, host).inspect_source("ll"), host) + _ENTRY).encode()
-            }
+            text = _without_extras(optimised(emit, host).inspect_source("ll"), host) + _ENTRY
+            parts = {_PART: text.encode()}
             cache.store(key, parts)
         return _loaded(parts[_PART])
 

@@ -10,6 +10,7 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.devices.cpu import lanes
 from tirx_cuda.devices.cpu.frame import PackedFrame
+from tirx_cuda.devices.cpu.functions import FUNCTIONS
 from tirx_cuda.devices.cpu.lanes import let, run_of, spread
 from tirx_cuda.devices.cpu.passes import Pass, passes_of
 from tirx_cuda.devices.cpu.scope import Scope
@@ -23,7 +24,8 @@ BLOCK = 1024  # neighbouring rows that go down their columns together
 
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _MOST_TERMS = 256  # that one float32 lane may add up
-_FEWEST_LANES = 8
+_FEWEST_LANES, _AVX512 = 8, 64
+_WIDE = 1024  # columns
 _WHOLE = (0, 1, -1)  # the strides at which a vector is loaded at once
 _LONG = 64  # steps, from which the longest vectors would run out of registers
 
@@ -51,6 +53,13 @@ def _lanes(loop: Loop, along: str, most: int) -> int:
     """The longest vector among those that leave the fewest accesses to go lane by lane."""
     if len(loop.steps) > _LONG or any(itemsize(step.dtype) == 8 for step in loop.steps):
         most //= 2
+    elif (
+        along == COLUMN
+        and most == _AVX512
+        and (loop.width or 0) >= _WIDE
+        and any(x.op in FUNCTIONS for x in loop.steps)
+    ):
+        most *= 2  # a polynomial is one long chain, and there are registers for more of them
     while (width := along == COLUMN and loop.width) and width % most > width // (16 if most > 8 else 2):
         most //= 2  # since too many elements would be left over
     accesses = [(step.attr, next(iter(step.args), None)) for step in loop.steps if step.op == "load"]

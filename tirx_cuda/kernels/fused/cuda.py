@@ -7,12 +7,11 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import NARROW
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, max_nan, min_nan, rcp_approx
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, word_of
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, rough_steps, word_of
 from tirx_cuda.kernels.parts.language import Expr, constant
-from tirx_cuda.plan.loop import Loop, Step, Store
+from tirx_cuda.plan.loop import Loop, Step
 from tirx_cuda.registry.compat import dtype_of
 
-_SMOOTH = ("add", "sub", "mul", "div", "neg", "sum", "exp", "sigmoid")
 _E5M2_OVERFLOW = 61440.0  # halfway from its largest number to the next power of two
 # log2(erfc(t)) / t, highest power first: a minimax fit that keeps erfc within 6e-8 for every t >= 0.
 _LOG_ERFC = (
@@ -25,17 +24,7 @@ class CudaArithmetic(Arithmetic):
     """`exp`, `sigmoid` and `1 + erf` use approximate instructions where only narrow floats depend on them."""
 
     def __init__(self, loop: Loop) -> None:
-        precise = {s.value for s in loop.stores if loop.buffers[s.access.buffer].dtype not in NARROW}
-        for number, step in reversed(list(enumerate(loop.steps))):
-            if step.op != "round_to" and (number in precise or step.op not in _SMOOTH):
-                precise.update(step.args)
-        ones = {i for i, step in enumerate(loop.steps) if step.op == "const" and step.attr == "1.0"}
-        # Beside 1, as in GELU, only an erf's absolute error matters.
-        uses = [s.needs for s in (*loop.steps, *loop.stores) if not _adds(s, ones)]
-        precise.update(i for needs in uses for i in needs if loop.steps[i].op == "erf")
-        self._rough = {
-            step for i, step in enumerate(loop.steps) if i not in precise and step.dtype == "float32"
-        }
+        self._rough = rough_steps(loop)
 
     def apply(self, step: Step, dtypes: list[str], operands: list[Expr]) -> Expr:
         if step.op != "intrinsic":
@@ -80,10 +69,6 @@ class CudaArithmetic(Arithmetic):
 
     def decode(self, dtype: str, bits: Expr) -> Expr:
         return cast("float32", bitcast(dtype, bits))
-
-
-def _adds(part: Step | Store, terms: set[int]) -> bool:
-    return isinstance(part, Step) and part.op == "add" and not terms.isdisjoint(part.args)
 
 
 def _libm(name: str, *operands: Expr) -> Expr:
