@@ -6,32 +6,33 @@ DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 
 _FAMILIES = {
     "Arithmetic": """
-        abs add addcdiv addcmul ceil clamp clamp_max clamp_min copysign div.floor_rounding div.no_rounding_mode
-        div.trunc_rounding float_power floor floor_divide fmax fmin fmod frac lerp max.binary maximum min.binary
-        minimum mul nan_to_num neg positive pow reciprocal remainder round round.decimals_0 round.decimals_3
-        round.decimals_neg_3 rsqrt rsub sgn sign sqrt square sub true_divide trunc
+        abs add addcdiv addcmul ceil clamp clamp_max clamp_min copysign div.floor_rounding
+        div.no_rounding_mode div.trunc_rounding float_power floor floor_divide fmax fmin fmod frac lerp
+        max.binary maximum min.binary minimum mul nan_to_num neg positive pow reciprocal remainder round
+        round.decimals_0 round.decimals_3 round.decimals_neg_3 rsqrt rsub sgn sign sqrt square sub
+        true_divide trunc
     """,
     "Functions": """
-        acos asin atan atan2 cos cosh deg2rad erf exp exp2 expm1 log log10 log1p log2 logaddexp logit rad2deg
-        sigmoid sin sinh tan tanh xlogy
+        acos asin atan atan2 cos cosh deg2rad erf exp exp2 expm1 log log10 log1p log2 logaddexp logit
+        rad2deg sigmoid sin sinh tan tanh xlogy
     """,
     "Comparisons and bits": """
-        bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor eq ge gt isclose
-        isfinite isinf isnan isneginf isposinf le logical_and logical_not logical_or logical_xor lt masked_fill
-        ne signbit where
+        bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor eq ge gt
+        isclose isfinite isinf isnan isneginf isposinf le logical_and logical_not logical_or logical_xor lt
+        masked_fill ne signbit where
     """,
     "Activations": """
-        F.celu F.elu F.gelu F.glu F.hardshrink F.hardsigmoid F.hardswish F.hardtanh F.leaky_relu F.logsigmoid
-        F.mish F.prelu F.relu F.relu6 F.selu F.silu F.softmin F.softplus F.softshrink F.softsign F.tanhshrink
-        F.threshold log_softmax log_softmax.with_dtype softmax softmax.with_dtype
+        F.celu F.elu F.gelu F.glu F.hardshrink F.hardsigmoid F.hardswish F.hardtanh F.leaky_relu
+        F.logsigmoid F.mish F.prelu F.relu F.relu6 F.selu F.silu F.softmin F.softplus F.softshrink
+        F.softsign F.tanhshrink F.threshold log_softmax log_softmax.with_dtype softmax softmax.with_dtype
     """,
     "Norms": """
         F.batch_norm F.cosine_similarity F.group_norm F.instance_norm F.layer_norm F.normalize F.rms_norm
         linalg.vector_norm native_layer_norm
     """,
     "Products and attention": """
-        F.linear F.scaled_dot_product_attention addmm addmv addr baddbmm bmm dot einsum inner matmul mm mv outer
-        tensordot
+        F.linear F.scaled_dot_product_attention addmm addmv addr baddbmm bmm dot einsum inner matmul mm mv
+        outer tensordot
     """,
     "Convolution and resampling": """
         F.avg_pool1d F.avg_pool2d F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d
@@ -43,22 +44,22 @@ _FAMILIES = {
         min.reduction_with_dim nansum prod sort std std_mean sum topk trace var var_mean
     """,
     "Indexing": """
-        F.embedding __getitem__ diagonal_scatter gather index_add index_copy index_fill index_put index_select
-        scatter scatter_add select_scatter slice_scatter take_along_dim
+        F.embedding __getitem__ diagonal_scatter gather index_add index_copy index_fill index_put
+        index_select scatter scatter_add select_scatter slice_scatter take_along_dim
     """,
     "Views": """
-        T broadcast_tensors broadcast_to chunk contiguous diagonal expand expand_as flatten mT movedim narrow
-        permute reshape select slice split split_with_sizes squeeze t transpose unbind unflatten unfold unsqueeze
-        view view_as
+        T broadcast_tensors broadcast_to chunk contiguous diagonal expand expand_as flatten mT movedim
+        narrow permute reshape select slice split split_with_sizes squeeze t transpose unbind unflatten
+        unfold unsqueeze view view_as
     """,
     "Copies": """
-        F.dropout F.pad.circular F.pad.constant F.pad.reflect F.pad.replicate bfloat16 bool byte cat char clone
-        constant_pad_nd diag diag_embed double flip float half hstack int long repeat repeat_interleave roll
-        short stack tile to tril triu vstack
+        F.dropout F.pad.circular F.pad.constant F.pad.reflect F.pad.replicate bfloat16 bool byte cat char
+        clone constant_pad_nd diag diag_embed double flip float half hstack int long repeat
+        repeat_interleave roll short stack tile to tril triu vstack
     """,
     "New tensors": """
-        arange eye fill full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zero_
-        zeros zeros_like
+        arange eye fill full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zero_ zeros
+        zeros_like
     """,
 }
 FAMILIES = {

@@ -46,7 +46,7 @@ def run(name: str, device: str, enough: int | None = None, seed: int = 0) -> Cou
 
 
 def cases(name: str, dtype: torch.dtype) -> Iterator[tuple[Callable[..., Any], list[torch.Tensor], str]]:
-    """For each sample, of the op and of its in-place form: a function of tensors, those, and a description."""
+    """For each sample of the op, and of its in-place form: a function, its tensors and a description."""
     op = OPS[name]
     if dtype not in op.supported_dtypes("cpu"):
         return

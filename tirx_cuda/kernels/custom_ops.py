@@ -1,9 +1,10 @@
 """The library's functions as torch custom ops. A function that is being traced calls its op instead."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from tirx_cuda.errors import TraceError
 from tirx_cuda.kernels import api, checks
@@ -15,11 +16,19 @@ from tirx_cuda.runtime.custom_op import define
 ops = torch.ops.tirx_cuda
 
 Tensor = torch.Tensor
+F = TypeVar("F")
 
 
-def _traced_as(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
-    """Dynamo follows this attribute instead of the function, which so pays nothing for it."""
-    return lambda traced: setattr(function, "_torchdynamo_inline", traced)
+def _traced_as(function: Callable[..., Any]) -> Callable[[F], F]:
+    """Dynamo follows the twin, and never looks inside the function, whose own calls so pay nothing."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+    def register(traced: F) -> F:
+        function._torchdynamo_inline = traced  # type: ignore[attr-defined]
+        return traced
+
+    return register
 
 
 def _like_first(x: Tensor, *_: Any) -> Tensor:
@@ -93,15 +102,23 @@ def _attention(
     **options: Any,
 ) -> Tensor:
     if config is not None:
-        return _untraced(flash.attention, "config")(q, k, v, causal, out=out, config=config, **options)
+        _untraced("config")
     return returned(ops.attention(q, k, v, causal, **options), out)
+
+
+@_traced_as(matmul.gemm)
+def _gemm(a: Tensor, b: Tensor, /, *, epilogue: Any = None, **keywords: Any) -> Any:
+    if epilogue is not None or any(name not in matmul.Options._fields for name in keywords):
+        _untraced("epilogue")
+    *options, out, config = matmul.Options(**keywords)
+    return _plain(a, b, *options, config, out=out)
 
 
 @_traced_as(matmul._plain)
 def _plain(a: Tensor, b: Tensor, *options: Any, out: Any) -> Tensor:
     scale_a, scale_b, dtype, tf32, arch, config = options
     if config is not None:
-        return _untraced(matmul._plain, "config")(a, b, *options, out=out)
+        _untraced("config")
     scales = [
         scale if scale is None or torch.is_tensor(scale) else a.new_full((), scale, dtype=torch.float32)
         for scale in (scale_a, scale_b)
@@ -110,8 +127,8 @@ def _plain(a: Tensor, b: Tensor, *options: Any, out: Any) -> Tensor:
     return returned(ops.gemm(a, b, *scales, dtype, bool(tf32), arch), out)
 
 
-def _untraced(function: Callable[..., Tensor], keyword: str) -> Callable[..., Tensor]:
-    """For an argument that an op cannot take. Dynamo ends its graph there, and makes the call itself."""
-    if not torch.compiler.is_dynamo_compiling():
-        raise TraceError(f"cannot trace a kernel of the library with {keyword}=; leave that out")
-    return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
+def _untraced(keyword: str) -> NoReturn:
+    """For an argument that an op cannot take. Dynamo ends its graph there, and calls the function itself."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()
+    raise TraceError(f"cannot trace a kernel of the library with {keyword}=; leave that out")

@@ -34,17 +34,27 @@ def plan_target(
         made = given if inputs is None else names[inputs]()
         positional, keywords = _split(made)
         if isinstance(function, Epilogue):
-            if device is not None:
-                raise UserFileError("an epilogue is always planned for a GPU; leave out --device")
-            if len(positional) > 2:  # a, b, and then its operands in order
-                operands = [x for x in function.__signature__.parameters if x != "accum"]
-                keywords = dict(zip(operands, positional[2:], strict=False))
-            return function.plan(*positional[:2], arch=arch, **keywords)
+            return _of_epilogue(function, positional, keywords, device, arch)
         if isinstance(function, CompiledFunction):
             own = function._device and str(function._device)
             function, device, arch = function._function, device or own, arch or function._arch
         _check_arguments(target, function, positional, keywords)
         return CompiledFunction(function, device or "emulator", arch).plan(*positional, **keywords)
+
+
+def _of_epilogue(
+    epilogue: Epilogue, args: list[Any], keywords: dict[str, Any], device: str | None, arch: str | None
+) -> Plan:
+    """Its arguments are a and b, and then its operands."""
+    operands = [name for name in epilogue.__signature__.parameters if name != "accum"]
+    if device is not None:
+        raise UserFileError("an epilogue is always planned for a GPU; leave out --device")
+    if len(args) > 2 + len(operands):
+        raise UserFileError(
+            f"{epilogue!r} takes at most {2 + len(operands)} arguments: a, b and its operands"
+        )
+    factors = args[:2] or [keywords.pop(name, None) for name in "ab"]
+    return epilogue.plan(*factors, **{"arch": arch} | keywords | dict(zip(operands, args[2:], strict=False)))
 
 
 def _split(made: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -111,7 +111,7 @@ class Epilogue:
     def _multiply(self, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
         if is_tracing():
             raise TraceError(
-                "cannot trace gemm with epilogue=; write both in torch, which fuses them as well"
+                "cannot trace gemm with epilogue=; write both in torch, and they fuse too"
             )
         return fused.multiply(self._recipe, a, b, options, operands)
 

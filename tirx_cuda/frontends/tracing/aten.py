@@ -20,14 +20,16 @@ from tirx_cuda.graph.elements import computed_in
 Lowering = Callable[..., Any]
 
 _METHODS = """
-    abs acos amax amin any all argmax argmin asin atan atan2 bitwise_not ceil clamp cos cosh cumsum embedding
-    eq erf exp exp2 expm1 flip floor ge gelu gt hardswish index_copy index_copy_ index_select isfinite isinf
-    isnan le leaky_relu linear log log10 log1p log2 log_softmax logical_and logical_not logical_or logical_xor
-    logsumexp lt masked_fill matmul maximum mean minimum ne neg prod reciprocal relu repeat rms_norm rsqrt
-    scatter_add sigmoid sign silu sin sinh softmax softplus sqrt sum tan tanh topk tril triu trunc
+    abs acos amax amin any all argmax argmin asin atan atan2 bitwise_not ceil clamp cos cosh cumsum
+    embedding eq erf exp exp2 expm1 flip floor ge gelu gt hardswish index_copy index_copy_ index_select
+    isfinite isinf isnan le leaky_relu linear log log10 log1p log2 log_softmax logical_and logical_not
+    logical_or logical_xor logsumexp lt masked_fill matmul maximum mean minimum ne neg prod reciprocal relu
+    repeat rms_norm rsqrt scatter_add sigmoid sign silu sin sinh softmax softplus sqrt sum tan tanh topk
+    tril triu trunc
 """
 _BINARY = """
-    bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor div floor_divide fmod mul remainder
+    bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor div floor_divide fmod mul
+    remainder
 """
 
 
@@ -225,7 +227,7 @@ FACTORIES: dict[str, Lowering] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda blank, *_: blank),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda blank, *_: filled(blank, ONE)),
     **dict.fromkeys(
-        ("full", "full_like", "new_full", "fill", "scalar_tensor"),
+        ("full", "full_like", "new_full", "fill", "scalar_tensor", "prims.scalar_tensor"),
         lambda blank, *args: filled(blank, args[-1]),
     ),
     "arange": _arange,

@@ -58,7 +58,7 @@ def average_pool(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    """Over the last two axes. With `ceil_mode` a last window may hang over the padding, which never counts."""
+    """Over the last two axes. With `ceil_mode` a window may reach past the padding; that never counts."""
     kernel, stride, padding = (_each(values, 2) for values in (kernel, stride or kernel, padding))
     overhangs = []
     for size, taps, step, margin in zip(x.shape[-2:], kernel, stride, padding, strict=True):

@@ -1,0 +1,133 @@
+"""The library's kernels, and a user's, inside `tc.compile` and `torch.compile`."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tvm.script import tirx as T
+
+import tirx_cuda as tc
+from tests.frontends.tracing.support import agrees, kinds, meta, seeded  # noqa: F401
+from tests.runtime.programs import axpy, tma_copy
+from tirx_cuda import emulator, kernels
+from tirx_cuda.runtime.custom_op import written_by
+
+pytestmark = pytest.mark.filterwarnings("error:tirx_cuda leaves")
+
+COMPILERS = {
+    "tc.compile": lambda function: tc.compile(function, "interpreter"),
+    "our backend": lambda function: torch.compile(
+        function, backend="tirx_cuda", options={"device": "interpreter"}, fullgraph=True
+    ),
+    "torch's backend": lambda function: torch.compile(function, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.fixture(params=COMPILERS)
+def compiler(request):
+    torch.compiler.reset()
+    return COMPILERS[request.param]
+
+
+@T.prim_func
+def sums(X: T.Buffer((32,), "float32"), Y: T.Buffer((32,), "float32"), total: T.Buffer((1,), "float32")):
+    T.device_entry()
+    T.cta_id([1])
+    t = T.thread_id([32])
+    twice = X[t] * 2.0
+    Y[t] = twice
+    T.cuda.atomic_add(T.address_of(total[0]), twice)
+
+
+def test_the_library(compiler):
+    def ours(x, weight, w, out):
+        h = kernels.gemm(kernels.rmsnorm(x, weight, eps=0.5), w, scale_a=0.125)
+        kernels.softmax(kernels.silu_mul(*h.chunk(2, -1)), out=out)
+        q = h.view(1, 2, -1, 64)
+        return kernels.attention(q, q[:, :1], q[:, 1:], True, scale=0.1)
+
+    def reference(x, weight, w):
+        h = F.rms_norm(x, (64,), weight, 0.5) @ w / 8
+        q = h.view(1, 2, -1, 64)
+        attended = F.scaled_dot_product_attention(q, q[:, :1], q[:, 1:], is_causal=True, scale=0.1)
+        return attended, (F.silu(h[:, :64]) * h[:, 64:]).softmax(-1)
+
+    *args, out = (torch.randn(shape).half() for shape in ((5, 64), (64,), (64, 128), (5, 64)))
+    found = compiler(ours)(*args, out), out
+    torch.testing.assert_close(
+        found, [x.half() for x in reference(*(x.double() for x in args))], rtol=1e-2, atol=4e-3
+    )
+
+
+def test_a_library_kernel_fuses_with_its_neighbours():
+    assert kinds(lambda x, w: kernels.rmsnorm(x + x, w).relu(), meta(8, 64), meta(64)) == ["row_pipeline"]
+    assert kinds(lambda a: F.gelu(kernels.gemm(a, a.T)), meta(8, 64)) == ["dot_general"]
+
+
+@pytest.mark.slow
+def test_torch_s_own_checks_of_an_op():
+    x, ops = torch.randn(1, 1, 5, 64).half(), torch.ops.tirx_cuda
+    for op, args in ((ops.rmsnorm, (x, x[0, 0, 0])), (ops.gemm, (x, x.mT)), (ops.attention, (x, x, x))):
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def test_a_kernel_that_fills_one_tensor_and_adds_to_another(compiler):
+    kernel = tc.build(sums)
+
+    def ours(x, totals):
+        y = torch.empty_like(x)
+        kernel(x + 1, y, totals[1:2])
+        return y * totals[1]
+
+    def reference(x, totals):
+        totals[1] += (2 * x + 2).sum()
+        return (2 * x + 2) * totals[1]
+
+    compiled = compiler(ours)
+    for _ in range(2):
+        with emulator.record() as profiles:
+            agrees(reference, torch.randint(9, (32,)).float(), torch.ones(3), compiled=compiled)
+        assert sum(profile.entry.startswith("sums") for profile in profiles) == 1
+
+
+def test_a_kernel_that_was_unpickled_may_write_anything():
+    kernel = pickle.loads(pickle.dumps(tc.build(axpy)))
+    compiled = tc.compile(lambda x, y: kernel(x, y, 3.0), "interpreter")
+    agrees(
+        lambda x, y: y.add_(3 * x.relu()) is None or None, torch.randn(40), torch.randn(40), compiled=compiled
+    )
+
+
+def test_which_tensors_a_kernel_may_write():
+    assert written_by(sums) == (1, 2)
+    assert written_by(tma_copy) == (0, 1)  # a tensor map could be stored through
+
+
+@tc.epilogue
+def doubled(accum):
+    return accum * 2
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"epilogue": doubled}, {"config": kernels.GemmConfig("mma", 64, 64, 3)}]
+)
+def test_a_call_that_is_no_op_is_refused_or_made_between_graphs(keywords):
+    def function(a):
+        return kernels.gemm(a + 1, a.T, arch="sm_80", **keywords) - 1
+
+    a = torch.randint(3, (16, 32)).half()
+    with pytest.raises(tc.TraceError, match=f"{next(iter(keywords))}="):
+        tc.compile(function, "interpreter")(a)
+    torch.compiler.reset()
+    with emulator.record() as profiles:
+        result = torch.compile(function, backend="tirx_cuda", options={"device": "interpreter"})(a)
+    assert result.equal((a + 1) @ a.T * (2 if "epilogue" in keywords else 1) - 1)
+    assert len(profiles) == 1
+
+
+def test_a_kernel_s_arguments_that_a_plan_cannot_give():
+    kernel, x = tc.build(axpy), torch.ones(8)
+    for function, message in ((lambda x: kernel(x[::2], x[1::2], 1.0), "contiguous"), (kernel, "takes 3")):
+        with pytest.raises(tc.TraceError, match=message):
+            tc.compile(function, "interpreter")(x)
