@@ -21,7 +21,8 @@ from tests.frontends.epilogues.support import (
     slow,
     widened,
 )
-from tirx_cuda.kernels import gemm
+from tests.kernels.support import held_to_standard
+from tirx_cuda.kernels import GemmConfig, gemm
 
 M, N = 70, 75  # an odd width also leaves every other row misaligned
 
@@ -136,6 +137,13 @@ def test_a_permutation_of_the_bare_product(arch):
     assert len(check([("accum.T", None)], *factors(M, N), {}, arch, out_dtype=torch.float16)) == 1
 
 
+def test_any_graph_on_the_cpu_stores_a_permutation_with_its_product():
+    a, b = (x.float() for x in factors(M, 40))
+    lazy = (tc.Tensor(a, "cpu") @ b).T.contiguous()
+    assert len(lazy.plan().schedule.work_items) == 1
+    assert torch.equal(lazy.torch(), (a @ b).T)
+
+
 REDUCED = [
     ("sum(accum + C, dim=[2])", "(accum + C).sum(2)"),
     ("sum(accum + C, dim=[0, 1])", "(accum + C).sum((0, 1))"),
@@ -153,6 +161,15 @@ def test_reductions_never_store_the_sums(arch, n):
     by_row, by_column = 2 * M * math.ceil(n / 16), 2 * math.ceil(M / 16) * n
     assert profiles[0].global_bytes_written == 4 * (2 * M * n + 3 * by_row + 2 * by_column)
     assert all(profile.global_bytes_read <= 4 * max(by_row, by_column) for profile in profiles[1:])
+
+
+@slow
+@both
+def test_reductions_and_permutations_at_the_widest_tiles(arch):
+    config = GemmConfig("mma", 128, 256, 3) if arch == "sm_80" else GemmConfig("wgmma", 128, 256, 4, 2)
+    cases = [REDUCED[0], REDUCED[2], ("accum.mT", None)]
+    with held_to_standard(seed=2):
+        check(cases, *factors(150, 266, (2,), (2,)), {"C": randn(150, 266)}, arch, config=config)
 
 
 @slow
