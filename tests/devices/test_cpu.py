@@ -77,6 +77,16 @@ def test_halves_that_swap_within_a_vector_or_between_two(half):
     check(lambda x: x + cat([-x[:, half:], x[:, :half]], 1), randn(9, 2 * half), device="cpu", tolerance=0)
 
 
+@pytest.mark.parametrize("width", [35, 100, 515])
+def test_rows_that_end_within_a_vector(width):
+    def function(x, bias, scale):
+        padded = x.new_zeros(7, width + 3) if isinstance(x, torch.Tensor) else lazy(torch.zeros(7, width + 3))
+        padded[:, 1:-2] = x.flip(1) * scale + bias
+        return padded, call("pad", x[:, 1:], (2, 1))
+
+    check(function, randn(7, width), randn(width), randn(7, 1), device="cpu", tolerance=0)
+
+
 def test_columns_in_more_than_one_block():
     check(lambda x: (x.sum(0), x.amax(0) * 2), randn(9, 2500), device="cpu")
 

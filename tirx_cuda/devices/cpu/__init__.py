@@ -7,6 +7,7 @@ functions.py   `exp`, `erf` and the like, on vectors of float32
 facts.py       what is known of a loop's floats before it runs
 arithmetic.py  a loop's elementwise steps
 frame.py       a loop's arguments
+strides.py     accesses that are regular in most vectors
 scope.py       a loop's steps, loads and stores over one vector
 passes.py      divides the work along a row into passes
 loops.py       a loop as a function of a range of rows

@@ -14,6 +14,7 @@ from tirx_cuda.devices.cpu.functions import FUNCTIONS
 from tirx_cuda.devices.cpu.lanes import let, run_of, spread
 from tirx_cuda.devices.cpu.passes import Pass, passes_of
 from tirx_cuda.devices.cpu.scope import Scope
+from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
 from tirx_cuda.graph.elements import computed_in, itemsize, limits
 from tirx_cuda.kernels.fused.arithmetic import cast, scalar
 from tirx_cuda.kernels.parts.language import Expr, assign, divide
@@ -26,7 +27,6 @@ _COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _MOST_TERMS = 256  # that one float32 lane may add up
 _FEWEST_LANES, _AVX512 = 8, 64
 _WIDE = 1024  # columns
-_WHOLE = (0, 1, -1)  # the strides at which a vector is loaded at once
 _LONG = 64  # steps, from which the longest vectors would run out of registers
 
 
@@ -62,12 +62,14 @@ def _lanes(loop: Loop, along: str, most: int) -> int:
         most *= 2  # a polynomial is one long chain, and there are registers for more of them
     while (width := along == COLUMN and loop.width) and width % most > width // (16 if most > 8 else 2):
         most //= 2  # since too many elements would be left over
-    accesses = [(step.attr, next(iter(step.args), None)) for step in loop.steps if step.op == "load"]
-    accesses += [(store.access, None) for store in loop.stores]
+    loads = [step for step in loop.steps if step.op == "load"]
+    places = [step.attr.element for step in loads] + [store.access.element for store in loop.stores]
+    uniform = [n for step in loads for n in step.needs]  # guards and indices, which lanes had better share
 
     def irregular(size: int) -> int:
         vectors = Vectors(loop, along, size)
-        return sum(vectors.stride(access.element, guard) not in _WHOLE for access, guard in accesses)
+        jumps = sum(usual_stride(vectors.split(place), size) not in WHOLE for place in places)
+        return jumps + sum(vectors.varies[n] for n in uniform)
 
     shorter = (most >> n for n in range(1, (most // _FEWEST_LANES).bit_length()))
     return min([most, *shorter], key=irregular)

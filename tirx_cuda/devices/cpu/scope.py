@@ -14,12 +14,15 @@ from tirx_cuda.devices.cpu import lanes
 from tirx_cuda.devices.cpu.frame import PackedFrame
 from tirx_cuda.devices.cpu.lanes import lanes_of, let, run_of, spread
 from tirx_cuda.devices.cpu.passes import missing
+from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.kernels.fused.arithmetic import cast, number, scalar, word_of
 from tirx_cuda.kernels.parts.language import Expr, assign, either, when
 from tirx_cuda.plan.index import Index
 from tirx_cuda.plan.loop import Access, Step, Store, steps_in
 from tirx_cuda.plan.vectors import LANE, VECTOR, Vectors
+
+Action = Callable[[], Any]
 
 _STREAMED_BYTES = 2**24  # an output this large would leave the caches before anything read it
 _LINE = 64  # bytes
@@ -71,8 +74,12 @@ class Scope:
         return self.frame.index(index, known.__getitem__)
 
     def _stride(self, access: Access) -> int | None:
+        """In most vectors."""
         is_scattered = any(lanes_of(self.values[step]) > 1 for step in steps_in(access.element))
-        return None if is_scattered else self.vectors.split(access.element).stride(LANE)
+        return None if is_scattered else usual_stride(self.vectors.split(access.element), self.size)
+
+    def _always_strides(self, access: Access) -> bool:
+        return self.vectors.split(access.element).stride(LANE) is not None
 
     def _start(self, access: Access) -> Expr:
         return cast("int64", self._index(self.vectors.split(access.element).where(LANE, Index())))
@@ -88,9 +95,7 @@ class Scope:
 
         return place
 
-    def _access(
-        self, guard: int | None, together: Callable[[], None] | None, apart: Callable[..., Any]
-    ) -> None:
+    def _access(self, access: Access, guard: int | None, together: Action | None, apart: Action) -> None:
         """Do it for the whole vector at once if that can be, and otherwise for each lane that exists.
 
         `apart` prepares, and returns a function of the lane.
@@ -104,8 +109,15 @@ class Scope:
                 one(lane)
 
         with nullcontext() if exists is None else when(lanes.any_of(exists)):
-            if together and is_mixed:
-                with either(lanes.all_of(exists)) as (whole, part):
+            conditions = [lanes.all_of(exists)] if together and is_mixed else []
+            if together and not self._always_strides(access):
+                first = cast(self.frame.index_type, self._start(access))
+                regular = tirx.Ramp(first, number(self._stride(access) or 0, first), self.size)
+                conditions.append(
+                    lanes.all_of(tirx.EQ(self._index(self.vectors.split(access.element)), regular))
+                )
+            if together and conditions:
+                with either(tirx.all(*conditions)) as (whole, part):
                     with whole:
                         together()
                     with part:
@@ -115,17 +127,20 @@ class Scope:
 
     def _load(self, access: Access, guard: int | None = None) -> Expr:
         memory, stride = self.frame.buffers[access.buffer], self._stride(access)
-        word, size = word_of(self.loop.buffers[access.buffer].dtype), 1 if stride == 0 else self.size
+        is_shared = stride == 0 and self._always_strides(access)
+        word, size = word_of(self.loop.buffers[access.buffer].dtype), 1 if is_shared else self.size
         held, everything = lanes.array(word, size), run_of(T.int32(0), size)
         if guard is not None:  # lanes with no element still do the arithmetic
             T.buffer_store(held, spread(tirx.const(0, word), size), [everything])
-        if stride == 0:
+        if is_shared:
             with nullcontext() if guard is None else when(lanes.any_of(self.values[guard])):
                 assign(held[0], memory[self._start(access)])
             return held[0]
 
         def together() -> None:
-            if stride == 1:
+            if stride == 0:
+                bits = spread(memory[self._start(access)], size)
+            elif stride == 1:
                 bits = memory[run_of(self._start(access), size)]
             else:
                 backwards = memory[run_of(self._start(access) - (size - 1), size)]
@@ -136,7 +151,7 @@ class Scope:
             place = self._places(access)
             return lambda lane: assign(held[lane], memory[place(lane)])
 
-        self._access(guard, together if stride in (1, -1) else None, apart)
+        self._access(access, guard, together if stride in WHOLE else None, apart)
         return held[everything]
 
     def prefetch(self, access: Access) -> None:
@@ -185,4 +200,6 @@ class Scope:
             place, part = self._places(access), lanes.by_lane(value)
             return lambda lane: write(let(place(lane)), part(lane))
 
-        self._access(store.guard, together if self.size == 1 or self._stride(access) == 1 else None, apart)
+        self._access(
+            access, store.guard, together if self.size == 1 or self._stride(access) == 1 else None, apart
+        )
