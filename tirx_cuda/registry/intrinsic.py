@@ -43,6 +43,11 @@ class Intrinsic:
         for arg in (*args, *kwargs.values()):
             if hasattr(type(arg), "_call_intrinsic"):  # a lazy tensor
                 return arg._call_intrinsic(self, args, kwargs)
+        has_torch_tensor = any(hasattr(type(arg), "__torch_function__") for arg in (*args, *kwargs.values()))
+        if has_torch_tensor and self._codegen.backend == "cuda":
+            from tirx_cuda.frontends.tracing.intrinsics import apply
+
+            return apply(self, args, kwargs)
         codegen, signature = self._codegen, self._codegen.signature
         with compat.errors_at_kernel_line(), codegen.named_in_errors():
             if codegen.backend != "cuda":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,10 +38,14 @@ def call(kernel: Any, args: Sequence[Any]) -> None:
     torch.ops.tirx_cuda.launch(id(kernel), "".join(kinds), *groups)
 
 
-def in_order(kinds: str, *groups: Sequence[Any]) -> list[Any]:
-    """The kernel's arguments, from those that it reads, those that it writes, and numbers."""
-    left = dict(zip("rwn", map(iter, groups), strict=True))
+def in_order(kinds: str, groups: Mapping[str, Sequence[Any]]) -> list[Any]:
+    """An op takes a list for each kind of argument, and a letter for each argument that says which."""
+    left = {kind: iter(group) for kind, group in groups.items()}
     return [next(left[kind]) for kind in kinds]
+
+
+def arguments(kinds: str, read: Sequence[Any], written: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    return in_order(kinds, {"r": read, "w": written, "n": numbers})
 
 
 def _written(number: int) -> tuple[int, ...]:
@@ -73,7 +77,7 @@ def written_by(function: Any) -> tuple[int, ...]:
 define(
     "launch(int kernel, str kinds, Tensor[] read, Tensor(a!)[] written, Scalar[] numbers) -> ()",
     lambda kernel, *args: kernels[kernel](
-        *(x.detach() if torch.is_tensor(x) else x for x in in_order(*args))
+        *(x.detach() if torch.is_tensor(x) else x for x in arguments(*args))
     ),
     lambda *_: None,
 )

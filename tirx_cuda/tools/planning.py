@@ -36,8 +36,8 @@ def plan_target(
         if isinstance(function, Epilogue):
             return _of_epilogue(function, positional, keywords, device, arch)
         if isinstance(function, CompiledFunction):
-            own = function._device and str(function._device)
-            function, device, arch = function._function, device or own, arch or function._arch
+            device, arch = device or str(function._device or "emulator"), arch or function._arch
+            function = function._function
         _check_arguments(target, function, positional, keywords)
         return CompiledFunction(function, device or "emulator", arch).plan(*positional, **keywords)
 

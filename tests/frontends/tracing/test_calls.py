@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 import sys
 import threading
 import types
@@ -137,6 +138,13 @@ def test_a_compiled_function_inside_another_is_part_of_its_plan():
     outer = tc.compile(lambda x: inner(x + 1) * 2, "interpreter")
     agrees(lambda x: (x + 1).exp() * 2, torch.randn(5), compiled=outer)
     assert len(outer.plan(torch.randn(5)).schedule.work_items) == 1
+
+
+def test_it_pickles_without_its_traces():
+    module, x = nn.Linear(3, 2), torch.randn(3)
+    compiled = tc.compile(module, "interpreter", "sm_80")
+    compiled(x)
+    agrees(module, x, compiled=pickle.loads(pickle.dumps(compiled)))
 
 
 def test_threads_share_it():

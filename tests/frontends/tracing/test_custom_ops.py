@@ -104,6 +104,42 @@ def test_which_tensors_a_kernel_may_write():
     assert written_by(tma_copy) == (0, 1)  # a tensor map could be stored through
 
 
+@tc.register_codegen("cuda.traced_blend", pure=True)
+def blend(a: tc.f32, b: tc.f32, t: tc.f32) -> tc.f32:
+    return tc.cpp("return fmaf(t, b - a, a);")
+
+
+def blended(x, y):
+    return blend(x.half() * 2, t=0.25, b=y) + 1
+
+
+def test_an_intrinsic_on_torch_tensors(compiler):
+    x, y = torch.randint(9, (3, 5)).float(), torch.randint(9, (5,)).float()
+    for function in (blended, compiler(blended)):
+        with emulator.record() as profiles:
+            assert function(x, y).equal(1.5 * x + y / 4 + 1)
+        assert len(profiles) == 1
+
+
+def test_an_intrinsic_fuses_and_checks_its_operands():
+    assert kinds(blended, meta(3, 5), meta(5)) == ["elementwise_fusion"]
+    x = torch.ones(3)
+    for args, message in (((x.double(), x, 1.0), "takes float32"), ((x, x, [1.0]), "a list")):
+        with pytest.raises(tc.OperandError, match=message):
+            blend(*args)
+
+
+def test_a_replaced_intrinsic_is_traced_again():
+    compiled, x = tc.compile(lambda x: T.cuda.traced_scale(x), "emulator"), torch.ones(3)
+    for factor in (2, 3):
+
+        @tc.register_codegen("cuda.traced_scale", pure=True, override=True)
+        def scale(x: tc.f32) -> tc.f32:
+            return tc.cpp(f"return x * {factor};")  # noqa: B023
+
+        assert compiled(x).equal(x * factor)
+
+
 @tc.epilogue
 def doubled(accum):
     return accum * 2

@@ -96,7 +96,7 @@ class _Run:
         try:
             trace, tensors = self._compiled._traced(given, {})
         except _Failure as failure:
-            return failure.args  # type: ignore[return-value]
+            return failure.args
         except TraceError as error:
             odd = {
                 node for node in self._inputs if not all(map(_is_usable, pytree.tree_leaves(values[node])))
@@ -108,7 +108,8 @@ class _Run:
 
     def __call__(self, *given: Any) -> list[Any]:
         """What is traced."""
-        values, entered = dict(zip(self._inputs, given, strict=True)), []
+        values = dict(zip(self._inputs, given, strict=True))
+        entered: list[fx.Node] = []
         is_grad_enabled = torch.is_grad_enabled()
         for node in self.nodes:
             token = core.origin.set(_line(node))
@@ -136,7 +137,7 @@ def _evaluate(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any])
         return node.target(*args, **kwargs)  # type: ignore[operator]
     if node.op == "call_method":
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-    found = fx.graph_module._get_attr(module, str(node.target))  # type: ignore[no-untyped-call]
+    found = fx.graph_module._get_attr(module, str(node.target))
     return found if node.op == "get_attr" else found(*args, **kwargs)
 
 
@@ -152,7 +153,7 @@ def _without_gradient(value: Any, node: fx.Node) -> Any:
     def marked(x: torch.Tensor) -> Any:
         if x.requires_grad or not x.is_floating_point() or not torch.is_grad_enabled():
             return x
-        return torch._C._functions.DelayedError(_NO_GRADIENTS, 1)(x.detach().requires_grad_())  # type: ignore[attr-defined]
+        return torch._C._functions.DelayedError(_NO_GRADIENTS, 1)(x.detach().requires_grad_())
 
     return pytree.tree_map_only(torch.Tensor, marked, value)
 

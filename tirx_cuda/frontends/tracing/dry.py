@@ -22,7 +22,7 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python na
 
 def kernels_of(trace: Trace) -> list[Kernel]:
     kernels: list[Kernel] = []
-    with _Untouched(), intercepting(lambda kernel, _: kernels.append(kernel)):
+    with _Untouched(), intercepting(lambda kernel, _: kernels.append(kernel)):  # type: ignore[no-untyped-call]
         arguments = trace.numbers.copy()
         for place, _, source in trace.inputs:
             skipped = int(not source.attrs[2])  # so that it is as misaligned as the real one
@@ -51,7 +51,7 @@ def routine_of(name: str, trace: Trace, args: Sequence[Any]) -> Routine:
     return tracing.trace(name, run, args, {})
 
 
-class _Untouched(TorchDispatchMode):
+class _Untouched(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Computes nothing, and gives each new CPU tensor addresses that no memory is set aside for."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,12 +20,15 @@ from tirx_cuda.frontends.tracing.trace import PLAIN, Trace, signature
 from tirx_cuda.frontends.tracing.tracer import Shared
 from tirx_cuda.frontends.tracing.watching import Watch
 from tirx_cuda.plan.plan import Plan
+from tirx_cuda.registry import table
 from tirx_cuda.runtime import gpu
 from tirx_cuda.runtime.custom_op import is_tracing
 from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.kernel import Kernel
 
 _MOST_TRACES = 128
+
+_functions: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 
 
 def compile(
@@ -52,9 +56,13 @@ class CompiledFunction:
         self._device = None if device is None else device_for(device, arch)
         self._traces: dict[Any, Trace] = {}
         self._watch, self._lock = Watch(None), threading.RLock()
+        _functions.add(self)
 
     def __repr__(self) -> str:
         return f"<CompiledFunction {self.__name__}{f' on {self._device}' if self._device else ''}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledFunction, (self._function, self._device and str(self._device), self._arch)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,6 +143,14 @@ class CompiledFunction:
 
     def _device_for(self, tensors: Sequence[torch.Tensor]) -> Device:
         return self._device or device_for(next((x.device for x in tensors if x.is_cuda), "cpu"), self._arch)
+
+
+def _forget_traces() -> None:
+    for function in list(_functions):
+        function._traces.clear()
+
+
+table.on_replacement(_forget_traces)
 
 
 def _key(value: Any) -> Any:

@@ -15,6 +15,7 @@ from tirx_cuda.devices.table import emulator_for
 from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.calls import Output, kernel_call
 from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.frontends.tracing import intrinsics
 from tirx_cuda.frontends.tracing.memory import Memory
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import structure_of
@@ -37,6 +38,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: Any
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "tirx_cuda.attention": _attention,
     "tirx_cuda.gemm": scaled_product,
+    "tirx_cuda.intrinsic": intrinsics.lowering,
     "tirx_cuda.rmsnorm": lambda x, weight, eps=1e-6, *_: x.rms_norm(x.shape[-1:], weight, eps),
     "tirx_cuda.silu_mul": lambda gate, up, *_: gate.float().silu() * up.float(),
     "tirx_cuda.softmax": lambda x, *_: x.softmax(-1),
@@ -45,7 +47,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
 
 def launch(memory: Memory, number: int, kinds: str, *groups: Sequence[Any]) -> None:
     """A user's kernel fills new tensors, which are then written to those that it was given."""
-    kernel, args = custom_op.kernels[number], custom_op.in_order(kinds, *groups)
+    kernel, args = custom_op.kernels[number], custom_op.arguments(kinds, *groups)
     written = {place: arg for place, arg in enumerate(args) if kinds[place] == "w"}
     if len(args) != len(kernel._program.parameters):
         raise GraphError(f"{kernel.name} takes {len(kernel._program.parameters)} arguments, not {len(args)}")

@@ -133,7 +133,8 @@ class Trace:
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """On the arguments' tensors and then the captured ones."""
-        arguments, memory, moved = self.numbers.copy(), self.device.memory, []
+        arguments, memory = self.numbers.copy(), self.device.memory
+        moved: list[tuple[torch.Tensor, torch.Tensor]] = []
         for place, number, source in self.inputs:
             tensor = tensors[number]
             flat = (tensor.detach() if tensor.requires_grad else tensor).as_strided((source.size,), (1,))

@@ -159,7 +159,9 @@ class Tracer(TorchDispatchMode):
         if isinstance(result, int | float):  # such as a literal's item()
             return result
         with self:
-            parts = decomposition_table.get(func, lambda *_, **__: NotImplemented)(*args, **kwargs)
+            parts = (
+                decomposition_table[func](*args, **kwargs) if func in decomposition_table else NotImplemented
+            )
         if parts is NotImplemented:
             raise self._missing(func)
         return self._bind(result, self._lazy(parts))
@@ -198,7 +200,7 @@ class Tracer(TorchDispatchMode):
     def _literal(self, func: Any, data: torch.Tensor) -> Any:
         """What `torch.tensor` made."""
         result = func(data)
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             number = data.item() if data.numel() == 1 and not data.is_meta else None
             data = data if data.is_meta else data.to(self.memory.device.memory)
         if number is None:

@@ -76,7 +76,7 @@ class Watch:
 
 
 def _contents(place: Any) -> Iterable[Any]:
-    return place.values() if isinstance(place, dict) else place  # type: ignore[no-any-return]
+    return place.values() if isinstance(place, dict) else place
 
 
 def _places(value: Any) -> list[Any]:

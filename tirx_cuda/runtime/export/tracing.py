@@ -92,7 +92,8 @@ class _Recorder(TorchDispatchMode):
         if not (func.is_view or op in _ALLOCATORS or op == "_unsafe_view") or op == "lift_fresh":
             raise TraceError(
                 f"cannot export {self.name}: torch would compute {op}, but an artifact holds only kernels, "
-                "views and empty tensors; compute constants beforehand, and use contiguous tensors"
+                "views and empty tensors; wrap a torch function in tc.compile, or else compute constants "
+                "beforehand and use contiguous tensors"
             )
         if func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):  # such as reshape, which may copy
             with self:
