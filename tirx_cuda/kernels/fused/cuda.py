@@ -63,9 +63,8 @@ class CudaArithmetic(Arithmetic):
         bits = bitcast(word_of(dtype), cast(dtype, value))
         if dtype != "float8_e5m2":
             return bits
-        return bits + cast(
-            "uint8", _libm("fabs", value) >= _E5M2_OVERFLOW
-        )  # CUDA saturates; infinity comes next
+        overflows = _libm("fabs", value) >= _E5M2_OVERFLOW  # CUDA saturates; infinity is the next number
+        return bits + cast("uint8", overflows)
 
     def decode(self, dtype: str, bits: Expr) -> Expr:
         return cast("float32", bitcast(dtype, bits))
