@@ -5,7 +5,7 @@
 The functions are those that the GPU kernels are compared on.
 Each time is the least of N interleaved runs, with the same threads, and with malloc reusing memory so that
 nobody pays for fresh pages. A first call is with empty disk caches, and after both compilers' imports and
-one small function, whose times are shown apart. torch.compile needs a C++ compiler.
+one small function, whose time is shown apart. torch.compile needs a C++ compiler.
 Exits with 1 if a geometric mean misses its target.
 """
 
@@ -78,7 +78,7 @@ def run(repeats: int) -> bool:
     table.add_row("target", *[""] * 6, *map(str, TARGETS.values()))
     console.print(f"4096 x 4096, {torch.get_num_threads()} threads, torch {torch.__version__}", table)
     console.print(
-        "Imports and x + 1, once in a process: ours {:.1f} s, torch.compile {:.1f} s".format(*start_up)
+        "The first function of the process, x + 1: ours {:.1f} s, torch.compile {:.1f} s".format(*start_up)
     )
     return all(mean >= target for mean, target in zip(means["both"], TARGETS.values(), strict=True))
 

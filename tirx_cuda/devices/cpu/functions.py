@@ -1,4 +1,4 @@
-"""Functions of float32 vectors, since LLVM would call libm for each lane. Each is within 3 ulp.
+"""Functions of float32 vectors, since LLVM would call libm for each lane. Each is within about 3 ulp.
 
 The rough ones are for results that are rounded to a narrow float, and have relative errors below 1e-5.
 The polynomials are weighted minimax fits, lowest power first. An argument must be a variable.
