@@ -16,12 +16,14 @@ from tirx_cuda.registry import compat
 
 library = torch.library.Library("tirx_cuda", "DEF")  # type: ignore[no-untyped-call]
 
+_count_modes = torch._C._len_torch_dispatch_stack  # several times cheaper than looking one up
+
 kernels: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id, which an op can take
 
 
 def is_tracing() -> bool:
     """Whether tensors are stand-ins with no memory. Dynamo does not run a function, so it is not meant."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return _count_modes() > 0 and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:

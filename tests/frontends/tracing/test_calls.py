@@ -177,7 +177,7 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
         (lambda x: F.dropout(x), "random numbers", False),
         (lambda x: x.normal_(), "random numbers", False),
         (lambda x: opaque(x), "tirx_cuda_tests.opaque", False),
-        (lambda x: x.view(torch.int16) + 1, "another width", False),
+        (lambda x: x.view(torch.int16).add_(1), "another dtype", False),
         (lambda x: x.as_strided((2,), (1,), 1), "storage_offset", False),
     ],
 )
@@ -224,6 +224,21 @@ def test_a_stand_in_is_not_left_in_the_user_s_objects():
     with pytest.raises(tc.TraceError, match="keeps a tensor"):
         tc.compile(module, "interpreter")(torch.ones(2))
     assert (module.seen.tolist(), module.history, hasattr(module, "last")) == ([0], [], False)
+
+
+def test_an_op_that_holds_functions_is_refused_by_name():
+    with pytest.raises(tc.TraceError, match="cannot compile cond") as caught:
+        tc.compile(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "interpreter")(
+            torch.ones(2)
+        )
+    assert caught.value.data_dependent
+
+
+def test_an_op_s_own_assertion_is_checked_when_it_runs():
+    compiled = tc.compile(lambda x: F.one_hot(x, 4), "interpreter")
+    assert compiled(torch.tensor([3, 0])).tolist() == [[0, 0, 0, 1], [1, 0, 0, 0]]
+    with pytest.raises(tc.GraphError, match="one_hot"):
+        compiled(torch.tensor([4, 0]))
 
 
 def test_a_bad_index_is_reported_at_its_line_when_it_runs():

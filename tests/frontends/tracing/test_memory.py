@@ -115,6 +115,20 @@ def test_results_alias_as_eager_s_do():
     assert len({t.data_ptr() for t in (x, y, clone, again)}) == 4
 
 
+@pytest.mark.parametrize("device", ["interpreter", "cpu", pytest.param("emulator", marks=pytest.mark.slow)])
+def test_views_of_another_width(device):
+    def function(x):
+        parts = (x.T * 3).T[1:].view(torch.uint8)
+        return (
+            parts & 15,
+            parts[:, 8:].view(torch.int64) + 1,
+            x.view(torch.bfloat16).view(torch.int16) + 1,
+            parts,
+        )
+
+    agrees(function, torch.randn(3, 4), compiled=tc.compile(function, device))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_views_and_writes(seed):
     def function(x):

@@ -5,6 +5,7 @@ A stand-in is a fake tensor with eager's strides, so torch itself works out ever
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.storage import Storage, separate
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build
+from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 
@@ -95,11 +97,12 @@ class Memory:
 
     def read(self, standin: torch.Tensor) -> Tensor:
         held, layout = self.held(standin), layout_of(standin)
+        if itemsize(held.storage.node.dtype) != standin.itemsize:
+            whole = Tensor._of(Storage(held.in_eager_order(), self.device))
+            held = Held(Storage(_regrouped(whole.flatten(), standin.itemsize)._node, self.device))
         ours = held.translated(layout)
         storage = held.storage if ours else Storage(held.in_eager_order(), self.device)
         value = Tensor._of(storage, ours or layout)
-        if value.dtype.itemsize != standin.itemsize:
-            raise GraphError(f"it views {value.dtype} as {standin.dtype}, which has another width")
         if torch.bool in (value.dtype, standin.dtype):
             return value.to(standin.dtype)
         return value.view(standin.dtype)
@@ -107,12 +110,27 @@ class Memory:
     def target(self, standin: torch.Tensor) -> Tensor:
         """A view to write through."""
         held = self.held(standin)
+        if held.storage.node.dtype != dtype_name(standin.dtype):
+            raise GraphError("it writes through a view of another dtype")
         if held.translated(layout_of(standin)) is None:
             held.storage, held.order = Storage(held.in_eager_order(), self.device), None
-        view = self.read(standin)
-        if view._storage is not held.storage:
-            raise GraphError("it writes through a view of another dtype")
-        return view
+        return self.read(standin)
+
+
+def _regrouped(flat: Tensor, width: int) -> Tensor:
+    """The same little-endian bytes, as unsigned integers of `width` bytes."""
+    own, dtype = flat.dtype.itemsize, f"uint{8 * width}"
+    bits, count = (
+        flat.to("uint8") if flat.dtype == torch.bool else flat.view(f"uint{8 * own}"),
+        max(own // width, width // own),
+    )
+    shifts = flat._new(build.arange(count)) * (8 * min(own, width))
+    if width < own:
+        return (bits[:, None] >> shifts.to(bits.dtype)).to(dtype).flatten()
+    parts = bits[: len(bits) // count * count].reshape(len(bits) // count, count).to(dtype) << shifts.to(
+        dtype
+    )
+    return functools.reduce(Tensor.bitwise_or, parts.unbind(1))
 
 
 def _key(standin: torch.Tensor) -> StorageWeakRef:

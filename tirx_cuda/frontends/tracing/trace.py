@@ -86,7 +86,7 @@ class Trace:
         inputs = [tracer.memory.held(standin).storage for standin in tracer.standins]
         self.written = [number for number, storage in enumerate(inputs) if not storage.is_realised]
         nodes = [*map(_stored, self._outputs), *dict.fromkeys(inputs[n].node for n in self.written)]
-        structure, arguments = structure_of(nodes)
+        structure, arguments = structure_of(nodes + tracer.assertions)
         self.executable = executable_for(structure, arguments, device)
         self.numbers = [node.data for node in arguments]  # with None in the place of each input
         self.inputs = [(at, tracer.sources[x], x) for at, x in enumerate(arguments) if x.op == "input"]

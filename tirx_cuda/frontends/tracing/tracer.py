@@ -32,6 +32,9 @@ _LOWERINGS = aten.LOWERINGS | library.LOWERINGS
 _READERS = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}  # they reach memory without an op
 _ON_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
+# Torch would log an error in the user's shapes, with its own traceback, before raising it.
+fake_tensor.log.addFilter(lambda _: core.origin.get() is None)
+
 
 class Shared(NamedTuple):
     """Where a tensor lies in memory that it shares with others, counted in elements."""
@@ -44,12 +47,15 @@ class Shared(NamedTuple):
 class Tracer(TorchDispatchMode):
     """Tensors are numbered as they are met: the arguments, and then those that the function closes over."""
 
+    supports_higher_order_operators = True  # so as to refuse them by name
+
     def __init__(self, device: Device, sharing: Mapping[int, Shared]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory(device)
         self.tensors: list[torch.Tensor] = []
         self.standins: list[torch.Tensor] = []
         self.sources: dict[Node, int] = {}  # the tensor at which each starts
+        self.assertions: list[Node] = []  # a plan must compute them, though nothing reads them
         self._sharing = sharing
         self._bases: dict[int, torch.Tensor] = {}
         self._captured: dict[int, torch.Tensor] = {}
@@ -92,6 +98,10 @@ class Tracer(TorchDispatchMode):
         return self.memory.device.memory if device.type == "meta" else device
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            raise refusal(
+                f"cannot compile {func.name()}: it holds functions", func.name() in ("cond", "while_loop")
+            )
         if func.namespace == "prim":  # a stand-in's own properties
             return func(*args, **kwargs or {})
         if self._outermost:
@@ -121,6 +131,9 @@ class Tracer(TorchDispatchMode):
         if name == "tirx_cuda.launch":
             func(*args)
             return library.launch(self.memory, *args)
+        if name == "_assert_async":
+            holds = self.memory.read(args[0]).bool()
+            return self.assertions.append(holds._checked(holds, 0, (*args, "an assertion failed")[1])._node)
         if name.startswith("as_strided") and func is self._outermost:
             self._check_restriding(func, args, kwargs)
         if not outs and (name in _LOWERINGS or name in aten.FACTORIES):
