@@ -7,6 +7,7 @@ Past its size limit, the entries that were used longest ago are removed.
 
 import contextlib
 import io
+import math
 import os
 import time
 import warnings
@@ -21,6 +22,9 @@ from tirx_cuda.files import UNFINISHED, replacing
 FORMAT = 1
 _DEFAULT_LIMIT_MIB = 512
 _ABANDONED_SECONDS = 3600  # after which an unfinished file's writer must have been killed
+_SLACK = 1 / 256  # of the limit, which a process may add before it lists a folder of thousands again
+
+_untrimmed: dict[Path, float] = {}
 
 
 def folder() -> Path:
@@ -64,7 +68,11 @@ def store(key: str, parts: Mapping[str, bytes]) -> None:
         for name, data in parts.items():
             archive.writestr(name, data)
     write_atomically(_path(key), packed.getvalue())
-    _trim(_path(key).parent)
+    entries = _path(key).parent
+    _untrimmed[entries] = _untrimmed.get(entries, math.inf) + packed.tell()
+    if _untrimmed[entries] > limit() * _SLACK:
+        _untrimmed[entries] = 0
+        _trim(entries)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -117,7 +117,8 @@ def rough_steps(loop: Loop) -> set[Step]:
             precise.update(step.args)
     ones = {i for i, step in enumerate(loop.steps) if step.op == "const" and step.attr == "1.0"}
     # Beside 1, as in GELU, only an erf's absolute error matters.
-    uses = [s.needs for s in (*loop.steps, *loop.stores) if not _adds(s, ones)]
+    parts: list[Step | Store] = [*loop.steps, *loop.stores]
+    uses = [part.needs for part in parts if not _adds(part, ones)]
     precise.update(i for needs in uses for i in needs if loop.steps[i].op == "erf")
     return {step for i, step in enumerate(loop.steps) if i not in precise and step.dtype == "float32"}
 
