@@ -19,8 +19,9 @@ with their in-place forms, in whichever of {dtypes} they take.
 The names are OpInfo's, with `F` for `torch.nn.functional`. `python -m scripts.torch_ops` runs every sample;
 the tests run a seeded few of each op.
 
-Integers must equal eager's. Floats must be within torch's tolerances of eager's (for float32, those of its
-tests of Inductor); or else within those, plus twice eager's own worst error, of a float64 run.
+Integers must equal eager's, except that equal values are sorted stably, and `topk` may pick any of them.
+Floats must be within torch's tolerances of eager's (for float32, those of its tests of Inductor); or else
+within those, plus twice eager's own worst error, of a float64 run.
 
 Many other ops compile through torch's decompositions, and are not checked. Random numbers, complex and sparse
 tensors, FFTs and factorisations do not compile.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -74,7 +75,8 @@ def check(name: str, function: Callable[..., Any], tensors: list[torch.Tensor], 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of deprecated forms
         try:
-            expected = _outcome(function, tensors)
+            with _StableSorts():
+                expected = _outcome(function, tensors)
         except RuntimeError:  # such as a float result written in place to integers
             return False
         ours = _outcome(tc.compile(function, device), tensors)
@@ -91,6 +93,16 @@ def check(name: str, function: Callable[..., Any], tensors: list[torch.Tensor], 
                 ):
                     raise
     return True
+
+
+class _StableSorts(TorchFunctionMode):
+    """Unless asked, eager leaves equal values in any order. Ours is always the stable one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.sort, torch.argsort):
+            options = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
+            return func(args[0], **options | {"stable": True})
+        return func(*args, **kwargs or {})
 
 
 def _outcome(function: Callable[..., Any], tensors: list[torch.Tensor]) -> list[Any]:

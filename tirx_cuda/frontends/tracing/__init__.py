@@ -6,6 +6,7 @@ watching.py    notices when what a function closes over has changed
 trace.py       one trace, and running it on real tensors
 dry.py         running one with no memory, to build or export its kernels
 tracer.py      runs a function on stand-ins, and lowers each op that it calls
+inputs.py      stand-ins for the tensors that it reads
 refusals.py    errors at the user's line
 memory.py      the lazy value behind each stand-in's storage
 aten.py        the table of ATen ops

@@ -15,9 +15,9 @@ from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import GraphError, TraceError
 from tirx_cuda.frontends.tracing import dry
+from tirx_cuda.frontends.tracing.inputs import Shared
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.frontends.tracing.trace import PLAIN, Trace, signature
-from tirx_cuda.frontends.tracing.tracer import Shared
 from tirx_cuda.frontends.tracing.watching import Watch
 from tirx_cuda.plan.plan import Plan
 from tirx_cuda.registry import table

@@ -17,7 +17,7 @@ from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.table import restore
 from tirx_cuda.runtime.custom_op import define, in_order
 
-_KINDS = {"t": torch.Tensor, "s": str, "n": (int, float)}
+_KINDS: dict[str, Any] = {"t": torch.Tensor, "s": str, "n": (int, float)}
 
 
 def apply(intrinsic: Intrinsic, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

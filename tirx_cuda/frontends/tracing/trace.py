@@ -14,9 +14,10 @@ from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.executable import executable_for
 from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.storage import separate
+from tirx_cuda.frontends.tracing.inputs import Inputs, Shared
 from tirx_cuda.frontends.tracing.memory import Held, layout_of, span_of
 from tirx_cuda.frontends.tracing.refusals import refusal
-from tirx_cuda.frontends.tracing.tracer import Shared, Tracer
+from tirx_cuda.frontends.tracing.tracer import Tracer
 from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
@@ -64,9 +65,10 @@ class Trace:
     ) -> None:
         """`function` takes the tensors alone."""
         tracer, self.device = Tracer(device, sharing), device
+        given = tracer.inputs
         self._outputs: dict[Held, tuple[int, torch.device]] = {}
         try:
-            standins = [tracer.add(tensor) for tensor in tensors]
+            standins = [given.add(tensor) for tensor in tensors]
             layouts = [layout_of(standin) for standin in standins]
             with tracer.running():
                 returned = function(*standins)
@@ -75,34 +77,34 @@ class Trace:
                 if not isinstance(leaf, (torch.Tensor, *PLAIN)):
                     kind = type(leaf).__name__
                     raise GraphError(f"it returns a {kind}; return tensors and numbers, in tuples or dicts")
-            leaves = [tracer.standin(x) if isinstance(x, torch.Tensor) else x for x in leaves]
-            self._results = [self._result(tracer, x) if isinstance(x, torch.Tensor) else x for x in leaves]
+            leaves = [given.standin(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+            self._results = [self._result(given, x) if isinstance(x, torch.Tensor) else x for x in leaves]
         except GraphError as error:
             raise refusal(f"cannot compile this call: {error}") from None
         if layouts != [layout_of(standin) for standin in standins]:
             raise refusal("cannot compile a function that changes an argument's shape or strides in place")
-        self.captured = tracer.tensors[len(tensors) :]
+        self.captured = given.tensors[len(tensors) :]
         self._signatures = list(map(signature, self.captured))
-        inputs = [tracer.memory.held(standin).storage for standin in tracer.standins]
+        inputs = [given.memory.held(standin).storage for standin in given.standins]
         self.written = [number for number, storage in enumerate(inputs) if not storage.is_realised]
         nodes = [*map(_stored, self._outputs), *dict.fromkeys(inputs[n].node for n in self.written)]
         structure, arguments = structure_of(nodes + tracer.assertions)
         self.executable = executable_for(structure, arguments, device)
         self.numbers = [node.data for node in arguments]  # with None in the place of each input
-        self.inputs = [(at, tracer.sources[x], x) for at, x in enumerate(arguments) if x.op == "input"]
+        self.inputs = [(at, given.sources[x], x) for at, x in enumerate(arguments) if x.op == "input"]
         homes = [home for _, home in self._outputs.values()]  # where eager would leave each
         self._homes = homes if set(homes) - {device.memory} else []
         self._outputs.clear()
 
-    def _result(self, tracer: Tracer, standin: torch.Tensor) -> _Result:
-        held = tracer.memory.held(standin)
+    def _result(self, given: Inputs, standin: torch.Tensor) -> _Result:
+        held = given.memory.held(standin)
         if not held.storage.is_bound:
             number, _ = self._outputs.setdefault(held, (len(self._outputs), standin.device))
-            return _Result(len(tracer.tensors) + number, layout_of(standin), standin.dtype)
-        if same := [number for number, given in enumerate(tracer.standins) if given is standin]:
+            return _Result(len(given.tensors) + number, layout_of(standin), standin.dtype)
+        if same := [number for number, x in enumerate(given.standins) if x is standin]:
             return _Result(same[0], None, standin.dtype)
-        aliases = [number for number, x in enumerate(tracer.standins) if tracer.memory.held(x) is held]
-        first = min(aliases, key=lambda number: tracer.standins[number].storage_offset())
+        aliases = [number for number, x in enumerate(given.standins) if given.memory.held(x) is held]
+        first = min(aliases, key=lambda number: given.standins[number].storage_offset())
         return _Result(first, layout_of(standin), standin.dtype)
 
     def is_current(self) -> bool:

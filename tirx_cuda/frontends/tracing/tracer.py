@@ -4,104 +4,54 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError, LaunchError
 from tirx_cuda.frontends.tensor import core
-from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing import aten, library
-from tirx_cuda.frontends.tracing.memory import Memory, span_of
+from tirx_cuda.frontends.tracing.inputs import Inputs, NoReading, Shared
+from tirx_cuda.frontends.tracing.memory import Memory
 from tirx_cuda.frontends.tracing.refusals import refusal, user_line
-from tirx_cuda.graph import build
-from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import intercepting
 
 _LOWERINGS = aten.LOWERINGS | library.LOWERINGS
-_READERS = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}  # they reach memory without an op
 _ON_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 # Torch would log an error in the user's shapes, with its own traceback, before raising it.
 fake_tensor.log.addFilter(lambda _: core.origin.get() is None)
 
 
-class Shared(NamedTuple):
-    """Where a tensor lies in memory that it shares with others, counted in elements."""
-
-    first: int  # the number of the tensor that starts lowest
-    offset: int
-    span: int
-
-
 class Tracer(TorchDispatchMode):
-    """Tensors are numbered as they are met: the arguments, and then those that the function closes over."""
-
     supports_higher_order_operators = True  # so as to refuse them by name
 
     def __init__(self, device: Device, sharing: Mapping[int, Shared]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory(device)
-        self.tensors: list[torch.Tensor] = []
-        self.standins: list[torch.Tensor] = []
-        self.sources: dict[Node, int] = {}  # the tensor at which each starts
+        self.inputs = Inputs(self.memory, sharing)
         self.assertions: list[Node] = []  # a plan must compute them, though nothing reads them
-        self._sharing = sharing
-        self._bases: dict[int, torch.Tensor] = {}
-        self._captured: dict[int, torch.Tensor] = {}
         self._outermost: Any = None
-        self._fake = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         # With no autograd, composite ops such as `linear` and `softmax` arrive whole.
-        with torch.inference_mode(), self._fake, self, _NoReading(), intercepting(custom_op.call):
+        with torch.inference_mode(), self.inputs.fake, self, NoReading(), intercepting(custom_op.call):
             yield
-
-    def add(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A stand-in for one more input."""
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-            raise GraphError("a tensor is sparse, nested or lazily negated; pass a plain one")
-        number, dtype = len(self.tensors), dtype_name(tensor.dtype)
-        first, offset, span = self._sharing.get(number) or (number, 0, span_of(tensor))
-        with torch._C.DisableTorchFunction():
-            is_aligned = (tensor.data_ptr() - offset * tensor.itemsize) % 16 == 0
-        with torch.inference_mode(), self._fake:
-            if first not in self._bases:
-                self._bases[first] = torch.empty(span, dtype=tensor.dtype, device=self._placed(tensor.device))
-                is_whole = tensor.is_contiguous() and tensor.numel() == span
-                source = build.source(tuple(tensor.shape) if is_whole else (span,), dtype, None, is_aligned)
-                self.sources[source] = first
-                self.memory.declare(self._bases[first], source)
-            self.standins.append(self._bases[first].as_strided(tensor.shape, tensor.stride(), offset))
-        self.tensors.append(tensor)
-        return self.standins[-1]
-
-    def standin(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, fake_tensor.FakeTensor):
-            return tensor
-        if id(tensor) not in self._captured:
-            self._captured[id(tensor)] = self.add(tensor)
-        return self._captured[id(tensor)]
-
-    def _placed(self, device: torch.device) -> torch.device:
-        return self.memory.device.memory if device.type == "meta" else device
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, torch._ops.HigherOrderOperator):
-            raise refusal(
-                f"cannot compile {func.name()}: it holds functions", func.name() in ("cond", "while_loop")
-            )
+            name = func.__name__
+            raise refusal(f"cannot compile {name}: it holds functions", name in ("cond", "while_loop"))
         if func.namespace == "prim":  # a stand-in's own properties
             return func(*args, **kwargs or {})
         if self._outermost:
@@ -124,8 +74,8 @@ class Tracer(TorchDispatchMode):
         name = _name(func).removeprefix("aten.")
         if name in ("lift_fresh", "lift_fresh_copy") and not isinstance(args[0], fake_tensor.FakeTensor):
             return self._literal(func, args[0])
-        args, kwargs = pytree.tree_map_only(torch.Tensor, self.standin, (args, kwargs))
-        args, kwargs = pytree.tree_map_only(torch.device, self._placed, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self.inputs.standin, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(torch.device, self.inputs.placed, (args, kwargs))
         written = [argument for argument in func._schema.arguments if argument.is_write]
         outs = [argument.name for argument in written if argument.is_out]
         if name == "tirx_cuda.launch":
@@ -135,7 +85,7 @@ class Tracer(TorchDispatchMode):
             holds = self.memory.read(args[0]).bool()
             return self.assertions.append(holds._checked(holds, 0, (*args, "an assertion failed")[1])._node)
         if name.startswith("as_strided") and func is self._outermost:
-            self._check_restriding(func, args, kwargs)
+            self.inputs.check_restriding(func, args, kwargs)
         if not outs and (name in _LOWERINGS or name in aten.FACTORIES):
             return self._lower(func, name, args, kwargs, bool(written))
         if func._can_decompose():
@@ -153,15 +103,6 @@ class Tracer(TorchDispatchMode):
         if written and (outs or name.endswith("_")):
             return self._mutate(func, name, args, kwargs, outs)
         return self._decompose(func, args, kwargs)
-
-    def _check_restriding(self, func: Any, args: Any, kwargs: Any) -> None:
-        """An input's stand-in has only the memory that the input spans, counted from its first element."""
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        storage = self.memory.held(args[0]).storage
-        reach = Layout(tuple(given["size"]), tuple(given["stride"]), args[0].storage_offset()).reach[1]
-        is_outside = 0 not in given["size"] and reach >= storage.node.size
-        if storage.is_bound and (given.get("storage_offset") is not None or is_outside):
-            raise GraphError("on an input it can have no storage_offset, and cannot reach past the end")
 
     def _missing(self, func: Any) -> GraphError:
         part = "it" if func is self._outermost else f"{_name(func)}, which it needs"
@@ -217,7 +158,7 @@ class Tracer(TorchDispatchMode):
             number = data.item() if data.numel() == 1 and not data.is_meta else None
             data = data if data.is_meta else data.to(self.memory.device.memory)
         if number is None:
-            return self._bind(result, self.memory.read(self.add(data)))
+            return self._bind(result, self.memory.read(self.inputs.add(data)))
         return self._bind(result, aten.filled(self.memory.blank(result), number))
 
     def _lazy(self, tree: Any) -> Any:
@@ -228,16 +169,6 @@ class Tracer(TorchDispatchMode):
             if standin is not None:
                 self.memory.bind(standin, value if standin.numel() else self.memory.blank(standin))
         return result
-
-
-class _NoReading(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _READERS and getattr(args[0], "constant", None) is None:
-            raise refusal(f"cannot compile {name}(): it reads a tensor's values", data_dependent=True)
-        return func(*args, **kwargs or {})
 
 
 @functools.cache

@@ -1,0 +1,89 @@
+"""Stand-ins for the tensors that a traced function reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.overrides import TorchFunctionMode
+
+from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.promotion import dtype_name
+from tirx_cuda.frontends.tracing.memory import Memory, span_of
+from tirx_cuda.frontends.tracing.refusals import refusal
+from tirx_cuda.graph import build
+from tirx_cuda.graph.layout import Layout
+from tirx_cuda.graph.node import Node
+
+_READERS = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__"}  # they reach memory without an op
+
+
+class Shared(NamedTuple):
+    """Where a tensor lies in memory that it shares with others, counted in elements."""
+
+    first: int  # the number of the tensor that starts lowest
+    offset: int
+    span: int
+
+
+class Inputs:
+    """Tensors are numbered as they are met: the arguments, and then those that the function closes over."""
+
+    def __init__(self, memory: Memory, sharing: Mapping[int, Shared]) -> None:
+        self.memory, self._sharing = memory, sharing
+        self.fake = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+        self.tensors: list[torch.Tensor] = []
+        self.standins: list[torch.Tensor] = []
+        self.sources: dict[Node, int] = {}  # the tensor at which each starts
+        self._bases: dict[int, torch.Tensor] = {}
+        self._captured: dict[int, torch.Tensor] = {}
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A stand-in for one more input."""
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+            raise GraphError("a tensor is sparse, nested or lazily negated; pass a plain one")
+        number, dtype = len(self.tensors), dtype_name(tensor.dtype)
+        first, offset, span = self._sharing.get(number) or (number, 0, span_of(tensor))
+        with torch._C.DisableTorchFunction():
+            is_aligned = (tensor.data_ptr() - offset * tensor.itemsize) % 16 == 0
+        with torch.inference_mode(), self.fake:
+            if first not in self._bases:
+                self._bases[first] = torch.empty(span, dtype=tensor.dtype, device=self.placed(tensor.device))
+                is_whole = tensor.is_contiguous() and tensor.numel() == span
+                source = build.source(tuple(tensor.shape) if is_whole else (span,), dtype, None, is_aligned)
+                self.sources[source] = first
+                self.memory.declare(self._bases[first], source)
+            self.standins.append(self._bases[first].as_strided(tensor.shape, tensor.stride(), offset))
+        self.tensors.append(tensor)
+        return self.standins[-1]
+
+    def standin(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, fake_tensor.FakeTensor):
+            return tensor
+        if id(tensor) not in self._captured:
+            self._captured[id(tensor)] = self.add(tensor)
+        return self._captured[id(tensor)]
+
+    def placed(self, device: torch.device) -> torch.device:
+        return self.memory.device.memory if device.type == "meta" else device
+
+    def check_restriding(self, func: Any, args: Any, kwargs: Any) -> None:
+        """An input's stand-in has only the memory that the input spans, counted from its first element."""
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        storage = self.memory.held(args[0]).storage
+        reach = Layout(tuple(given["size"]), tuple(given["stride"]), args[0].storage_offset()).reach[1]
+        is_outside = 0 not in given["size"] and reach >= storage.node.size
+        if storage.is_bound and (given.get("storage_offset") is not None or is_outside):
+            raise GraphError("on an input it can have no storage_offset, and cannot reach past the end")
+
+
+class NoReading(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READERS and getattr(args[0], "constant", None) is None:
+            raise refusal(f"cannot compile {name}(): it reads a tensor's values", data_dependent=True)
+        return func(*args, **kwargs or {})
