@@ -352,3 +352,13 @@ def test_a_chain_of_100_000_ops(device):
     for _ in range(50_000):
         expected = (expected + 3) ^ 1
     assert x.tolist() == [expected] * 8
+
+
+def test_a_product_of_filled_tensors_follows_their_values(device):
+    for value in (2, 3):
+        filled = tc.Tensor.full((2, 2), value, dtype=torch.int32, device=device)
+        assert (filled @ filled).tolist() == [[2 * value * value] * 2] * 2
+
+
+def test_a_product_reads_a_flip_of_a_stored_flip(device):
+    check(lambda x: [y := x.flip(0), y[1:].flip(0) @ x[:4]], randn(5, 4), device=device)

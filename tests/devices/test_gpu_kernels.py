@@ -117,6 +117,24 @@ def test_what_only_looks_like_attention_is_not_fused(function):
     assert "flash_attention" not in kinds(check(function, *heads(), device="interpreter", tolerance=3e-2))
 
 
+def test_attention_whose_transposed_keys_are_stored():
+    def function(q, k, v):
+        keys = k.mT.contiguous()
+        return (q @ keys * 0.125).softmax(-1) @ v, keys
+
+    check(function, *(x[0, :1, :16] for x in heads()), device="emulator", tolerance=3e-2)
+
+
+def test_misaligned_memory_that_was_written_is_still_misaligned():
+    def function(x):
+        x += 1
+        loop = tc.iterate(lambda y: y + x, x, steps=1) if isinstance(x, tc.Tensor) else x + x
+        return loop, (x @ x.mT / 64).softmax(-1) @ x
+
+    data = randn(16 * 64 + 1, dtype=BF16)[1:].view(1, 16, 64)
+    check(function, data, device="emulator", tolerance=3e-2)
+
+
 def test_a_new_scale_reaches_the_attention_kernel():
     for scale in (0.125, 0.02):
         check(

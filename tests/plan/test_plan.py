@@ -11,6 +11,7 @@ import torch
 import tirx_cuda as tc
 from tests.devices.support import kinds
 from tests.devices.test_every_device import scale_and_flip
+from tirx_cuda.plan import describe, fusion
 
 STORED = Path(__file__).with_name("version_1.json")
 
@@ -149,6 +150,25 @@ def test_repeated_shifts_do_not_multiply_the_work():
     assert x.tolist() == [2.0**60] * 140
 
 
+def test_repeated_shuffles_do_not_multiply_the_indices():
+    data = torch.arange(24.0).reshape(6, 4)
+    x = tc.Tensor(data, "cpu")
+    for _ in range(30):
+        data, x = data.T.reshape(6, 4) + 1, x.T.reshape(6, 4) + 1
+    assert 3 <= len(x.plan().schedule.work_items) <= 6
+    assert x.tolist() == data.tolist()
+
+
+def test_a_value_with_many_users_is_planned_in_linear_work(monkeypatch):
+    final, calls = fusion.Group.final.fget, []
+    monkeypatch.setattr(fusion.Group, "final", property(lambda group: calls.append(0) or final(group)))
+    x = y = tensor(4, 4).exp()
+    for _ in range(200):
+        y = y @ x + x
+    assert len(y.plan().schedule.work_items) == 201
+    assert len(calls) < 20 * 200
+
+
 def places(data, path=()):
     for key, value in data.items() if isinstance(data, dict) else enumerate(data):
         yield from places(value, (*path, key)) if isinstance(value, dict | list) else [((*path, key), value)]
@@ -182,6 +202,21 @@ def test_damage_anywhere_gives_a_plan_or_invalid_plan():
         except tc.InvalidPlan:
             refused += 1
     assert refused > 180
+
+
+def test_attributes_of_the_wrong_type_are_refused():
+    text = everything().to_json()
+    fields = [field for field in places(json.loads(text)) if "attrs" in field[0] and "inputs" not in field[0]]
+    for path, _ in random.Random(2).sample(fields, 100):
+        with pytest.raises(tc.InvalidPlan):
+            tc.Plan.from_json(changed(text, path, {"name": 3}))
+
+
+def test_a_loops_body_must_fit_its_inputs():
+    data = json.loads(tc.iterate(lambda y: y * 0.5, tensor(4), steps=2).plan().to_json())
+    (loop,) = (node for node in data["graph"]["nodes"] if node["op"] == "iterate")
+    loop["attrs"][2].reverse()
+    refused(data, "does not fit")
 
 
 def chain():
@@ -228,6 +263,36 @@ def test_a_write_must_not_clobber_a_live_value(item, buffer, reason):
     data = chain()
     data["schedule"]["work_items"][item]["writes"][0]["buffer"] = buffer
     refused(data, reason)
+
+
+def as_one_item(result):
+    """The unfused plan with all its items made one, and every count made right."""
+    plan = result.plan(fuse=False)
+    graph, last = plan._graph, plan.schedule.work_items[-1]
+    elided = {graph.nodes[number] for number in plan.fusion.elided}
+    task = describe.Task.of([op for task in plan._tasks for op in task.ops], graph.outputs, elided)
+    items = [describe.work_item(graph, 0, task, [last.writes[0].buffer])]
+    return tc.Plan(
+        graph, describe.fusion(items, plan.fusion.elided), describe.schedule(items, plan.schedule.buffers)
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.cumsum(1).exp(),
+        lambda x: x @ x @ x,
+        lambda x: x.exp() @ x,
+        lambda x: (x @ x)[1:].exp(),
+        lambda x: x.sum(1).sum(0),
+        lambda x: x - x.sum(1),
+        lambda x: tc.iterate(lambda y: y * y, x.exp(), steps=2),
+    ],
+)
+def test_an_item_must_be_one_kernel(function):
+    assert kinds(as_one_item(tensor(8, 8).softmax(1))) == ["row_pipeline"]
+    with pytest.raises(tc.InvalidPlan, match="no kernel computes"):
+        as_one_item(function(tensor(8, 8)))
 
 
 def test_an_update_must_follow_the_readers_of_the_old_value():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -87,9 +87,12 @@ class Executable:
         return outputs
 
     def attempt(
-        self, arguments: Sequence[Any], into: Sequence[Any] = ()
+        self, arguments: Sequence[Any], into: Sequence[Any] = (), on_write: Callable[[], None] | None = None
     ) -> tuple[list[torch.Tensor], list[Any]]:
-        """The outputs, and the attributes of the checks that failed. Only checks make it wait for a GPU."""
+        """The outputs, and the attributes of the checks that failed. Only checks make it wait for a GPU.
+
+        on_write: called before each step that changes an input's memory.
+        """
         device, steps = self._device, self._steps
         slots: list[Any] = [None] * self._count
         for slot, value in zip(
@@ -105,7 +108,9 @@ class Executable:
             flags = device.allocate(len(self._checks), "int32")
             flags = flags if device.is_dry() else flags.zero_()
             slots[-len(self._checks) :] = [flags[n : n + 1] for n in range(len(flags))]
-        for run, parameters in steps:
+        for run, parameters, writes_input in steps:
+            if writes_input and on_write:
+                on_write()
             run([slots[slot] for slot in parameters])
         outputs = [slots[slot].view(shape) for slot, shape in self._outputs]
         if not self._checks or device.is_dry():
@@ -135,11 +140,15 @@ class Executable:
         return arguments
 
     @functools.cached_property
-    def _steps(self) -> list[tuple[Any, list[int]]]:
+    def _steps(self) -> list[tuple[Any, list[int], bool]]:
         graph = self.plan._graph
         tasks = [task for task in self.plan._tasks if task.kind == "kernel_call" or _has_elements(task)]
         steps = [self._iterate(t) if t.kind == "iterate" else step_for(graph, t, self._device) for t in tasks]
-        return [(step.run, [self._slots[name] for name in step.parameters]) for step in steps]
+        slots, given = self._slots, set(self._arguments)
+        return [
+            (run, [slots[name] for name in parameters], any(slots[x, False] in given for x in task.writes))
+            for (run, parameters), task in zip(steps, tasks, strict=True)
+        ]
 
     def _iterate(self, task: Task) -> Step:
         node, device = task.root, self._device

@@ -89,6 +89,13 @@ def value_of(node: Node) -> Any:
     return json.loads(node.attrs[2]) if node.op == "const" else node.data
 
 
+def is_aligned(node: Node) -> bool:
+    """Whether its memory is aligned to 16 bytes, as all is but some inputs'."""
+    while OPS[node.op].kind == "update":
+        node = node.inputs[0]
+    return node.op != "input" or bool(node.attrs[2])
+
+
 def _each(
     function: Any,
     dtypes: Collection[str],

@@ -43,7 +43,8 @@ def _product_as_sum(node: Node, inputs: tuple[Node, ...], matmul_dtypes: Collect
         return None
     dtype = computed_in(inputs[0].dtype) if node.dtype in FLOATS else "int64"
     (batch, m, k), n = inputs[0].shape, node.shape[-1]
-    a, b = (build.cast(x, dtype) for x in inputs)
+    # The copy keeps a scalar from being folded: its value is only that of the first run.
+    a, b = (build.cast(build.typed("copy", (x,)) if build.number_in(x) else x, dtype) for x in inputs)
     terms = build.elementwise(
         "mul", build.reshape(a, (batch, m, 1, k)), build.reshape(build.move_axis(b, 1, 2), (batch, 1, n, k))
     )

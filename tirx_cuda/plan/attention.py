@@ -13,7 +13,7 @@ from tirx_cuda.graph.elements import FLOATS, itemsize, numpy_type
 from tirx_cuda.graph.graph import Graph, reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import value_of
+from tirx_cuda.graph.ops import is_aligned, value_of
 from tirx_cuda.plan.index import Index, located, total
 from tirx_cuda.plan.operands import strided
 
@@ -221,9 +221,9 @@ def _divisors(number: int) -> list[int]:
 
 def _is_in_chunks(base: Node, layout: Layout) -> bool:
     strides = [stride for size, stride in zip(layout.shape[:-1], layout.strides, strict=False) if size > 1]
-    is_aligned = (base.op != "input" or base.attrs[2]) and layout.offset % _CHUNK == 0
     return (
-        is_aligned
+        is_aligned(base)
+        and layout.offset % _CHUNK == 0
         and layout.strides[-1] == 1
         and all(s >= layout.shape[-1] and s % _CHUNK == 0 for s in strides)
     )

@@ -13,18 +13,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
+from tirx_cuda.graph.build import number_in
 from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
 from tirx_cuda.graph.rewrites import runs_down_columns
 from tirx_cuda.plan import attention
-from tirx_cuda.plan.operands import reorders, strided
+from tirx_cuda.plan.operands import keeps_order, reorders, strided
 
 _MOST_STEPS = 160  # in one kernel, which bounds its arguments and the time to compile it
 _MOST_ELIDED = 8  # in a chain, since every group that uses them repeats them
+_MOST_TERMS = 64  # in an index, which each view on the way may multiply
 
 # How a group reaches a value. Numbers above these tell its other paths apart.
 _ALIGNED = 0
@@ -66,20 +69,20 @@ class Abilities:
     has_intrinsics: bool  # otherwise each is a launch of its own, which the emulator takes
 
 
-def groups_of(graph: Graph, abilities: Abilities, fuse: bool) -> list[Group]:
-    """In the order in which they run. An op in none of them is elided."""
-    fusion = _Fusion(graph, abilities, fuse)
+def groups_of(graph: Graph, abilities: Abilities, fuse: bool, plain: Container[Node]) -> list[Group]:
+    """In the order in which they run. An op in none of them is elided. No `plain` product is attention."""
+    fusion = _Fusion(graph, abilities, fuse, plain)
     for node in reversed(graph.nodes):
         fusion.place(node)
     return [group for group in reversed(fusion.groups) if not group.merged]
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, abilities: Abilities, fuse: bool) -> None:
-        self.graph, self.abilities, self.fuse = graph, abilities, fuse
+    def __init__(self, graph: Graph, abilities: Abilities, fuse: bool, plain: Container[Node]) -> None:
+        self.graph, self.abilities, self.fuse, self.plain = graph, abilities, fuse, plain
         self.groups: list[Group] = []
         self.placed: set[Node] = set()
-        self.paths = itertools.count(1)
+        self.terms = [1]  # at most how many each path's index has
         self.uses: defaultdict[Node, set[Use]] = defaultdict(
             set, {x: {(None, _MEMORY)} for x in graph.outputs}
         )
@@ -110,7 +113,7 @@ class _Fusion:
         if kind == "dot":
             self.after_dot.add(node)
         for x in node.inputs:
-            if x.size == node.size and _keeps_order(node):
+            if x.size == node.size and keeps_order(node):
                 if x in self.widths:
                     self.widths[node] = self.widths[x]
                 if x in self.after_dot and itemsize(x.dtype) == 4:
@@ -137,7 +140,7 @@ class _Fusion:
         )
 
     def _attention(self, node: Node) -> attention.Attention | None:
-        if not (node.op == "matmul" and self.fuse and self.abilities.has_attention):
+        if not (node.op == "matmul" and self.fuse and self.abilities.has_attention) or node in self.plain:
             return None
         found, position = attention.match(self.graph, node), self.graph.ids[node]
         return (
@@ -172,24 +175,28 @@ class _Fusion:
         return (
             is_whole
             and path == _ALIGNED
-            and _keeps_order(node)
+            and keeps_order(node)
             and node.size == group.count
             and all(x.size == node.size for x in node.inputs if x in self.overwritten)
         )
 
     def _join(self, node: Node, uses: set[Use], deadline: float) -> bool:
-        users = sorted({group for group, _ in uses if group}, key=lambda group: group.position)
+        paths_of: defaultdict[Group, set[int]] = defaultdict(set)
+        for user, path in uses:
+            if user:
+                paths_of[user].add(path)
+        users = sorted(paths_of, key=lambda group: group.position)
         if not (self.fuse and users) or OPS[node.op].kind in ("update", "partial"):
             return False
         if self._stands_alone(node) or self._attention(node):
             return False
         group = users[0]
         for other in users[1:]:
-            paths = {path for user, path in uses if user and user.final in (group, other)}
-            if paths == {_ALIGNED} and other.position < deadline and _merge(group, other, node.size):
+            is_alike = paths_of[group] == paths_of[other] == {_ALIGNED}
+            if is_alike and other.position < deadline and _merge(group, other, node.size):
                 group = other
         others = [user for user in users if user.final is not group]
-        paths = {path for user, path in uses if user and user.final is group}
+        paths = paths_of[group]
         is_stored = bool(others) or (None, _MEMORY) in uses
         if not group.is_open or min(paths) < 0 or group.steps + len(paths) > _MOST_STEPS:
             return False
@@ -254,20 +261,21 @@ class _Fusion:
         group.steps += 1
         for slot, x in enumerate(node.inputs):
             if kind == "dot":
-                inner = _STRIDED if strided(x, x.shape) else _MEMORY
+                inner = _STRIDED if strided(x, x.shape) and strided(x, x.shape, x.inputs) else _MEMORY
             elif kind in ("scan", "call") or (kind == "update" and slot == 0):
                 inner = _MEMORY
-            elif path < 0 or _keeps_order(node) or kind == "reduce" or (kind == "update" and slot == 1):
-                inner = path if path <= 0 or node.op != "view" or node.size == x.size else next(self.paths)
+            elif path < 0 or keeps_order(node) or kind == "reduce" or (kind == "update" and slot == 1):
+                is_same = path <= 0 or node.op != "view" or node.size == x.size
+                inner = path if is_same else self._branch(path, node, x)
             else:
-                inner = next(self.paths)
+                inner = self._branch(path, node, x)
             self.uses[x].add((group, inner))
 
-
-def _keeps_order(node: Node) -> bool:
-    return OPS[node.op].kind == "elementwise" or (
-        node.op == "view" and node.attrs.is_aligned_with(node.inputs[0].size)
-    )
+    def _branch(self, path: int, node: Node, operand: Node) -> int:
+        """A new path to the operand, or `_MEMORY` if the index is growing too long."""
+        parts = sum(stride != 0 for _, stride in node.attrs.runs) if node.op == "view" else 2
+        self.terms.append(self.terms[path] * parts)
+        return len(self.terms) - 1 if self.terms[-1] <= _MOST_TERMS or number_in(operand) else _MEMORY
 
 
 def _merge(early: Group, late: Group, size: int) -> bool:

@@ -11,7 +11,7 @@ from tirx_cuda.graph.elements import FLOATS, NARROW, computed_in
 from tirx_cuda.graph.graph import reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.ops import OPS, is_aligned
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.index import Index, located, total
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
@@ -65,7 +65,7 @@ class _Lowering:
             self.write(node)
         written = {store.access.buffer for store in self.stores}
         buffers = [
-            Buffer("int32", False, True) if is_flag else Buffer(x.dtype, _is_aligned(x), number in written)
+            Buffer("int32", False, True) if is_flag else Buffer(x.dtype, is_aligned(x), number in written)
             for (x, is_flag), number in self.buffers.items()
         ]
         loop = Loop(
@@ -255,9 +255,3 @@ def _is_contiguous(index: Index, name: str) -> bool:
         and (atom.name == name or (atom.divisor == 1 and atom.inner and _is_contiguous(atom.inner, name)))
         for atom, factor in index.terms
     )
-
-
-def _is_aligned(node: Node) -> bool:
-    while OPS[node.op].kind == "update":
-        node = node.inputs[0]
-    return node.op != "input" or bool(node.attrs[2])

@@ -4,9 +4,17 @@ from collections.abc import Container
 
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node, Shape
+from tirx_cuda.graph.ops import OPS
 from tirx_cuda.plan.index import Index, located, total
 
 _MOST_VIEWS = 2  # so that, whichever of them is stored, the rest is one view
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether it takes all of its inputs' elements in order, each perhaps repeated."""
+    return OPS[node.op].kind == "elementwise" or (
+        node.op == "view" and node.attrs.is_aligned_with(node.inputs[0].size)
+    )
 
 
 def reorders(node: Node) -> bool:

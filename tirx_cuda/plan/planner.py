@@ -7,7 +7,7 @@ from tirx_cuda.graph import rewrites
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
-from tirx_cuda.plan import describe
+from tirx_cuda.plan import attention, describe
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.fusion import Abilities, groups_of
 from tirx_cuda.plan.plan import Plan
@@ -16,17 +16,26 @@ from tirx_cuda.plan.records import Buffer
 
 def make_plan(graph: Graph, abilities: Abilities, fuse: bool = True) -> Plan:
     graph = rewrites.prepared(graph, abilities.matmul_dtypes)
-    groups = groups_of(graph, abilities, fuse)
-    scheduled = {node for group in groups for node in group.ops}
-    elided = {
-        node: i for i, node in enumerate(graph.nodes) if node not in scheduled and OPS[node.op].kind != "leaf"
-    }
-    tasks = [Task.of(group.ops, group.stored, elided) for group in groups]
+    plain: set[Node] = set()
+    while True:
+        groups = groups_of(graph, abilities, fuse, plain)
+        scheduled = {node for group in groups for node in group.ops}
+        elided = {x: i for i, x in enumerate(graph.nodes) if x not in scheduled and OPS[x.op].kind != "leaf"}
+        tasks = [Task.of(group.ops, group.stored, elided) for group in groups]
+        if not (unreadable := [task.root for task in tasks if _is_unreadable_attention(graph, task)]):
+            break
+        plain.update(unreadable)
     buffers, homes = _allocate(graph, tasks)
     items = [
         describe.work_item(graph, i, task, [homes[x] for x in task.writes]) for i, task in enumerate(tasks)
     ]
     return Plan(graph, describe.fusion(items, list(elided.values())), describe.schedule(items, buffers))
+
+
+def _is_unreadable_attention(graph: Graph, task: Task) -> bool:
+    """A view of Q, K or V may have been stored for another's sake, in an order that the kernel cannot use."""
+    found = attention.match(graph, task.root) if task.kind == "flash_attention" else None
+    return found is not None and not found.tensors(task.reads)
 
 
 def _allocate(graph: Graph, tasks: Sequence[Task]) -> tuple[list[Buffer], dict[Node, int]]:

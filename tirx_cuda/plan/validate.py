@@ -7,9 +7,10 @@ from typing import Any
 from tirx_cuda.errors import InvalidPlan
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.ops import OPS, Kind
 from tirx_cuda.plan import describe
 from tirx_cuda.plan.describe import Task
+from tirx_cuda.plan.operands import keeps_order, reorders, strided
 from tirx_cuda.plan.records import Buffer, Fusion, Schedule, WorkItem
 
 
@@ -72,10 +73,39 @@ def _task(graph: Graph, item: WorkItem, elided: set[Node]) -> Task:
         is_epilogue = shapes == {x.shape for x in task.of_kind("dot")} and set(task.writes).issuperset(parts)
         _require(is_epilogue, f"work item {item.id} has a partial reduction outside a product's store")
         heavy.remove("partial")
-    allowed = 2 if task.kind == "flash_attention" else 1
-    is_one_kernel = len(heavy) <= allowed and len(task.of_kind("dot", "scan", "update", "call")) <= allowed
-    _require(is_one_kernel, f"no kernel computes the ops of work item {item.id} together")
+    _require(_is_one_kernel(task, heavy), f"no kernel computes the ops of work item {item.id} together")
     return task
+
+
+def _is_one_kernel(task: Task, heavy: set[Kind]) -> bool:
+    """`heavy` has the kinds of its ops that decide the kernel."""
+    results, products = task.of_kind("result"), task.of_kind("dot")
+    if results or "call" in heavy:
+        return task.ops[1:] == results == task.writes and all(x.inputs[0] is task.ops[0] for x in results)
+    if "scan" in heavy:
+        return len(task.ops) == 1
+    if len(products) > 1:  # whether it is exactly attention depends on scalars, which a plan does not hold
+        ops = [node.op for node in task.of_kind("dot", "reduce", "update")]
+        return ops == ["matmul", "max", "sum", "matmul"] and task.writes == products[1:]
+    if len(heavy) > 1 or len(task.of_kind("update")) > 1:
+        return False
+    loops = {(x.size, x.inputs[0].size) for x in task.of_kind("reduce")}
+    operands = [strided(x, x.shape, task.reads) for node in products for x in node.inputs]
+    is_in_memory = all(found and found[0] in task.reads for found in operands)
+    return len(loops) <= 1 and is_in_memory and _meets_in_order(task)
+
+
+def _meets_in_order(task: Task) -> bool:
+    """Whether each sum is used only by its own row or element, though it may be stored elsewhere."""
+    derived: set[Node] = set()
+    for node in task.computed:
+        kind, follows = OPS[node.op].kind, not derived.isdisjoint(node.inputs)
+        is_store = kind == "partial" or (reorders(node) and node in task.writes)
+        if follows and not (keeps_order(node) or kind == "reduce" or is_store):
+            return False
+        if follows or kind in ("reduce", "dot"):
+            derived.add(node)
+    return True
 
 
 def _check_memory(graph: Graph, schedule: Schedule, tasks: list[Task]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import pickle
 
 import ml_dtypes
@@ -66,6 +67,7 @@ def test_torch_tensors_and_arrays_mix_with_lazy_ones():
     x = randn(3)
     for other in (x, x.numpy()):
         assert_same(other * lazy(x) - other, x * x - x)
+        assert_same(lazy(-x).max(other), x.abs())
 
 
 KEYS = [
@@ -172,6 +174,50 @@ def test_a_failed_run_that_wrote_memory_is_not_repeated():
         bad.torch()
 
 
+def test_a_run_that_stops_after_a_write_is_not_repeated():
+    data = torch.zeros(3)
+    x = lazy(data)
+    x += 1
+    bad = tc.iterate(lambda y: y[y.long() + 7], x, steps=2)
+    with pytest.raises(tc.IndexingError):
+        bad.torch()
+    with pytest.raises(tc.GraphError, match="had begun to write"):
+        x.torch()
+    assert data.tolist() == [1] * 3
+    assert lazy(data).set(5).tolist() == [5] * 3
+
+
+def test_a_run_that_stops_before_a_write_loses_nothing():
+    x = lazy(torch.zeros(3))
+    bad = tc.iterate(lambda y: y[y.long() + 7], x, steps=2)
+    x += 1
+    with pytest.raises(tc.IndexingError):
+        x.torch()
+    del bad
+    assert x.tolist() == [1] * 3
+
+
+def test_pending_writes_of_one_memory_on_two_devices_are_refused():
+    data = torch.zeros(3)
+    first, second = lazy(data).set(1), tc.Tensor(data, "cpu").set(2)
+    with pytest.raises(tc.GraphError, match="realise one write"):
+        first.realize()
+    del second
+    assert first.tolist() == [1] * 3
+
+
+@pytest.mark.parametrize("name", ["floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"])
+def test_every_augmented_assignment_writes_in_place(name):
+    data, function = torch.tensor([5, 7, -9]), getattr(operator, f"i{name}")
+    expected = function(data.clone(), 3)
+    function(lazy(data), 3).realize()
+    assert_same(data, expected)
+
+
+def test_a_number_formats_as_one():
+    assert f"{lazy([0.5, 2]).sum():.2f}" == "2.50"
+
+
 def test_long_chains_of_views_and_writes_do_not_recurse():
     data = randn(6, 4)
     x, y = lazy(data), lazy(torch.zeros(2))
@@ -195,6 +241,13 @@ MISTAKES = [
     (lambda x: x.T.view(6), "use reshape"),
     (lambda x: x.sum(2), "no dimension 2"),
     (lambda x: x.sum((0, 0)), "twice"),
+    (lambda x: x.var(False), "no dimension False"),
+    (lambda x: x.softmax(None), "no dimension None"),
+    (lambda x: x[0, 0].split(1), "no dimension 0"),
+    (lambda x: x.select(0, "a"), "whole numbers"),
+    (lambda x: x.repeat_interleave(-1, 0), "at least 0"),
+    (lambda x: x.pad((1, 1), value=x), "must be one number"),
+    (lambda x: x.full((2,), 2**70), "fit in 64 bits"),
     (lambda x: x[2], "index 2 is outside"),
     (lambda x: x[0, 0, 0], "too many"),
     (lambda x: x[x > 0], "depend on the data"),

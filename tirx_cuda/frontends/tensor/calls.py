@@ -18,7 +18,7 @@ from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS, Opaque
+from tirx_cuda.graph.ops import OPS, Opaque, is_aligned
 from tirx_cuda.graph.rules import NUMBERS
 from tirx_cuda.runtime.kernel import Kernel
 
@@ -64,7 +64,7 @@ def kernel_call(kernel: Any, *args: Any) -> Any:
         if isinstance(value, int | float):
             return build.scalar(value, "float64" if isinstance(value, float) else dtype_of(value))
         node = first._lift(value)._node
-        return build.typed("copy", (node,)) if node.op == "input" and not node.attrs[2] else _in_memory(node)
+        return _in_memory(node) if is_aligned(node) else build.typed("copy", (node,))
 
     types = tuple((integers([x.shape], least=0), dtype_name(x.dtype)) for x in outputs.values())
     inputs = tuple(operand(arg) for arg in args if not isinstance(arg, Output))
@@ -83,7 +83,7 @@ def iterate(
         raise GraphError("iterate needs at least one tensor to carry")
     first, (most,) = carried[0], integers([steps], least=0)
     starts = [_in_memory(first._lift(x)._node) for x in carried]
-    holders = [build.source(x.shape, x.dtype, None, x.op != "input" or x.attrs[2]) for x in starts]
+    holders = [build.source(x.shape, x.dtype, None, is_aligned(x)) for x in starts]
     token = loop_body.set(object())
     try:
         returned = body(*(Tensor._of(Storage(holder, first._device)) for holder in holders))
@@ -121,7 +121,7 @@ def _hoisted(outputs: list[Node], holders: list[Node]) -> tuple[list[Node], dict
         if node in holders or node.op in NUMBERS:
             new[node] = node
         elif node not in varying and node.op != "view":
-            new[node] = build.source(node.shape, node.dtype, None, node.op != "input" or node.attrs[2])
+            new[node] = build.source(node.shape, node.dtype, None, is_aligned(node))
             captured[new[node]] = node
         elif OPS[node.op].kind == "update" and node.inputs[0] not in varying:
             base = build.typed("copy", (new[node.inputs[0]],))

@@ -114,6 +114,8 @@ class Core:
         return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
+        if dim is not None and not self.ndim:
+            raise IndexingError(f"a tensor of shape [] has no dimension {dim!r}")
         return self.shape if dim is None else self.shape[self._axis(dim)]
 
     def numel(self) -> int:
@@ -176,6 +178,9 @@ class Core:
         state = "" if self._storage.is_realised else ", pending"
         return f"<Tensor {self._dtype}{list(self.shape)} on {self.device}{state}>"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), arch=self._device.arch.name), (self.torch(), self.device)
 
@@ -192,7 +197,7 @@ class Core:
 
     def _axis(self, dim: Any, extra: int = 0) -> int:
         rank = max(self.ndim + extra, 1)
-        if not isinstance(dim, numbers.Integral) or not -rank <= int(dim) < rank:
+        if isinstance(dim, bool) or not isinstance(dim, numbers.Integral) or not -rank <= int(dim) < rank:
             raise IndexingError(f"a tensor of shape {list(self.shape)} has no dimension {dim!r}")
         return int(dim) % rank
 
@@ -207,8 +212,6 @@ class Core:
 
     def _operand(self, value: Operand) -> Node | Number | Fixed | Unknown:
         value = value.item() if isinstance(value, np.generic) else value
-        if isinstance(value, int) and not -(2**63) <= value < 2**64:
-            raise GraphError(f"{value} does not fit in 64 bits")
         return value if isinstance(value, int | float | Fixed | Unknown) else self._lift(value)._node
 
     def _as(self, value: Operand, dtype: str) -> Node:
@@ -236,6 +239,8 @@ class Core:
 def converted(operand: Node | Number | Fixed | Unknown, dtype: str) -> Node:
     if isinstance(operand, Node | Unknown):
         return build.cast(operand if isinstance(operand, Node) else operand.node, dtype)
+    if isinstance(operand, int) and not -(2**63) <= operand < 2**64:
+        raise GraphError(f"{operand} does not fit in 64 bits")
     return build.const(operand.value, dtype) if isinstance(operand, Fixed) else build.scalar(operand, dtype)
 
 

@@ -32,7 +32,10 @@ class Indexing(Shapes):
     __slots__ = ()
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
-    __itruediv__ = _in_place("true_divide")
+    __itruediv__, __ifloordiv__ = _in_place("true_divide"), _in_place("floor_divide")
+    __imod__, __ipow__ = _in_place("remainder"), _in_place("pow")
+    __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
+    __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
 
     def set(self, value: Operand) -> Self:
         """Overwrite it, casting and broadcasting as `copy_` does in torch.

@@ -51,7 +51,7 @@ class Layers(Reductions):
     def linear(self, weight: Operand, bias: Operand = None) -> Self:
         weight = self._lift(weight).t()
         if bias is None:
-            return self @ weight
+            return self.matmul(weight)
         sums = self.matmul(weight, out_dtype=computed_in(self._dtype))
         return (sums + self._lift(bias).to(sums._dtype)).to(self._dtype)
 
@@ -78,7 +78,7 @@ class Layers(Reductions):
 
     def _shifted(self, dim: int, function: str) -> Self:
         x = self._floats(function)
-        return x - x.amax(dim, True)
+        return x - x.amax(self._axis(dim), True)
 
     def rms_norm(
         self, normalized_shape: int | Sequence[int], weight: Operand = None, eps: float | None = None

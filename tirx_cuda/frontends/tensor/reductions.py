@@ -6,6 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+import torch
+
 from tirx_cuda.errors import GraphError, IndexingError
 from tirx_cuda.frontends.tensor.core import Core
 from tirx_cuda.frontends.tensor.indexing import Indexing
@@ -18,6 +21,7 @@ from tirx_cuda.graph.ops import ACCUMULATORS
 
 Dims = int | Sequence[int] | None
 
+_TENSORS = (Core, torch.Tensor, np.ndarray)
 _SORTED_AT_ONCE = 2048  # keys that a block sorts in shared memory
 
 
@@ -141,12 +145,12 @@ class Reductions(Indexing):
 
     def max(self, dim: Any = None, keepdim: bool = False) -> Any:
         """Of everything; along a dimension, as (values, indices); or elementwise with another tensor."""
-        if dim is None or isinstance(dim, Core):
+        if dim is None or isinstance(dim, _TENSORS):
             return self.amax() if dim is None else self.maximum(dim)
         return Ranked(self.amax(dim, keepdim), self.argmax(dim, keepdim))
 
     def min(self, dim: Any = None, keepdim: bool = False) -> Any:
-        if dim is None or isinstance(dim, Core):
+        if dim is None or isinstance(dim, _TENSORS):
             return self.amin() if dim is None else self.minimum(dim)
         return Ranked(self.amin(dim, keepdim), self.argmin(dim, keepdim))
 

@@ -73,7 +73,7 @@ class Shapes(Maths):
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
         axis = self._axis(dim)
-        return self.reshape(*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
+        return self.reshape(*self.shape[:axis], *integers([sizes]), *self.shape[axis + 1 :])
 
     def unsqueeze(self, dim: int) -> Self:
         axis = self._axis(dim, extra=1)
@@ -140,7 +140,7 @@ class Shapes(Maths):
 
     def select(self, dim: int, index: int) -> Self:
         size = self._layout.shape[self._axis(dim)] if self.ndim else 0
-        if not -size <= index < size:
+        if not -size <= integers([[index]])[0] < size:
             raise IndexingError(f"index {index} is outside dimension {dim} of {list(self.shape)}")
         return self.narrow(dim, index, 1).squeeze(dim)
 
@@ -186,6 +186,7 @@ class Shapes(Maths):
 
     def repeat_interleave(self, repeats: int, dim: int | None = None) -> Self:
         x, axis = (self.flatten(), 0) if dim is None else (self, self._axis(dim))
+        (repeats,) = integers([[repeats]], least=0)
         wide = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
         return wide.clone().flatten(axis, axis + 1)
 
@@ -210,6 +211,8 @@ class Shapes(Maths):
                 "pad takes two margins for each of the last dimensions, and only mode='constant'"
             )
         x, filler = self.clone(), self._as(Fixed(0) if value is None else value, self._dtype)
+        if filler.size != 1:
+            raise GraphError(f"pad's value must be one number, not a tensor of shape {list(filler.shape)}")
         for axis, before, after in zip(range(self.ndim)[::-1], margins[::2], margins[1::2], strict=False):
             padded = self._new(build.pad(x._node, axis, max(before, 0), max(after, 0), filler))
             x = padded.narrow(axis, max(-before, 0), x.shape[axis] + before + after)

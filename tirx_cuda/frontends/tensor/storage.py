@@ -80,8 +80,10 @@ def separate(node: Node) -> Node:
     return build.typed("copy", (node,)) if node.op in ("input", "set", "scatter") else node
 
 
-def prepare(wanted: Sequence[Storage], fuse: bool) -> tuple[list[Storage], Executable, list[Node]]:
-    """The storages to realise so as to have these, how, and from what."""
+def prepare(
+    wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = ()
+) -> tuple[list[Storage], Executable, list[Node]]:
+    """The storages to realise so as to have these, how, and from what. Those `waiting` need these first."""
     devices = {storage.device for storage in wanted}
     if len(devices) != 1:
         raise GraphError(f"tensors realised together need one device, not {' and '.join(map(str, devices))}")
@@ -96,16 +98,30 @@ def prepare(wanted: Sequence[Storage], fuse: bool) -> tuple[list[Storage], Execu
             return storages, executable_for(structure, arguments, wanted[0].device, fuse), arguments
         storages += [storage for storage in affected if storage.device in devices]
         if foreign := [storage for storage in affected if storage.device not in devices]:
-            realise(foreign[:1], fuse)
+            if foreign[0] in waiting:
+                raise GraphError(
+                    f"tensors on {wanted[0].device} and {foreign[0].device} each write memory that the other "
+                    "uses; realise one write before making the other"
+                )
+            realise(foreign[:1], fuse, [*waiting, *storages])
 
 
-def realise(wanted: Sequence[Storage], fuse: bool) -> None:
+def realise(wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = ()) -> None:
     if all(storage.node and storage.is_realised for storage in wanted):
         return
-    storages, executable, arguments = prepare(wanted, fuse)
+    storages, executable, arguments = prepare(wanted, fuse, waiting)
     if any(node.data is None for node in arguments):
         raise GraphError("this tensor has no values yet: it belongs to a function that is being traced")
-    outputs, failed = executable.attempt([node.data for node in arguments])
+    writes: list[bool] = []
+    try:
+        outputs, failed = executable.attempt([x.data for x in arguments], (), lambda: writes.append(True))
+    except BaseException as error:
+        for storage in storages if writes else ():  # another try would write twice
+            storage.error = GraphError(
+                f"this tensor has no value: its run had begun to write in place when it stopped at {error!r}"
+            )
+            _pending.pop(id(storage), None)
+        raise
     if failed and not executable.written:
         raise error_of(failed[0])
     spoilt = (
@@ -114,10 +130,8 @@ def realise(wanted: Sequence[Storage], fuse: bool) -> None:
         else ()
     )
     for storage, memory in zip(storages, outputs, strict=True):
-        if (
-            storage.node in spoilt and not storage.is_bound
-        ):  # its inputs have changed, so it cannot be tried again
-            storage.error = error_of(failed[0])
+        if storage.node in spoilt and not storage.is_bound:
+            storage.error = error_of(failed[0])  # its inputs have changed, so it cannot be tried again
         storage.is_bound, storage.is_updated = True, False
         storage.node = input_of(memory)
     if failed:
