@@ -1,5 +1,6 @@
 """Runs torch's own OpInfo samples through `tc.compile`, and compares them with eager."""
 
+import functools
 import random
 import re
 import warnings
@@ -26,7 +27,7 @@ def run(name: str, device: str, enough: int | None = None, seed: int = 0) -> Cou
 
     enough: stop once so many have passed, taking them in a seeded order.
     """
-    found, counts = [case for dtype in DTYPES for case in cases(name, dtype)], Counter[str]()
+    found, counts = list(_all_cases(name)), Counter[str]()
     random.Random(seed).shuffle(found)
     for function, tensors, description in found:
         try:
@@ -44,6 +45,11 @@ def run(name: str, device: str, enough: int | None = None, seed: int = 0) -> Cou
             break
     assert counts["passed"], f"no sample of {name} ran"
     return counts
+
+
+@functools.lru_cache(maxsize=1)
+def _all_cases(name: str) -> tuple[Any, ...]:
+    return tuple(case for dtype in DTYPES for case in cases(name, dtype))
 
 
 def cases(name: str, dtype: torch.dtype) -> Iterator[tuple[Callable[..., Any], list[torch.Tensor], str]]:

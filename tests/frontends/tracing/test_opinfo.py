@@ -16,8 +16,9 @@ def samples():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLAIMED)
-def test_samples_pass_on_the_cpu(samples, name):
-    assert samples.run(name, "cpu", enough=2)["passed"]
+def test_samples_pass(samples, name):
+    assert samples.run(name, "cpu", enough=1)["passed"]  # each builds its own kernels
+    assert samples.run(name, "interpreter", enough=3, seed=1)["passed"]
 
 
 @pytest.mark.slow
