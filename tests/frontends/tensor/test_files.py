@@ -83,3 +83,15 @@ def test_other_bad_files_are_refused(sharded):
             tc.load_safetensors(path)
     with pytest.raises(tc.FileError, match="cannot write"):
         tc.save_safetensors({"x": tc.Tensor([1])}, sharded / "missing" / "x.safetensors")
+
+
+def test_saving_follows_a_link_and_the_umask(tmp_path):
+    target, link = tmp_path / "real.safetensors", tmp_path / "link.safetensors"
+    target.touch()
+    mode = target.stat().st_mode
+    link.symlink_to(target)
+    tc.save_safetensors({"a": tc.Tensor([1, 2])}, link)
+    with pytest.raises(tc.GraphError, match="reserves"):
+        tc.save_safetensors({"__metadata__": tc.Tensor([3])}, link)
+    assert tc.load_safetensors(target)["a"].tolist() == [1, 2]
+    assert (link.is_symlink(), target.stat().st_mode) == (True, mode)

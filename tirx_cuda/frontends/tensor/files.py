@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import safetensors.torch
 import torch
 
 from tirx_cuda.errors import FileError, GraphError
+from tirx_cuda.files import replacing
 from tirx_cuda.frontends.tensor.tensor import Tensor, realize
 
 _INDEX = ".safetensors.index.json"
@@ -42,6 +42,8 @@ def save_safetensors(
     """Realise the tensors and write one file, which appears whole or not at all."""
     if not all(isinstance(text, str) for text in (*tensors, *(metadata or {}), *(metadata or {}).values())):
         raise GraphError("the names and the metadata must be strings")
+    if "__metadata__" in tensors:
+        raise GraphError("safetensors reserves the name __metadata__; give that tensor another")
     realize(*tensors.values())
     plain, seen = {}, set()
     for name, tensor in tensors.items():
@@ -52,11 +54,10 @@ def save_safetensors(
         seen.add(data.untyped_storage().data_ptr())
     target = Path(path)
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            safetensors.torch.save_file(
-                plain, Path(folder, target.name), {"format": "pt", **(metadata or {})}
-            )
-            Path(folder, target.name).replace(target)
+        with replacing(target) as file:
+            mode = Path(file.name).stat().st_mode
+            safetensors.torch.save_file(plain, file.name, {"format": "pt", **(metadata or {})})
+            Path(file.name).chmod(mode)  # the library ignores the umask
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"cannot write {target}: {error}") from None
 
