@@ -68,6 +68,20 @@ class TestArguments:
         assert 31 * step * 4 > 2**32
         assert peak < 16 << 20
 
+    def test_distinct_bytes_count_each_byte_once(self):
+        source = """KERNEL k(int* places, char* bytes, int* out) {
+          out[tid % 7] = bytes[places[tid]] & *(int*)(bytes + places[tid] / 8 * 8)
+            & bytes[1000] & places[200];
+        }"""
+        places = np.random.default_rng(0).integers(0, 300, 201, "i4")
+        with emulator.record() as profiles:
+            run(source, places, np.zeros(1001, "i1"), np.zeros(9, "i4"), block=128)
+        touched = {*places[:128], *(place // 8 * 8 + i for place in places[:128] for i in range(4)), 1000}
+        assert (profiles[0].distinct_bytes_read, profiles[0].distinct_bytes_written) == (
+            129 * 4 + len(touched),
+            28,
+        )
+
     def test_scalars_structs_and_pointers_inside_them(self):
         source = """struct Job { char tag; double* out; };
         KERNEL k(Job job, signed char a, u16 b, float c, double d, u64 e, bool f, int* null) {

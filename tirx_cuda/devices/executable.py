@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,12 +38,25 @@ def executable_for(
     with _lock:
         found = _cache.pop(key, None)
     if found is None or not found.suits([node.data for node in arguments]):
-        found = Executable(Graph.of(structure, arguments), device, fuse)
+        with _without_collection():
+            found = Executable(Graph.of(structure, arguments), device, fuse)
     with _lock:
         _cache[key] = found
         if len(_cache) > _MOST_CACHED:
             _cache.popitem(last=False)
     return found
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes many objects and no garbage. Python would keep searching its whole heap for some."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Executable:

@@ -4,32 +4,33 @@ import numpy as np
 
 from tirx_cuda.emulator.numerics.arrays import Array
 
+_MOST_PENDING = 1 << 16  # runs
+
 
 class Coverage:
-    """The marks of a large buffer take memory only where they are set."""
+    """Held as runs of bytes, so that its size follows neither the buffer's nor, as a rule, the grid's."""
 
     def __init__(self) -> None:
-        self._marks: dict[int, Array] = {}  # by the size of an access: one for each aligned cell
-        self._low, self._high = 2**63, 0
+        self._starts: list[Array] = []
+        self._ends: list[Array] = []
+        self._pending, self._limit = 0, _MOST_PENDING
 
-    def mark(self, length: int, offsets: Array, size: int) -> None:
-        if size not in self._marks:
-            self._marks[size] = np.zeros(length // size + 1, bool)
-        self._marks[size][offsets >> size.bit_length() - 1] = True
-        self._low, self._high = min(self._low, int(offsets.min())), max(self._high, int(offsets.max()) + size)
+    def mark(self, offsets: Array, size: int) -> None:
+        breaks = np.flatnonzero(offsets[1:] - offsets[:-1] != size)
+        self._starts += [offsets[:1].copy(), offsets[breaks + 1]]
+        self._ends += [offsets[breaks] + size, offsets[-1:] + size]
+        self._pending += len(breaks) + 64  # an array costs about as much as that many runs
+        if self._pending > self._limit:
+            self._merge()
 
-    def count(self, base: int) -> int:
-        """`base` is the buffer's address, to which cells are aligned."""
-        if len(self._marks) < 2:
-            spans = (
-                (size, marks[self._low // size : self._high // size + 1])
-                for size, marks in self._marks.items()
-            )
-            return sum(size * int(np.count_nonzero(marks)) for size, marks in spans)
-        covered = np.zeros(self._high - self._low, bool)
-        for size, marks in self._marks.items():
-            first = self._low // size
-            starts = (np.flatnonzero(marks[first : self._high // size + 1]) + first) * size + -base % size
-            for byte in range(size):
-                covered[starts + (byte - self._low)] = True
-        return int(np.count_nonzero(covered))
+    def count(self) -> int:
+        if not self._starts:
+            return 0
+        self._merge()
+        return int((self._ends[0] - self._starts[0]).sum())
+
+    def _merge(self) -> None:
+        starts, ends = np.sort(np.concatenate(self._starts)), np.sort(np.concatenate(self._ends))
+        gaps = starts[1:] > ends[:-1]
+        self._starts, self._ends = [starts[np.r_[True, gaps]]], [ends[np.r_[gaps, True]]]
+        self._pending, self._limit = 0, max(_MOST_PENDING, len(self._starts[0]))

@@ -88,7 +88,7 @@ class GlobalMemory:
             if repeats and part.buffer.counted:
                 batch.launch.counters.bytes_read[batch.pc] += len(found) * size * repeats
                 batch.launch.counters.sectors[batch.pc] += _sectors(part, threads) * repeats
-                part.buffer.read.mark(len(part.buffer.data), part.offsets, size)
+                part.buffer.read.mark(part.offsets, size)
             if len(parts) == 1:
                 return found
             values[part.positions] = found
@@ -112,7 +112,7 @@ class GlobalMemory:
         old = np.empty(len(addresses), CELLS[size])
         for part in self._locate_writable(batch, addresses, threads, size):
             batch.launch.counters.bytes_read[batch.pc] += len(part.offsets) * size
-            part.buffer.read.mark(len(part.buffer.data), part.offsets, size)
+            part.buffer.read.mark(part.offsets, size)
             old[part.positions] = apply(part.buffer.cells(size), part.offsets // size, part.positions)
         return old
 
@@ -141,7 +141,7 @@ class GlobalMemory:
                 problem = f"{batch.who(threads[part.positions][0])} writes {place}, which is read-only"
                 raise batch.fault("out-of-bounds", problem)
             batch.launch.counters.bytes_written[batch.pc] += len(part.offsets) * size
-            part.buffer.written.mark(len(part.buffer.data), part.offsets, size)
+            part.buffer.written.mark(part.offsets, size)
             batch.launch.counters.sectors[batch.pc] += _sectors(part, threads)
         return parts
 
