@@ -22,6 +22,7 @@ from statistics import geometric_mean
 import torch
 from rich.console import Console
 from rich.table import Table
+from torch.utils._pytree import tree_leaves
 
 import tirx_cuda as tc
 from scripts.baselines.inductor_kernels import CASES, GRAPH_CASES
@@ -31,6 +32,7 @@ Job = Callable[[], object]
 NAMES = ("rmsnorm_residual", "layernorm_gelu", "softmax", "rope", "silu_mul")
 DTYPES = (torch.bfloat16, torch.float32)
 TARGETS = {"eager / ours": 3, "compile / ours": 1, "first: compile / ours": 10}
+RATIOS = (*TARGETS, "copy / ours")
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
 
@@ -48,18 +50,28 @@ def best_times(jobs: list[Job], repeats: int) -> list[float]:
 
 
 def measure(function: Callable, args: list[torch.Tensor], repeats: int) -> tuple[list[float], list[float]]:
-    """The steady times of ours, eager and torch.compile, and the first calls of ours and torch.compile."""
+    """Steady times of ours, eager, torch.compile and a copy of as many bytes; and the two first calls."""
     ours = partial(tc.compile(function, device="cpu"), *args)
     eager, theirs = partial(function, *args), partial(torch.compile(function, dynamic=False), *args)
     firsts = [seconds(ours), seconds(theirs)]
     tolerance = 4e-2 if args[0].dtype == torch.bfloat16 else 1e-5
     torch.testing.assert_close(ours(), eager(), rtol=tolerance, atol=tolerance)
-    return best_times([ours, eager, theirs], repeats), firsts
+    moved = sum(x.nbytes for x in (*args, *tree_leaves(ours())))
+    source, target = torch.ones(2, moved // 2, dtype=torch.uint8)
+    return best_times([ours, eager, theirs, partial(target.copy_, source)], repeats), firsts
 
 
 def run(repeats: int) -> bool:
-    console, table = Console(width=170), Table("case", "dtype", box=None)
-    for heading in ("ours ms", "eager ms", "compile ms", "first: ours s", "first: compile s", *TARGETS):
+    console, table = Console(width=190), Table("case", "dtype", box=None)
+    for heading in (
+        "ours ms",
+        "eager ms",
+        "compile ms",
+        "copy ms",
+        "first: ours s",
+        "first: compile s",
+        *RATIOS,
+    ):
         table.add_column(heading, justify="right")
     start_up = measure(lambda x: x + 1, [torch.ones(8)], 1)[1]
     ratios: dict[torch.dtype, list[list[float]]] = {dtype: [] for dtype in DTYPES}
@@ -67,20 +79,22 @@ def run(repeats: int) -> bool:
         for name in NAMES:
             function, *shapes = (CASES | GRAPH_CASES)[name]
             times, firsts = measure(function, [torch.randn(shape).to(dtype) for shape in shapes], repeats)
-            found.append([times[1] / times[0], times[2] / times[0], firsts[1] / firsts[0]])
+            found.append(
+                [times[1] / times[0], times[2] / times[0], firsts[1] / firsts[0], times[3] / times[0]]
+            )
             figures = [*(1e3 * taken for taken in times), *firsts, *found[-1]]
             table.add_row(name, str(dtype).removeprefix("torch."), *(f"{x:.2f}" for x in figures))
     groups = {str(dtype).removeprefix("torch."): found for dtype, found in ratios.items()}
     groups["both"] = [row for found in ratios.values() for row in found]
     means = {name: [geometric_mean(x) for x in zip(*found, strict=True)] for name, found in groups.items()}
     for name, figures in means.items():
-        table.add_row("geometric mean", name, *[""] * 5, *(f"{x:.2f}" for x in figures))
-    table.add_row("target", *[""] * 6, *map(str, TARGETS.values()))
+        table.add_row("geometric mean", name, *[""] * 6, *(f"{x:.2f}" for x in figures))
+    table.add_row("target", *[""] * 7, *map(str, TARGETS.values()))
     console.print(f"4096 x 4096, {torch.get_num_threads()} threads, torch {torch.__version__}", table)
     console.print(
         "The first function of the process, x + 1: ours {:.1f} s, torch.compile {:.1f} s".format(*start_up)
     )
-    return all(mean >= target for mean, target in zip(means["both"], TARGETS.values(), strict=True))
+    return all(mean >= target for mean, target in zip(means["both"], TARGETS.values(), strict=False))
 
 
 def main() -> int:

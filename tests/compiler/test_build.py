@@ -26,6 +26,7 @@ def test_every_architecture_builds_with_no_driver(arch):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "int64", "int8"])
+@pytest.mark.slow
 def test_the_trimmed_header_gives_the_same_sass(dtype):
     function = map_function(lambda x: T.Cast("float16", x) * T.float16(3), dtype, "float16", lanes=4)
     kernel, stock = tc.build(function), stock_source(function)

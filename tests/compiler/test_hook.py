@@ -60,6 +60,7 @@ def test_a_kernel_without_our_intrinsics_is_unchanged(tmp_path):
     assert ours.count("__global__") == 4
 
 
+@pytest.mark.slow
 def test_any_import_order_gives_the_same_source(tmp_path):
     starts = [
         "import tvm",

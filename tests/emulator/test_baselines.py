@@ -50,6 +50,7 @@ def test_triton_row_kernels(name, width, capability):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 @pytest.mark.parametrize("name", inductor_kernels.CASES)
+@pytest.mark.slow
 def test_inductor_kernels(name, capability):
     inputs = row_inputs(name, 4096)
     out, _ = run_inductor(name, *inputs, capability=capability)
@@ -121,6 +122,7 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize(("name", "capability"), HARMLESS)
+@pytest.mark.slow
 def test_deleting_any_needed_barrier_or_wait_is_caught(name, capability):
     kernel = triton_kernels.build(name, capability)
     inputs, expected = matmul_inputs(name, 128, 128, 320)

@@ -117,12 +117,14 @@ def check_gemm(ptx, host, m, n, k, **options):
     return " ".join(profile.opcodes)
 
 
+@pytest.mark.slow
 def test_cutlass_sm80_gemm(tmp_path):
     ptx, host = build_cutlass("cutlass_sm80", "80", tmp_path)
     assert "mma.sync" in check_gemm(ptx, host, 256, 512, 320)
     assert "cp.async" in check_gemm(ptx, host, 136, 264, 200, seed=1)
 
 
+@pytest.mark.slow
 def test_cutlass_warp_specialised_sm90_gemm(tmp_path):
     ptx, host = build_cutlass("cutlass_sm90", "90a", tmp_path)
     opcodes = check_gemm(ptx, host, 512, 384, 320, cluster=2)

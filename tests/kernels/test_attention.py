@@ -39,6 +39,7 @@ def check(q, k, v, causal=False, **options):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (128, torch.bfloat16)])
+@pytest.mark.slow
 def test_every_architecture(arch, causal, head_dim, dtype):
     with held_to_standard() as (_, kernels):
         check(*inputs(150, 270, head_dim, (1, 1), dtype=dtype), causal, arch=arch)
@@ -74,6 +75,7 @@ def test_a_seeded_sweep(queries, keys, head_dim, heads, batch, causal, seed, tir
 @pytest.mark.parametrize(
     "chosen", config.candidates(config.Problem(2, 8, 900, 128, False, get_arch("sm_90a"), 132)), ids=str
 )
+@pytest.mark.slow
 def test_every_candidate_of_the_autotuner(chosen):
     with held_to_standard(seed=2):
         check(*inputs(9, 650), config=chosen, arch="sm_90a")

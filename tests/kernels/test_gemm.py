@@ -66,6 +66,7 @@ def test_a_tiny_product(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("kind", ["bf16", "f32", "tf32", "s8", "e4m3"])
 @pytest.mark.usefixtures("small_gpu")
+@pytest.mark.slow
 def test_every_type_on_every_architecture(kind, arch):
     with held_to_standard() as (_, kernels):
         check(
@@ -120,6 +121,7 @@ def every_candidate():
 
 
 @pytest.mark.parametrize("chosen", every_candidate(), ids=str)
+@pytest.mark.slow
 def test_every_candidate_of_the_autotuner(chosen):
     a, b = matrix(136, 600, kind="f16"), matrix(600, 72, kind="f16", transposed=chosen.stages % 4 == 0)
     with held_to_standard(seed=chosen.stages):
