@@ -59,4 +59,4 @@ class Gpu(Device):
         return is_intercepted()
 
     def __str__(self) -> str:
-        return str(self.memory) if self.memory.index else self.name
+        return str(self.memory) if self.name == "cuda" and torch.cuda.device_count() > 1 else self.name

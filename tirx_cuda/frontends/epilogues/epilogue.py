@@ -110,9 +110,7 @@ class Epilogue:
 
     def _multiply(self, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
         if is_tracing():
-            raise TraceError(
-                "cannot trace gemm with epilogue=; write both in torch, and they fuse too"
-            )
+            raise TraceError("cannot trace gemm with epilogue=; write both in torch, and they fuse too")
         return fused.multiply(self._recipe, a, b, options, operands)
 
     def _prepare(self, a: Any, b: Any, keywords: dict[str, Any]) -> fused.Fused:
