@@ -96,7 +96,9 @@ def started(folder):
 
 @contextlib.contextmanager
 def running(*args):
+    stock = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with start(*args) as process:
+        signal.signal(signal.SIGINT, stock)
         try:
             yield process
         finally:
