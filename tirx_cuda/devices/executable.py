@@ -17,7 +17,7 @@ from tirx_cuda.devices.steps import Step, step_for
 from tirx_cuda.errors import GraphError, IndexingError
 from tirx_cuda.graph.graph import Graph, Structure
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.ops import OPS, stored_part
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.planner import make_plan
@@ -188,4 +188,4 @@ def error_of(check: tuple[bool, str]) -> GraphError:
 
 
 def _has_elements(task: Task) -> bool:
-    return any((x.inputs[1] if OPS[x.op].kind == "update" else x).size for x in task.writes)
+    return any(stored_part(x).size for x in task.writes)

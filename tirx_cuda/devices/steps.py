@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tirx_cuda.devices import interpreter
-from tirx_cuda.devices.device import TORCH_TYPES, Device, Flash, Scan
+from tirx_cuda.devices.device import Device, Flash, Scan
 from tirx_cuda.devices.table import emulator_for
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.layout import Layout
@@ -99,12 +100,7 @@ def _kernel_call(task: Task, device: Device) -> Step:
         ]
         results = dict(zip(wanted, args[len(call.inputs) :], strict=True))
         for number, (place, (shape, dtype)) in enumerate(zip(places, types, strict=True)):
-            spare = number not in results
-            memory = (
-                torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device.memory)
-                if spare
-                else results[number]
-            )
+            memory = results[number] if number in results else device.allocate(math.prod(shape), dtype)
             given.insert(place, memory.view(shape))
         device.run(kernel, given)
 

@@ -84,6 +84,11 @@ def work(node: Node) -> int:
     return op.cost * node.size
 
 
+def stored_part(node: Node) -> Node:
+    """The elements that storing it puts in memory: for an update, only the new ones."""
+    return node.inputs[1] if OPS[node.op].kind == "update" else node
+
+
 def value_of(node: Node) -> Any:
     """Of a `const` or a `scalar`. None for a scalar that is not yet known."""
     return json.loads(node.attrs[2]) if node.op == "const" else node.data

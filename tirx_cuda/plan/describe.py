@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.graph.graph import Graph, reachable
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS, work
+from tirx_cuda.graph.ops import OPS, stored_part, work
 from tirx_cuda.plan import records
 from tirx_cuda.plan.records import Buffer, Cluster, Fusion, Resources, Schedule, WorkItem, WorkKind, Write
 
@@ -100,9 +100,7 @@ def _resources(task: Task) -> Resources:
     operands = [x for node in task.ops for x in node.inputs]
     chained = sum(x in own for x in operands)
     read = sum(min(touched[x], x.size) * itemsize(x.dtype) for x in task.reads)
-    written = sum(
-        (x.inputs[1] if OPS[x.op].kind == "update" else x).size * itemsize(x.dtype) for x in task.writes
-    )
+    written = sum(stored_part(x).size * itemsize(x.dtype) for x in task.writes)
     ops = sum(map(work, task.computed))
     is_complete = not any(
         node.op in ("gather", "scatter", "iterate", "kernel_call") for node in task.computed

@@ -11,7 +11,7 @@ from tirx_cuda.graph.elements import FLOATS, NARROW, computed_in
 from tirx_cuda.graph.graph import reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS, is_aligned
+from tirx_cuda.graph.ops import OPS, is_aligned, stored_part
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.index import Index, located, total
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
@@ -52,7 +52,7 @@ class _Lowering:
         self.anchors = set(task.of_kind("dot", "reduce"))  # which it can meet only in order
         self.reach = 0
 
-        sizes = {(x.inputs[1] if OPS[x.op].kind == "update" else x).size for x in task.writes}
+        sizes = {stored_part(x).size for x in task.writes}
         widths = [x.inputs[0].shape for x in task.of_kind("reduce")] or [x.shape for x in task.of_kind("dot")]
         self.count = math.prod(widths[0]) if widths else max(sizes)
         self.width = widths[0][-1] if widths else self.count // min(sizes)

@@ -3,7 +3,7 @@
 import functools
 
 from tirx_cuda.plan.index import Index
-from tirx_cuda.plan.loop import REDUCTIONS, Loop, steps_in
+from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, Loop, steps_in
 
 VECTOR, LANE = "q", "lane"
 
@@ -34,7 +34,7 @@ class Vectors:
         for step in self._loop.steps:
             place = step.place and (self.sign_of if step.op == "negative" else self.split)(step.place)
             own = step.op == "accum" or bool(place and LANE in place.variables)
-            is_shared = step.op in REDUCTIONS and self._along == "column"
+            is_shared = step.op in REDUCTIONS and self._along == COLUMN
             varies.append(not is_shared and (own or any(varies[number] for number in step.needs)))
         return varies
 

@@ -20,8 +20,7 @@ def export_target(
 ) -> dict[str, Any]:
     """`target` is `FILE` or `FILE:NAME`. `inputs` names a function of the file that makes the arguments."""
     first, *_ = chosen_archs(archs, gpu.default_arch)
-    file, _colon, name = target.rpartition(":")
-    path, name = (Path(file), name) if file and name.isidentifier() else (Path(target), "")
+    path, name = user_files.split_target(target)
     names = user_files.load(path)
     found = names[name] if callable(names.get(name)) else find_kernel(names, name, path)
     if isinstance(found, tirx.PrimFunc | ir.IRModule):

@@ -27,10 +27,9 @@ def inspect_kernel(
     target: str, arch: str | None, fast_math: bool, profile: bool, inputs: str | None, sizes: list[str]
 ) -> dict[str, Any]:
     """`target` is `FILE` or `FILE:NAME`. `inputs` names a function of the file that makes the arguments."""
-    file, _, name = target.rpartition(":") if target.rpartition(":")[2].isidentifier() else ("", "", "")
-    path = Path(file or target)
+    path, name = user_files.split_target(target)
     names = user_files.load(path)
-    found = find_kernel(names, name if file else "", path)
+    found = find_kernel(names, name, path)
     if isinstance(found, Kernel) and (fast_math or arch not in (None, found.arch)):
         raise UserFileError(f"{target} is already built, for {found.arch}; name its @T.prim_func instead")
     kernel = found if isinstance(found, Kernel) else build(found, arch, fast_math)

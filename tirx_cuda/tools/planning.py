@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,10 +20,10 @@ def plan_target(
     target: str, args: list[str], inputs: str | None, device: str | None, arch: str | None
 ) -> Plan:
     """`target` is `FILE:FUNCTION`. `inputs` names a function of the file that makes the arguments."""
-    file, _, name = target.rpartition(":")
-    if not (file and name.isidentifier()):
+    path, name = user_files.split_target(target)
+    if not name:
         raise UserFileError(f"name a file and its function as FILE:FUNCTION, not {target!r}")
-    path, given = Path(file), list(map(_argument, args))
+    given = list(map(_argument, args))
     names = user_files.load(path)
     for wanted in filter(None, (name, inputs)):
         if not callable(names.get(wanted)):

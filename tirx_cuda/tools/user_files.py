@@ -15,6 +15,12 @@ class UserFileError(Error):
     """A file named on the command line is missing, fails to run, or lacks what was asked for."""
 
 
+def split_target(target: str) -> tuple[Path, str]:
+    """`FILE` or `FILE:NAME`, as the file and the name, which may be empty."""
+    file, _, name = target.rpartition(":")
+    return (Path(file), name) if file and name.isidentifier() else (Path(target), "")
+
+
 def load(path: Path) -> dict[str, Any]:
     """The file's globals. Its `__main__` block does not run, and what it prints goes to standard error."""
     if not path.is_file():

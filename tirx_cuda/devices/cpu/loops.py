@@ -15,7 +15,8 @@ from tirx_cuda.devices.cpu.lanes import let, run_of, spread
 from tirx_cuda.devices.cpu.passes import Pass, passes_of
 from tirx_cuda.devices.cpu.scope import Scope
 from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
-from tirx_cuda.graph.elements import computed_in, itemsize, limits
+from tirx_cuda.graph.build import identity
+from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.kernels.fused.arithmetic import cast, scalar
 from tirx_cuda.kernels.parts.language import Expr, assign, divide
 from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, ROW, Loop, Step, Store
@@ -107,8 +108,7 @@ class _Total:
         self.arithmetic = frame.arithmetic
         is_long = step.op == "prod" or (step.op == "sum" and (terms is None or terms > _MOST_TERMS))
         self.step, self.dtype = step, "float64" if step.dtype == "float32" and is_long else step.dtype
-        low, high = limits(step.dtype)
-        self.identity = scalar({"sum": 0, "prod": 1, "max": low, "min": high}[step.op], self.dtype)
+        self.identity = scalar(identity(step.op, step.dtype), self.dtype)
 
     def combine(self, a: Expr, b: Expr) -> Expr:
         return self.arithmetic.apply(Step(_COMBINERS[self.step.op], self.dtype), [self.dtype] * 2, [a, b])
