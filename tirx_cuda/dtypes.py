@@ -43,3 +43,8 @@ DTYPES = {
 }
 
 BY_TVM_NAME = {dtype.tvm: dtype for dtype in DTYPES.values()}
+
+
+def name_of(dtype: object) -> str:
+    """The word that TVM and NumPy use for a torch dtype. `getattr(torch, name)` is its inverse."""
+    return str(dtype).removeprefix("torch.")
