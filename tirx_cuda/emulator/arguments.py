@@ -9,7 +9,7 @@ import numpy as np
 from tirx_cuda.emulator.machine.global_memory import WINDOWS, GlobalMemory
 from tirx_cuda.emulator.machine.kernel import Kernel
 from tirx_cuda.emulator.numerics.formats import FORMATS
-from tirx_cuda.emulator.ptx.link import align_up
+from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.syntax import Declaration, Symbol
 from tirx_cuda.emulator.tensor_map import TensorMap
 from tirx_cuda.emulator.views import View, is_tensor, view_of

@@ -4,7 +4,6 @@ from functools import lru_cache
 
 from tirx_cuda.arch import ARCHS, Arch
 from tirx_cuda.emulator import isa
-from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.machine.kernel import Kernel, Step
 from tirx_cuda.emulator.ptx import flow
 from tirx_cuda.emulator.ptx.layout import lay_out_constants, lay_out_shared
@@ -27,9 +26,7 @@ def decode(ptx: str, entry: str) -> Kernel:
         entries = [name for name, found in module.functions.items() if found.is_entry and found.body]
         raise LaunchError(f"the PTX has no entry {entry!r}; it has: {', '.join(entries) or 'none'}")
     if unknown := function.attributes.keys() - _ATTRIBUTES:
-        raise Unsupported(
-            f"the directive .{min(unknown)} is not modelled", function.line, module.text(function.line)
-        )
+        raise module.unsupported(f"the directive .{min(unknown)} is not modelled", function.line)
     arch, linked = _target(module), link(module, function)
     shared = lay_out_shared(linked.symbols)
     constant_bytes = lay_out_constants(linked.symbols)
@@ -46,10 +43,10 @@ def _target(module: Module) -> Arch:
         return ARCHS[name]
     number = name.removeprefix("sm_").rstrip("af")
     if not (name.startswith("sm_") and number.isdigit() and len(number) <= 4):
-        raise InvalidPTX(f"{name} is not a target", line, module.text(line))
+        raise module.invalid(f"{name} is not a target", line)
     if int(number) < 75:  # the driver compiles such PTX for whatever GPU it has
         return ARCHS["sm_75"]
-    raise Unsupported(f"target {name} is not one of {', '.join(ARCHS)}", line, module.text(line))
+    raise module.unsupported(f"target {name} is not one of {', '.join(ARCHS)}", line)
 
 
 def _in_convergence_order(steps: list[Step]) -> list[Step]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.errors import LaunchError
 
@@ -75,10 +76,8 @@ def view_of(tensor: Any, name: str) -> View:
         raise LaunchError(f"{name} has no memory behind it (is it a fake or a meta tensor?)")
     else:
         extent = np.asarray(_Memory(tensor, address + low, sum(map(abs, reaches)) + itemsize, writable))
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return View(
-        extent, address + low, -low, shape, tuple(strides), dtype, is_allocation and address % 16 == low == 0
-    )
+    is_allocation = is_allocation and address % 16 == 0 and low == 0
+    return View(extent, address + low, -low, shape, tuple(strides), name_of(tensor.dtype), is_allocation)
 
 
 def _address(array: Array) -> int:

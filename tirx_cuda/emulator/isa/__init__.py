@@ -13,10 +13,12 @@ move.py         mov and address conversions
 memory.py       ld, st, fences and cache hints
 atomic.py       atom and red
 control.py      branches, exit, trap, printf and assert
+convergence.py  waiting for the rest of a warp or of a member mask
 warp.py         shuffles, votes and other warp collectives
 barrier.py      block and cluster barriers
 mbarrier.py     mbarrier
 copy.py         cp.async
+transfers.py    bulk copies in flight
 bulk.py         bulk copies and reductions, st.async
 tma.py          tensor copies and tensor maps
 matrix.py       mma, ldmatrix, stmatrix and movmatrix

@@ -18,9 +18,9 @@ from tirx_cuda.emulator.machine.kernel import Mask, Run
 from tirx_cuda.emulator.numerics.arrays import Array, DType, differs, pack, split, unpack
 from tirx_cuda.emulator.numerics.formats import F32, F64
 
-_UFUNCS: dict[str, np.ufunc] = {**LOGIC, "add": np.add, "min": np.minimum, "max": np.maximum}
+UFUNCS: dict[str, np.ufunc] = {**LOGIC, "add": np.add, "min": np.minimum, "max": np.maximum}
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    **_UFUNCS,
+    **UFUNCS,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
@@ -53,13 +53,11 @@ class Reduction:
 
     def scan(self, sequence: Array) -> Array | None:
         """The running results over a first cell and many operands, if NumPy can make them in one call."""
-        if self.name not in _UFUNCS or sequence.itemsize != self.dtype.itemsize:
+        if self.name not in UFUNCS or sequence.itemsize != self.dtype.itemsize:
             return None
         if "f" not in self.type:
             return (
-                _UFUNCS[self.name]
-                .accumulate(sequence.view(self.dtype), dtype=self.dtype)
-                .view(sequence.dtype)
+                UFUNCS[self.name].accumulate(sequence.view(self.dtype), dtype=self.dtype).view(sequence.dtype)
             )
         if (format := format_of(self.type)) not in (F32, F64):
             return None

@@ -152,11 +152,8 @@ def _barrier(op: Op) -> Run:
 
         leaving = here & barriers.free
         if write and leaving.any():
-            write(
-                batch,
-                leaving[None],
-                _REDUCTIONS[op.pick(_REDUCTIONS)](*barriers.tally.data.transpose(2, 0, 1)),
-            )
+            yes, threads = barriers.tally.data.transpose(2, 0, 1)
+            write(batch, leaving[None], _REDUCTIONS[op.pick(_REDUCTIONS)](yes, threads))
         barriers.at[:, leaving] = _IDLE
         barriers.counted[leaving] = False
         barriers.free[leaving] = False
@@ -178,14 +175,8 @@ def _wait(batch: Batch, barriers: _Barriers, staying: Array, alive: Array) -> Ou
     )
     absent = (bound & alive & (barriers.at[0] == _IDLE))[None]
     if not barriers.counted[first]:
-        return (
-            Wait(
-                staying[None],
-                lambda: f"at barrier {number} for the rest of their warp",
-                "divergent-sync",
-                absent,
-            ),
-        )
+        why = f"at barrier {number} for the rest of their warp"
+        return (Wait(staying[None], lambda: why, "divergent-sync", absent),)
 
     def reason() -> str:
         return ", and ".join(

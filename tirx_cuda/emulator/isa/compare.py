@@ -7,7 +7,7 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.bits import LOGIC
 from tirx_cuda.emulator.isa.floating import BFLOATS, HALVES, decoder, format_of
-from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of
+from tirx_cuda.emulator.isa.op import SCALARS, SINK, Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.kernel import Mask, Run
@@ -41,7 +41,6 @@ _FLOAT: dict[str, Callable[[Array, Array], Any]] = {
     "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "nan": lambda a, b: np.isnan(a) | np.isnan(b),
 }
-_SCALARS = "b16|b32|b64|u16|u32|u64|s16|s32|s64|f32|f64"
 _TESTS = (
     "eq|ne [and|or|xor] {}b16|b32|b64",
     f"{'|'.join(_ORDERED)} [and|or|xor] {{}}s16|s32|s64",
@@ -104,7 +103,7 @@ def _set(op: Op) -> Run:
     )
 
 
-@form(f"selp {_SCALARS}")
+@form(f"selp {SCALARS}")
 def _select(op: Op) -> Run:
     def select(a: Array, b: Array, condition: Array) -> Array:
         return np.where(condition, a, b) if condition.size > 1 else a if condition[0, 0] else b
@@ -114,7 +113,7 @@ def _select(op: Op) -> Run:
     return op.tracing(run, op.operands[1:], lambda batch, a, b, c: [np.where(condition(batch), a, b) | c])
 
 
-@form(f"slct {_SCALARS} s32", f"slct [ftz] {_SCALARS} f32")
+@form(f"slct {SCALARS} s32", f"slct [ftz] {SCALARS} f32")
 def _select_by_sign(op: Op) -> Run:
     value = decoder(op, F32) if op.type == "f32" else np.asarray
     return op.compute(lambda a, b, c: np.where(value(c) >= 0, a, b), *[op.types[0]] * 3, op.type)

@@ -12,7 +12,7 @@ from tirx_cuda.emulator.machine import spaces
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.kernel import Exit, Jump, Mask, Outcome, Reader, Run
 from tirx_cuda.emulator.machine.races import Strength
-from tirx_cuda.emulator.ptx.link import align_up
+from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.syntax import Address, Group, Name, Operand, Symbol
 
 _MAX_STRING = 1 << 16

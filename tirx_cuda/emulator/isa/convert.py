@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tirx_cuda.emulator.isa.floating import ROUNDINGS, clamp, format_of
+from tirx_cuda.emulator.isa.floating import RND, ROUNDINGS, clamp, format_of
 from tirx_cuda.emulator.isa.op import Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine.kernel import Run
@@ -15,7 +15,7 @@ from tirx_cuda.emulator.numerics.formats import BF16, F32, F64, TO_INTEGER
 _INTEGERS = "u8|u16|u32|u64|s8|s16|s32|s64"
 _FLOATS = "f16|bf16|f32|f64"
 _WHOLE = {f"{mode}i": TO_INTEGER[mode] for mode in ROUNDINGS}
-_RND, _IRND = "|".join(ROUNDINGS), "|".join(_WHOLE)
+_IRND = "|".join(_WHOLE)
 _FP8, _FP6_FP4 = "e4m3x2|e5m2x2", "e2m3x2|e3m2x2|e2m1x2"
 
 
@@ -45,7 +45,7 @@ def _integer_to_integer(op: Op) -> Run:
     return op.compute(lambda a: a.astype(to.dtype), *op.types, relaxed=True)
 
 
-@form(f"cvt {_RND} [ftz] [sat] {_FLOATS} {_INTEGERS}")
+@form(f"cvt {RND} [ftz] [sat] {_FLOATS} {_INTEGERS}")
 def _integer_to_float(op: Op) -> Run:
     format, rounding, encode = format_of(op.types[0]), op.pick(ROUNDINGS), _encoder(op)
     return op.compute(lambda a: encode(arithmetic.from_integer(a, format, rounding)), *op.types, relaxed=True)
@@ -70,7 +70,7 @@ def _float_to_integer(op: Op) -> Run:
 
 
 @form(
-    f"cvt [{_RND}|{_IRND}] [ftz] [sat] {_FLOATS} {_FLOATS}",
+    f"cvt [{RND}|{_IRND}] [ftz] [sat] {_FLOATS} {_FLOATS}",
     "cvt rn|rz [relu] [satfinite] f16|bf16 f32",
     "cvt rna|rn|rz [relu] [satfinite] tf32 f32",
 )

@@ -7,13 +7,14 @@ import numpy as np
 from tirx_cuda.emulator.isa.memory import PREFETCH_SIZES
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import flights, shared_memory, spaces
+from tirx_cuda.emulator.machine import flights, shared_addresses, shared_memory, spaces
 from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.kernel import Mask, Run
 from tirx_cuda.emulator.machine.mbarriers import Mbarriers
 from tirx_cuda.emulator.machine.races import Access, Races, Strength
+from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, split
 from tirx_cuda.emulator.ptx.syntax import Not, Number, Register
 
@@ -47,7 +48,7 @@ class _Copies(Unit):
                     batch, done, copy.values.data if part.all() else copy.values.data[:, part]
                 )
                 if copy.access is not None:
-                    batch.unit(shared_memory.Sanitizer).landed(done, copy.access.pc, time)
+                    batch.unit(Sanitizer).landed(done, copy.access.pc, time)
                     copy.access = batch.unit(Races).complete(copy.access, time, agent, part)
                 if part.all():
                     flights.end(batch, copy.source)
@@ -92,12 +93,12 @@ def _copy(op: Op) -> Run:
     read_limit = op.source(limit, "pred" if ignores else "u32")
 
     def run(batch: Batch, lanes: Mask) -> None:
-        footprint = shared_memory.locate(batch, destination(batch), lanes, size)
+        footprint = shared_addresses.locate(batch, destination(batch), lanes, size)
         copies = batch.unit(_Copies)
         lengths = ~read_limit(batch) * size if ignores else read_limit(batch)
         values = batch.at(_read_prefixes(batch, origin(batch), lanes, size, lengths), footprint.lanes)
         batch.launch.counters.conflicts[batch.pc] += footprint.bank_conflicts * batch.rows
-        sanitizer = batch.unit(shared_memory.Sanitizer) if batch.checks else None
+        sanitizer = batch.unit(Sanitizer) if batch.checks else None
         access = sanitizer.write(batch, footprint, values, what="cp.async") if sanitizer else None
         copies.issued += 1
         sources, whole = (batch.at(value, footprint.lanes) for value in (origin(batch), lengths == size))
@@ -155,9 +156,7 @@ def _arrive_when_done(op: Op) -> Run:
 
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
-        for barrier, positions in batch.unit(Mbarriers).find(
-            batch, index, batch.common(address(batch), index)
-        ):
+        for barrier, positions in batch.unit(Mbarriers).find(batch, index, address(batch)):
             barrier.make_room(batch)
             barrier.pending += len(positions) * adds_itself
             barrier.release(batch.unit(Clocks).release(index[positions]))

@@ -18,7 +18,7 @@ from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack, unsigned
 from tirx_cuda.emulator.numerics.formats import F32, F64, FORMATS, Format
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
-_RND = "|".join(ROUNDINGS)
+RND = "|".join(ROUNDINGS)
 HALVES = "f16|f16x2"
 BFLOATS = "bf16|bf16x2"
 
@@ -60,19 +60,19 @@ _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "rcp": 1, "sqrt": 1}
 
 
 @form(
-    f"add|sub|mul [{_RND}] [ftz] [sat] f32",
-    f"fma|mad {_RND} [ftz] [sat] f32",
-    f"div|rcp|sqrt {_RND} [ftz] f32",
+    f"add|sub|mul [{RND}] [ftz] [sat] f32",
+    f"fma|mad {RND} [ftz] [sat] f32",
+    f"div|rcp|sqrt {RND} [ftz] f32",
     "div full [ftz] f32",
     "rcp|sqrt approx [ftz] f32",
-    f"add|sub|mul [{_RND}] f64",
-    f"fma|mad|div|rcp|sqrt {_RND} f64",
+    f"add|sub|mul [{RND}] f64",
+    f"fma|mad|div|rcp|sqrt {RND} f64",
     f"add|sub|mul [rn] [ftz] [sat] {HALVES}",
     f"fma rn [ftz] [sat|relu] {HALVES}",
 )
 @form(f"fma rn [relu] {BFLOATS}", since="sm_80")
 @form(f"add|sub|mul [rn] {BFLOATS}", since="sm_90")
-@form(f"add|sub|mul|fma [{_RND}] [ftz] f32x2", since="sm_100")
+@form(f"add|sub|mul|fma [{RND}] [ftz] f32x2", since="sm_100")
 def _arithmetic(op: Op) -> Run:
     name = "fma" if op.name == "mad" else op.name
     return _lift(
@@ -80,7 +80,7 @@ def _arithmetic(op: Op) -> Run:
     )
 
 
-@form(f"add|sub|fma [{_RND}] [sat] f32 f16|bf16", since="sm_100")
+@form(f"add|sub|fma [{RND}] [sat] f32 f16|bf16", since="sm_100")
 def _mixed_precision(op: Op) -> Run:
     narrow, rounding, limit = format_of(op.type), op.pick(ROUNDINGS, "rn"), clamp(op)
 

@@ -10,8 +10,7 @@ from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.kernel import Mask, Run
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack, unsigned
-from tirx_cuda.emulator.ptx.link import CARRY
-from tirx_cuda.emulator.ptx.syntax import TYPE_BITS
+from tirx_cuda.emulator.ptx.syntax import CARRY, TYPE_BITS
 
 INTEGERS = "u16|u32|u64|s16|s32|s64"
 

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.emulator.isa.convergence import converged, note_convergence
 from tirx_cuda.emulator.isa.floating import ROUNDINGS
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.isa.warp import converged, note_convergence
-from tirx_cuda.emulator.machine import shared_memory, spaces, undefined
+from tirx_cuda.emulator.machine import shared_addresses, shared_memory, spaces, undefined
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run
+from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics import tensor_core
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, split, unsigned
 from tirx_cuda.emulator.numerics.formats import FORMATS
@@ -188,7 +189,7 @@ def _transposed(tiles: Array) -> Array:
 def _rows(batch: Batch, address: Reader, index: Array, count: int) -> Footprint:
     """Lanes 8i to 8i + 7 give the rows of matrix i."""
     givers = index if count == 4 else index[index % WARP_SIZE < 8 * count]
-    return shared_memory.footprint_of(batch, givers, batch.common(address(batch), givers), _ROW_BYTES)
+    return shared_addresses.footprint_of(batch, givers, batch.common(address(batch), givers), _ROW_BYTES)
 
 
 @form("ldmatrix sync aligned m8n8 x1|x2|x4 [trans] [shared|shared::cta] b16")
@@ -238,7 +239,7 @@ def _store_matrix(op: Op) -> Run:
         shared_memory.store(batch, footprint, rows(batch, [read(batch) for read in reads], index))
         if found := undefined.carried(batch, op.carries):
             flags = rows(batch, [mask * np.uint32(0x10001) for mask in found[0]], index)
-            shared_memory.spoil(batch, footprint, split(flags, np.uint16).max(axis=0) > 0, found[1])
+            batch.unit(Sanitizer).spoil(footprint, split(flags, np.uint16).max(axis=0) > 0, found[1])
 
     return converged(run, "stmatrix")
 

@@ -7,7 +7,7 @@ import numpy as np
 from tirx_cuda.emulator.isa.memory import SHARED
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import shared_memory, spaces
+from tirx_cuda.emulator.machine import shared_addresses, shared_memory, spaces
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Run, Wait
@@ -36,7 +36,7 @@ def _initialize(op: Op) -> Run:
     read = op.source(count[0] if count else Number(1), "u32")
 
     def run(batch: Batch, lanes: Mask) -> None:
-        footprint = shared_memory.locate(batch, address(batch), lanes, SIZE)
+        footprint = shared_addresses.locate(batch, address(batch), lanes, SIZE)
         barriers = batch.unit(Mbarriers).at
         counts = _counts(batch, read(batch), footprint.lanes, 1)
         nothing = batch.unit(Clocks).empty()
@@ -59,9 +59,7 @@ def _transaction(op: Op) -> Run:
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
         counts = _counts(batch, read(batch), index, 0)
-        for barrier, positions in batch.unit(Mbarriers).find(
-            batch, index, batch.common(address(batch), index)
-        ):
+        for barrier, positions in batch.unit(Mbarriers).find(batch, index, address(batch)):
             barrier.expect(batch, sign * int(counts[positions].sum()))
 
     return run
@@ -82,7 +80,7 @@ def _arrive(op: Op) -> Run:
         given = _counts(batch, read(batch), index, 0 if expects else 1)
         counts = np.ones_like(given) if expects else given
         tokens = np.zeros(len(index), np.int64)
-        for barrier, queue in batch.unit(Mbarriers).find(batch, index, batch.common(address(batch), index)):
+        for barrier, queue in batch.unit(Mbarriers).find(batch, index, address(batch)):
             while len(queue):  # one phase's worth of threads at a time
                 barrier.make_room(batch)
                 fitting = max(int(np.searchsorted(counts[queue].cumsum(), barrier.pending, "right")), 1)
@@ -115,9 +113,7 @@ def _wait(op: Op) -> Run:
         index = batch.common_lanes(lanes)
         phases, done = batch.common(read(batch), index) & 1, np.zeros(len(index), bool)
         reason = None
-        for barrier, positions in batch.unit(Mbarriers).find(
-            batch, index, batch.common(address(batch), index)
-        ):
+        for barrier, positions in batch.unit(Mbarriers).find(batch, index, address(batch)):
             if (phases[positions] == barrier.phase & 1).any():
                 barrier.settle(batch)
             over = done[positions] = phases[positions] != barrier.phase & 1

@@ -4,12 +4,13 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import shared_memory, spaces, undefined
+from tirx_cuda.emulator.machine import shared_addresses, shared_memory, spaces, undefined
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
+from tirx_cuda.emulator.machine.global_memory import in_window
 from tirx_cuda.emulator.machine.kernel import Mask, Run, Wait
 from tirx_cuda.emulator.machine.races import Strength
+from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, pack, unpack
 from tirx_cuda.emulator.ptx.syntax import Address, Label, Operand, Symbol
 
@@ -43,7 +44,7 @@ def _access(op: Op, address: Operand) -> tuple[str, int]:
 def _spins(op: Op) -> bool:
     """Whether this load is in a short loop that stores nothing: a wait for a flag."""
     for instruction in op.program[op.index : op.index + _SPIN_LOOP_LENGTH]:
-        name, operands = instruction.opcode.split(".")[0], instruction.operands
+        name, operands = instruction.name, instruction.operands
         if name in ("st", "bar", "barrier"):
             return False
         if name == "bra" and operands and isinstance(operands[0], Label) and operands[0].index <= op.index:
@@ -68,9 +69,7 @@ def observe(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
     """After reading what may be another thread's signal: acquire, and let others run if this loops."""
     row, lane = np.argwhere(lanes)[0]
     first = int(batch.across(address)[row % len(address), lane])
-    is_shared = space == "shared" or (
-        space == "generic" and first >> TAG_SHIFT == WINDOWS["shared"] >> TAG_SHIFT
-    )
+    is_shared = space == "shared" or (space == "generic" and in_window(first, "shared"))
 
     def reason() -> str:
         return f"for a change at {'a shared address' if is_shared else batch.launch.memory.describe(first)}"
@@ -112,7 +111,7 @@ def _load(op: Op) -> Run:
 
     def run_shared(batch: Batch, lanes: Mask) -> None:
         """Follows unwritten bytes into the registers, unless there is nothing to follow."""
-        footprint = shared_memory.locate(batch, locate(batch), lanes, size)
+        footprint = shared_addresses.locate(batch, locate(batch), lanes, size)
         cells = shared_memory.load(batch, footprint, strict=not result_is_used(batch))
         for write, value in zip(
             writes, unpack(spaces.spread(batch, cells, footprint.lanes), dtype), strict=True
@@ -148,9 +147,9 @@ def _store(op: Op) -> Run:
         if strength is not Strength.PLAIN:
             signal(batch, lanes, releasing)
         if found := undefined.carried(batch, op.carries):
-            footprint = shared_memory.locate(batch, locate(batch), lanes, size)
+            footprint = shared_addresses.locate(batch, locate(batch), lanes, size)
             parts = [batch.at(mask, footprint.lanes).any(axis=0) for mask in found[0]]
-            shared_memory.spoil(batch, footprint, np.stack(parts, axis=1), found[1])
+            batch.unit(Sanitizer).spoil(footprint, np.stack(parts, axis=1), found[1])
 
     return run
 

@@ -2,21 +2,20 @@
 
 import numpy as np
 
-from tirx_cuda.emulator.isa.op import Op, dtype_of
+from tirx_cuda.emulator.isa.op import SCALARS, Op, dtype_of
 from tirx_cuda.emulator.isa.special import cluster_rank
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
+from tirx_cuda.emulator.machine.global_memory import WINDOWS, in_window
 from tirx_cuda.emulator.machine.kernel import Mask, Run
-from tirx_cuda.emulator.machine.shared_memory import OFFSET_MASK, RANK_SHIFT
+from tirx_cuda.emulator.machine.shared_addresses import OFFSET_MASK, RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
 from tirx_cuda.emulator.ptx.syntax import TYPE_BITS, Group
 
-_SCALARS = "b16|b32|b64|u16|u32|u64|s16|s32|s64|f32|f64"
 _WINDOWED = "global|shared|shared::cta|shared::cluster|local|const|param|param::entry"
 
 
-@form(f"mov pred|{_SCALARS}|b128")
+@form(f"mov pred|{SCALARS}|b128")
 def _move(op: Op) -> Run:
     destination, source = op.take(2)
     vector = next((operand for operand in op.operands if isinstance(operand, Group)), None)
@@ -40,7 +39,7 @@ def _move(op: Op) -> Run:
     return run
 
 
-@form(f"mov v2|v4 {_SCALARS}")
+@form(f"mov v2|v4 {SCALARS}")
 def _move_vector(op: Op) -> Run:
     (destination, source), count = op.take(2), int(op.pick(("v2", "v4"))[1])
     writes = op.destinations(destination, op.type, count)
@@ -67,13 +66,16 @@ def _is_in_space(op: Op) -> Run:
     destination, source = op.take(2)
     write, read, space = op.target(destination, "pred"), op.source(source, "u64"), op.space
     own_block = space == "shared" and not op.has("shared::cluster")
-    # The parameter window lies within the global one.
-    windows = ("shared", "local", "const") if space == "global" else (space,)
-    tags = [WINDOWS[name] >> TAG_SHIFT for name in windows]
 
     def run(batch: Batch, lanes: Mask) -> None:
-        inside = np.isin(read(batch) >> TAG_SHIFT, tags) != (space == "global")
-        write(batch, lanes, inside & (_rank(read(batch)) == cluster_rank(batch)) if own_block else inside)
+        address = read(batch)
+        if space == "global":  # which holds the window of the parameters
+            inside = ~(
+                in_window(address, "shared") | in_window(address, "local") | in_window(address, "const")
+            )
+        else:
+            inside = in_window(address, space)
+        write(batch, lanes, inside & (_rank(address) == cluster_rank(batch)) if own_block else inside)
 
     return run
 

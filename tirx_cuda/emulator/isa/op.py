@@ -16,9 +16,9 @@ from tirx_cuda.emulator.machine import undefined
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.global_memory import WINDOWS
 from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Reader, Run, Step, Writer
-from tirx_cuda.emulator.machine.shared_memory import RANK_SHIFT
+from tirx_cuda.emulator.machine.shared_addresses import RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, DType
-from tirx_cuda.emulator.ptx.link import number_bits
+from tirx_cuda.emulator.ptx.constants import number_bits
 from tirx_cuda.emulator.ptx.syntax import (
     TYPE_BITS,
     Address,
@@ -37,6 +37,7 @@ from tirx_cuda.emulator.ptx.syntax import (
 
 SINK = Name("_")
 TYPES = frozenset((*TYPE_BITS, "e4m3", "e5m2", "s4", "u4", "s2", "u2"))
+SCALARS = "b16|b32|b64|u16|u32|u64|s16|s32|s64|f32|f64"
 SPACES = (
     "global",
     "shared",
@@ -104,10 +105,10 @@ class Op:
     # Errors
 
     def invalid(self, problem: str) -> InvalidPTX:
-        return InvalidPTX(problem, self.instruction.line, self.module.text(self.instruction.line))
+        return self.module.invalid(problem, self.instruction.line)
 
     def unsupported(self, problem: str) -> Unsupported:
-        return Unsupported(problem, self.instruction.line, self.module.text(self.instruction.line))
+        return self.module.unsupported(problem, self.instruction.line)
 
     # Operands
 

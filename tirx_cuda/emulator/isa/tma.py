@@ -7,14 +7,15 @@ from functools import lru_cache
 import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
-from tirx_cuda.emulator.isa import bulk
+from tirx_cuda.emulator.isa import bulk, transfers
 from tirx_cuda.emulator.isa.atomic import OPERATIONS, Reduction
-from tirx_cuda.emulator.isa.bulk import CHUNK, ON_MBARRIER, REDUCTIONS
+from tirx_cuda.emulator.isa.bulk import ON_MBARRIER, REDUCTIONS
+from tirx_cuda.emulator.isa.convergence import converged
 from tirx_cuda.emulator.isa.memory import SCOPES
 from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.isa.warp import converged
-from tirx_cuda.emulator.machine import shared_memory, spaces
+from tirx_cuda.emulator.isa.transfers import CHUNK
+from tirx_cuda.emulator.machine import shared_addresses, spaces
 from tirx_cuda.emulator.machine.batch import Batch, Fork
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Run
@@ -34,7 +35,7 @@ class _Box:
     """One thread's box, in each row of the batch."""
 
     tiling: Tiling
-    cells: bulk.Cells
+    cells: transfers.Cells
     chunks: Array  # where it lies in shared memory
     starts_inside: bool
 
@@ -44,8 +45,8 @@ def _shared_chunks(batch: Batch, lane: int, tiling: Tiling, start: int) -> Array
         -(-extent // step) for extent, step in zip(tiling.box[1:], tiling.element_strides[1:], strict=True)
     )
     length = tiling.box[0] * tiling.itemsize * math.prod(counts)
-    plain = bulk.span(batch, lane, start, length, _TILE_ALIGNMENT)
-    return shared_memory.swizzled(plain, SWIZZLE_BYTES[tiling.swizzle] or CHUNK)
+    plain = transfers.span(batch, lane, start, length, _TILE_ALIGNMENT)
+    return shared_addresses.swizzled(plain, SWIZZLE_BYTES[tiling.swizzle] or CHUNK)
 
 
 @lru_cache(maxsize=256)
@@ -69,7 +70,7 @@ class _TensorOperand:
     def box(self, batch: Batch, lane: int, shared_address: int) -> _Box:
         tiling, bases = self._read_map(batch, lane)
         chunks = _shared_chunks(batch, lane, tiling, shared_address)
-        corner = [bulk.column(batch, read(batch), lane).astype(np.int64) for read in self.coordinates]
+        corner = [transfers.column(batch, read(batch), lane).astype(np.int64) for read in self.coordinates]
         if (odd := corner[0] * tiling.itemsize % CHUNK != 0).any():
             problem = (
                 f"starts a box at element {corner[0][odd][0]} of a row, which is not on a 16-byte boundary"
@@ -89,12 +90,12 @@ class _TensorOperand:
             inside = inside & (position >= 0) & (position < extent)
         addresses = bases + offsets.view(np.uint64)
         starts_inside = all(start.min() >= 0 for start in corner)
-        cells = bulk.Cells(addresses, np.broadcast_to(inside, addresses.shape), size)
+        cells = transfers.Cells(addresses, np.broadcast_to(inside, addresses.shape), size)
         return _Box(tiling, cells, chunks, starts_inside)
 
     def _read_map(self, batch: Batch, lane: int) -> tuple[Tiling, Array]:
         """The tiling, on which the rows must agree, and each row's base address."""
-        places = bulk.column(batch, self.descriptor(batch), lane).astype(np.uint64)
+        places = transfers.column(batch, self.descriptor(batch), lane).astype(np.uint64)
         memory = batch.launch.memory
         threads = np.arange(len(places)) * batch.geometry.lanes + lane
         memory.check_alignment(
@@ -142,11 +143,13 @@ def _load(op: Op) -> Run:
     readers = [op.address(target, "shared"), op.address(barrier, "shared"), *bulk.multicast_mask(op, rest)]
 
     def run(batch: Batch, lanes: Mask) -> None:
-        threads = bulk.per_thread(batch, lanes, readers)
+        threads = transfers.per_thread(batch, lanes, readers)
         boxes = [tensor.box(batch, lane, start) for lane, start, *_ in threads]  # first, as these may fork
         for (lane, _, signal, *ranks), box in zip(threads, boxes, strict=True):
             fill = _NAN_FILL * box.tiling.fill_nan
-            bulk.load(batch, lane, box.cells, box.chunks, signal, next(iter(ranks), None), "TMA load", fill)
+            transfers.load(
+                batch, lane, box.cells, box.chunks, signal, next(iter(ranks), None), "TMA load", fill
+            )
 
     return run
 
@@ -165,7 +168,7 @@ def _store(op: Op) -> Run:
     op.reads_async_proxy = True
 
     def run(batch: Batch, lanes: Mask) -> None:
-        threads = bulk.per_thread(batch, lanes, readers)
+        threads = transfers.per_thread(batch, lanes, readers)
         boxes = [tensor.box(batch, lane, start) for lane, start in threads]
         for (lane, _), box in zip(threads, boxes, strict=True):
             if not box.starts_inside:
@@ -173,7 +176,9 @@ def _store(op: Op) -> Run:
                     "out-of-bounds", f"{batch.who(lane)} gives a TMA store a negative coordinate"
                 )
             reduction = _reduction(batch, lane, operation, box.tiling.element) if operation else None
-            batch.unit(bulk.Stores).start(batch, bulk.chunks(batch, lane, box.chunks), box.cells, reduction)
+            batch.unit(transfers.Stores).start(
+                batch, transfers.chunks(batch, lane, box.chunks), box.cells, reduction
+            )
 
     return run
 

@@ -11,21 +11,22 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa import matrix
+from tirx_cuda.emulator.isa.convergence import converged
 from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.isa.warp import converged
-from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.isa.transfers import CHUNK
+from tirx_cuda.emulator.machine import shared_addresses
 from tirx_cuda.emulator.machine.batch import Batch, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run, Step
 from tirx_cuda.emulator.machine.races import Access, Races
+from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
 from tirx_cuda.emulator.ptx.syntax import Group
 
 WARPGROUP = 128
 _WARPS = WARPGROUP // WARP_SIZE
-_CHUNK = 16  # bytes: the unit of every layout and swizzle
-_SWIZZLE_SPANS = (_CHUNK, 128, 64, 32)
+_SWIZZLE_SPANS = (CHUNK, 128, 64, 32)
 
 
 @lru_cache(maxsize=1024)
@@ -34,17 +35,17 @@ def _chunk_addresses(descriptor: int, extent: int, k_major: bool) -> Array:
 
     K-major: shape (extent, 2). Else shape (extent / 8, 16): each chunk is 8 rows of one K column.
     """
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) * _CHUNK for shift in (0, 16, 32))
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK for shift in (0, 16, 32))
     span, base_offset = _SWIZZLE_SPANS[descriptor >> 62], descriptor >> 49 & 7
     if k_major:
         row, k = np.ogrid[:extent, :2]
-        address = start + row // 8 * stride + row % 8 * span + k * (leading if span == _CHUNK else _CHUNK)
+        address = start + row // 8 * stride + row % 8 * span + k * (leading if span == CHUNK else CHUNK)
     else:
         chunk, k = np.ogrid[: extent // 8, :16]
-        across, along_k = (stride, leading) if span == _CHUNK else (leading, stride)
-        atom, within = np.divmod(chunk * _CHUNK, span)
+        across, along_k = (stride, leading) if span == CHUNK else (leading, stride)
+        atom, within = np.divmod(chunk * CHUNK, span)
         address = start + atom * across + within + k // 8 * along_k + k % 8 * span
-    return shared_memory.swizzled(address, span, base_offset)
+    return shared_addresses.swizzled(address, span, base_offset)
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class _SharedOperand:
         if (odd := descriptors != descriptors[:, :1]).any():
             who = batch.who(index[odd.argmax()])
             raise batch.fault("divergent-sync", f"{who} and its warpgroup give different matrix descriptors")
-        ranks = batch.geometry.rank[index[::WARPGROUP]] << shared_memory.RANK_SHIFT
+        ranks = batch.geometry.rank[index[::WARPGROUP]] << shared_addresses.RANK_SHIFT
         return [
             _chunk_addresses(descriptor, self.extent, self.k_major) + rank
             for descriptor, rank in zip(descriptors[:, 0].tolist(), ranks, strict=True)
@@ -126,10 +127,8 @@ class _SharedOperand:
     def fetch(self, batch: Batch, index: Array, addresses: list[Array]) -> Array:
         """As (rows, warpgroups, extent, K)."""
         lanes = index[::WARPGROUP].repeat(addresses[0].size)
-        footprint = shared_memory.footprint_of(batch, lanes, np.ravel(addresses), _CHUNK)
-        cells = shared_memory.gather(batch, footprint).reshape(
-            batch.rows, len(addresses), *addresses[0].shape
-        )
+        footprint = shared_addresses.footprint_of(batch, lanes, np.ravel(addresses), CHUNK)
+        cells = footprint.gather(batch.shared).reshape(batch.rows, len(addresses), *addresses[0].shape)
         if not self.k_major:
             elements = cells.view(CELLS[2]).reshape(*cells.shape, 8).swapaxes(-1, -2)
             cells = np.ascontiguousarray(elements).reshape(*cells.shape[:2], self.extent, -1)
@@ -153,8 +152,8 @@ def _issue(
         b, *a = (operand[position] for operand in chunks)
         addresses = np.hstack([np.tile(b.ravel(), (_WARPS, 1)), *(whole.reshape(_WARPS, -1) for whole in a)])
         readers = (first + WARP_SIZE * np.arange(_WARPS)).repeat(addresses.shape[1])
-        footprint = shared_memory.footprint_of(batch, readers, addresses.ravel(), _CHUNK)
-        access = batch.unit(shared_memory.Sanitizer).read_async_proxy(batch, footprint, "wgmma")
+        footprint = shared_addresses.footprint_of(batch, readers, addresses.ravel(), CHUNK)
+        access = batch.unit(Sanitizer).read_async_proxy(batch, footprint, "wgmma")
         warpgroup.reads.append((warpgroup.committed, access))
         holds.update(dict.fromkeys(inputs, _Hold(batch.pc, warpgroup.committed, is_result=False)))
         holds.update(dict.fromkeys(results, _Hold(batch.pc, warpgroup.committed, is_result=True)))

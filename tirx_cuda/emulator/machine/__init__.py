@@ -5,19 +5,22 @@ with either axis 1 if the value does not vary along it. Rows may take different 
 different global addresses, but must agree on every barrier and shared address; if they do not, the
 batch forks. So synchronisation is tracked, and races are sought, once for the whole batch.
 
-kernel.py         a decoded kernel, and what one of its steps may do
-geometry.py       the shape of a launch, and the architecture's limits on it
-batch.py          the state of a batch of clusters
-scheduler.py      runs one batch: divergence, reconvergence, waiting
-grid.py           runs every batch of a launch
-spaces.py         loads, stores and atomics in any state space
-global_memory.py  buffers, bounds, sectors
-ledger.py         conflicting global writes
-flights.py        global memory that copies in flight are using
-shared_memory.py  shared accesses: bounds, unwritten bytes, proxy fences
-footprint.py      the bytes that one shared access covers, and its bank conflicts
-mbarriers.py      mbarrier objects, and the work that completes on them
-clocks.py         happens-before
-races.py          shared-memory races
-undefined.py      follows undefined values to where they matter
+kernel.py            a decoded kernel, and what one of its steps may do
+geometry.py          the shape of a launch, and the architecture's limits on it
+batch.py             the state of a batch of clusters
+scheduler.py         runs one batch: divergence, reconvergence, waiting
+grid.py              runs every batch of a launch
+spaces.py            loads, stores and atomics in any state space
+global_memory.py     buffers, bounds, sectors
+ledger.py            conflicting global writes
+flights.py           global memory that copies in flight are using
+coverage.py          the distinct bytes that were accessed
+shared_memory.py     shared loads and stores
+shared_addresses.py  shared variables, bounds, swizzles
+sanitizer.py         checks of shared accesses: unwritten bytes, proxy fences, reports of races
+footprint.py         the bytes that one shared access covers, and its bank conflicts
+mbarriers.py         mbarrier objects, and the work that completes on them
+clocks.py            happens-before
+races.py             shared-memory races
+undefined.py         follows undefined values to where they matter
 """

@@ -11,7 +11,8 @@ from tirx_cuda.emulator.machine.geometry import Geometry
 from tirx_cuda.emulator.machine.kernel import Kernel, Mask, Step, Wait
 from tirx_cuda.emulator.numerics.arrays import Array, unsigned
 from tirx_cuda.emulator.profile import SourceLine
-from tirx_cuda.emulator.ptx.link import align_up
+from tirx_cuda.emulator.ptx.layout import align_up
+from tirx_cuda.emulator.ptx.syntax import Instruction
 from tirx_cuda.emulator.settings import Settings
 
 if TYPE_CHECKING:
@@ -144,6 +145,11 @@ class Batch:
         self.timed_out = False  # nothing else can run, so waits that may time out do
         self.released = False  # this step has freed blocked paths
 
+    @property
+    def instruction(self) -> Instruction:
+        """The one that is running."""
+        return self.launch.kernel.steps[self.pc].instruction
+
     def unit(self, kind: type[U]) -> U:
         found = self.units.get(kind)
         if found is None:
@@ -247,8 +253,7 @@ class Batch:
         return KernelFault(kind, report, kernel.steps[pc].instruction.line)
 
     def unsupported(self, problem: str) -> Unsupported:
-        line = self.launch.kernel.steps[self.pc].instruction.line
-        return Unsupported(problem, line, self.launch.kernel.module.text(line))
+        return self.launch.kernel.module.unsupported(problem, self.instruction.line)
 
 
 def _rows(value: Array, rows: Array) -> Array:

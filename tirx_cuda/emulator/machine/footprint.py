@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
-from tirx_cuda.emulator.numerics.arrays import Array
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array
 
 BANKS = 32
 BANK_BYTES = 4
@@ -28,6 +28,10 @@ class Footprint:
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+    def gather(self, shared: Array) -> Array:
+        """The cells of `Batch.shared` under it, of shape (rows, accesses), with no checks."""
+        return shared.view(CELLS[self.size]).take(self.index, axis=1)
 
     def subset(self, keep: Array) -> "Footprint":
         return self if keep.all() else Footprint(self.lanes[keep], self.offsets[keep], self.size)

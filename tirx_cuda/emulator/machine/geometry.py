@@ -12,7 +12,7 @@ import numpy as np
 from tirx_cuda.arch import KIB, MAX_THREADS_PER_BLOCK, WARP_SIZE
 from tirx_cuda.emulator.machine.kernel import Kernel, Mask
 from tirx_cuda.emulator.numerics.arrays import Array
-from tirx_cuda.emulator.ptx.link import align_up
+from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.errors import LaunchError
 
 Dim3: TypeAlias = tuple[int, int, int]

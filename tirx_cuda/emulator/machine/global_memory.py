@@ -7,7 +7,7 @@ address (from a struct or a table of pointers), which may point into any buffer.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,11 @@ WINDOWS = {space: tag << TAG_SHIFT for tag, space in enumerate(("shared", "local
 
 # (cells, index into them, positions among the accessing threads) -> the values that were there
 Update: TypeAlias = Callable[[Array, Array, Array | slice], Array]
+
+
+def in_window(address: Any, space: str) -> Any:
+    """Whether a generic address, or each of an array of them, lies in the window of `space`."""
+    return address >> TAG_SHIFT == WINDOWS[space] >> TAG_SHIFT
 
 
 @dataclass(eq=False)

@@ -11,10 +11,11 @@ from typing import Protocol
 
 import numpy as np
 
-from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine import shared_addresses
 from tirx_cuda.emulator.machine.batch import Batch, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
 from tirx_cuda.emulator.machine.races import Strength
+from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import Array
 
 SIZE = 8
@@ -88,16 +89,16 @@ class Mbarrier:
 
     def describe(self, batch: Batch, lane: int) -> str:
         state = f"phase {self.phase} lacks {self.pending} of {self.expected} arrivals and {self.bytes} bytes"
-        return f"the mbarrier at {shared_memory.describe(batch, self.offset, lane)}, whose {state}"
+        return f"the mbarrier at {shared_addresses.describe(batch, self.offset, lane)}, whose {state}"
 
 
 class Mbarriers(Unit):
     def __init__(self, batch: Batch) -> None:
         self.at: dict[int, Mbarrier] = {}  # by offset in the row
 
-    def find(self, batch: Batch, lanes: Array, addresses: Array) -> Iterator[tuple[Mbarrier, Array]]:
-        """Each barrier that `lanes` name, with the positions among them of those that name it."""
-        footprint = shared_memory.footprint_of(batch, lanes, addresses, SIZE)
+    def find(self, batch: Batch, lanes: Array, address: Array) -> Iterator[tuple[Mbarrier, Array]]:
+        """Each barrier at `address`, with the positions among `lanes` of those that name it. May fork."""
+        footprint = shared_addresses.footprint_of(batch, lanes, batch.common(address, lanes), SIZE)
         offsets = (
             [footprint.start]
             if footprint.end - footprint.start == SIZE
@@ -106,9 +107,9 @@ class Mbarriers(Unit):
         groups = [(offset, np.flatnonzero(footprint.offsets == offset)) for offset in offsets]
         for offset, positions in groups:
             if offset not in self.at:
-                place = shared_memory.describe(batch, offset, lanes[positions[0]])
+                place = shared_addresses.describe(batch, offset, lanes[positions[0]])
                 who = batch.who(lanes[positions[0]])
                 raise batch.fault("uninitialized", f"{who} uses {place} with no mbarrier.init before")
         if batch.checks:
-            batch.unit(shared_memory.Sanitizer).read(batch, footprint, Strength.ATOMIC)
+            batch.unit(Sanitizer).read(batch, footprint, Strength.ATOMIC)
         return ((self.at[offset], positions) for offset, positions in groups)

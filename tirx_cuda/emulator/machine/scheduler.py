@@ -12,7 +12,7 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.faults import KernelFault
-from tirx_cuda.emulator.machine import shared_memory
+from tirx_cuda.emulator.machine import sanitizer
 from tirx_cuda.emulator.machine.batch import Batch, Fork
 from tirx_cuda.emulator.machine.kernel import NO_LANES, Exit, Jump, Mask, Outcome, Step, Wait
 
@@ -178,7 +178,7 @@ def _exit(batch: Batch, lanes: Mask) -> None:
             raise batch.fault("divergent-sync", problem, pc=pc)
     batch.alive = batch.alive & ~lanes
     if batch.checks and batch.geometry.ranks > 1:
-        shared_memory.check_exit(batch)
+        sanitizer.check_exit(batch)
 
 
 def _note_skipped(batch: Batch, expected: Mask) -> None:

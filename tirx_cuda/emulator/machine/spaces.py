@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tirx_cuda.emulator.machine import flights, shared_memory
+from tirx_cuda.emulator.machine import flights, shared_addresses, shared_memory
 from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT, WINDOWS
+from tirx_cuda.emulator.machine.global_memory import WINDOWS, in_window
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.races import Strength
+from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
 
 # (state space, cells, index into them, the thread that accesses each) -> the values that were there
@@ -23,7 +24,7 @@ def load(batch: Batch, space: str, address: Array, lanes: Mask, size: int, stren
             [(part[2], load(batch, *part, size, strength)) for part in _by_space(batch, address, lanes)]
         )
     if space == "shared":
-        footprint = shared_memory.locate(batch, address, lanes, size)
+        footprint = shared_addresses.locate(batch, address, lanes, size)
         return spread(batch, shared_memory.load(batch, footprint, strength), footprint.lanes)
     if space == "local":
         threads = threads_of(batch, lanes, batch.rows)
@@ -47,7 +48,7 @@ def store(batch: Batch, space: str, address: Array, lanes: Mask, values: Array, 
         for part_space, part_address, part in _by_space(batch, address, lanes):
             store(batch, part_space, part_address, part, values, strength)
     elif space == "shared":
-        footprint = shared_memory.locate(batch, address, lanes, values.itemsize)
+        footprint = shared_addresses.locate(batch, address, lanes, values.itemsize)
         shared_memory.store(batch, footprint, batch.at(values, footprint.lanes), strength)
     else:
         threads = threads_of(batch, lanes, batch.rows)
@@ -72,13 +73,11 @@ def update(batch: Batch, space: str, address: Array, lanes: Mask, size: int, app
     if space == "local":
         raise batch.fault("out-of-bounds", f"{batch.who(threads[0])} applies an atomic to local memory")
     if space == "shared":
-        footprint = shared_memory.locate(batch, address, lanes, size)
+        footprint = shared_addresses.locate(batch, address, lanes, size)
         shared_memory.load(batch, footprint, Strength.ATOMIC)
         if batch.checks:
-            batch.unit(shared_memory.Sanitizer).write(batch, footprint, None, Strength.ATOMIC)
-        cells = batch.shared.view(CELLS[size])
-        index = np.arange(batch.rows)[:, None] * cells.shape[1] + footprint.index
-        old = apply(space, cells.reshape(-1), index.reshape(-1), threads)
+            batch.unit(Sanitizer).write(batch, footprint, None, Strength.ATOMIC)
+        old = apply(space, *shared_memory.flat_cells(batch, footprint), threads)
     else:
         addresses = flatten(batch, _generic(space, address), threads, batch.rows)
         old = batch.launch.memory.update(
@@ -130,7 +129,7 @@ def _by_space(batch: Batch, address: Array, lanes: Mask) -> list[tuple[str, Arra
     parts = []
     rest: Mask | None = lanes
     for space in ("shared", "local"):
-        inside = address >> TAG_SHIFT == WINDOWS[space] >> TAG_SHIFT
+        inside = in_window(address, space)
         if rest is not None and (part := batch.simplify(rest & inside)) is not None:
             parts.append((space, address - WINDOWS[space], part))
             rest = batch.simplify(rest & ~inside)
@@ -162,13 +161,12 @@ def read_bytes(batch: Batch, address: int, thread: int, count: int) -> bytes:
     row, lane = divmod(thread, batch.geometry.lanes)
     addresses = np.arange(address, address + count, dtype=np.uint64)
     threads = np.full(count, thread)
-    space = next(
-        (name for name, base in WINDOWS.items() if base >> TAG_SHIFT == address >> TAG_SHIFT), "global"
-    )
-    if space == "shared":
-        return bytes(batch.shared[row, shared_memory.offsets_of(batch, np.full(count, lane), addresses, 1)])
-    if space == "local":
-        start = address - WINDOWS[space]
+    if in_window(address, "shared"):
+        return bytes(
+            batch.shared[row, shared_addresses.offsets_of(batch, np.full(count, lane), addresses, 1)]
+        )
+    if in_window(address, "local"):
+        start = address - WINDOWS["local"]
         for offset in (start, start + count - 1):
             _local(batch, np.array([[offset]]), threads[:1], 1)
         return batch.local[row, lane, start : start + count].tobytes()
@@ -176,4 +174,4 @@ def read_bytes(batch: Batch, address: int, thread: int, count: int) -> bytes:
 
 
 def is_global(address: int) -> bool:
-    return all(address >> TAG_SHIFT != base >> TAG_SHIFT for base in WINDOWS.values())
+    return not any(in_window(address, space) for space in WINDOWS)

@@ -1,9 +1,11 @@
 """From PTX text to one flat list of instructions.
 
-syntax.py   the tree that the parser builds
-tokens.py   the lexer and constant expressions
-parser.py   directives, declarations and instructions
-link.py     resolves names and inlines calls
-layout.py   gives variables their addresses
-flow.py     the order of basic blocks, and register liveness
+syntax.py     the tree that the parser builds
+tokens.py     the lexer, and the grammar of constant expressions
+constants.py  the values of constants
+parser.py     directives, declarations and instructions
+names.py      resolves names
+link.py       inlines calls
+layout.py     gives variables their addresses
+flow.py       the order of basic blocks, and register liveness
 """

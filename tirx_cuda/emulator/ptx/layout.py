@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 
-from tirx_cuda.emulator.ptx.link import align_up
 from tirx_cuda.emulator.ptx.syntax import Symbol
 
 # Hardware keeps the first KiB of a block's window for itself. Leaving as much between variables
@@ -18,6 +17,10 @@ class SharedLayout:
     static_bytes: int  # as ptxas counts them: without the guards
     dynamic_start: int
     dynamic_name: str
+
+
+def align_up(value: int, alignment: int) -> int:
+    return -(-value // alignment) * alignment
 
 
 def readable(name: str) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
-from tirx_cuda.emulator.faults import Unsupported
 from tirx_cuda.emulator.ptx.syntax import (
     TYPE_BITS,
     Address,
@@ -65,7 +64,7 @@ class _Parser:
         elif tokens.accept(".address_size"):
             line = tokens.line
             if tokens.count() != 64:
-                raise Unsupported("only 64-bit addresses are modelled", line, module.text(line))
+                raise module.unsupported("only 64-bit addresses are modelled", line)
         elif tokens.peek() in (".entry", ".func"):
             self._function()
         elif tokens.peek() in _SPACES:
@@ -156,7 +155,7 @@ class _Parser:
         while tokens.peek().startswith("."):
             word = tokens.peek()
             if word in _TEXTURE_TYPES:
-                raise Unsupported("textures are not modelled", tokens.line, self.module.text(tokens.line))
+                raise tokens.unsupported("textures are not modelled")
             if tokens.accept(".align"):
                 value = tokens.count()
                 if value.bit_count() != 1 or value > 1 << 16:
@@ -198,10 +197,7 @@ class _Parser:
         if tokens.accept("{"):
             return [value for values in self._until("}", self._initializer) for value in values]
         if tokens.peek(1) == "(" and tokens.peek()[:2].lower() == "0x":
-            line = tokens.line
-            raise Unsupported(
-                "masked addresses in initializers are not modelled", line, self.module.text(line)
-            )
+            raise tokens.unsupported("masked addresses in initializers are not modelled")
         if tokens.peek(1) == "(" and tokens.accept("generic"):
             tokens.expect("(")
             name = Name(tokens.name())
@@ -265,8 +261,7 @@ class _Parser:
             return tokens.constant()
         name = Name(tokens.take())
         if tokens.peek() == "[":
-            problem = f"indexing is not modelled: write [{name.text}+bytes]"
-            raise Unsupported(problem, tokens.line, self.module.text(tokens.line))
+            raise tokens.unsupported(f"indexing is not modelled: write [{name.text}+bytes]")
         if tokens.accept("|"):
             return Group("|", (name, Name(tokens.name())))
         return self._displaced(name)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
+
 # Width in bits of every type that can be declared or can name an instruction's operand.
 TYPE_BITS = {
     "pred": 1,
@@ -33,6 +35,9 @@ class Register:
     slot: int
     bits: int
     name: str
+
+
+CARRY = Register(0, 1, "CC.CF")
 
 
 @dataclass(eq=False)
@@ -100,6 +105,11 @@ class Instruction:
     location: Location
     implicit: bool = False  # added by the linker, so not counted in a profile
 
+    @property
+    def name(self) -> str:
+        """The opcode without its modifiers."""
+        return self.opcode.partition(".")[0]
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -159,3 +169,9 @@ class Module:
     def text(self, line: int) -> str:
         """PTX line `line`, tidied for a message."""
         return " ".join(self.lines[line - 1].split()) if 0 < line <= len(self.lines) else ""
+
+    def invalid(self, problem: str, line: int) -> InvalidPTX:
+        return InvalidPTX(problem, line, self.text(line))
+
+    def unsupported(self, problem: str, line: int) -> Unsupported:
+        return Unsupported(problem, line, self.text(line))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tirx_cuda.emulator.faults import InvalidPTX
+from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.ptx.syntax import Module, Number
 
 _TOKEN = re.compile(
@@ -95,7 +95,10 @@ class Tokens:
             pass
 
     def error(self, problem: str) -> InvalidPTX:
-        return InvalidPTX(problem, self.line, self.module.text(self.line))
+        return self.module.invalid(problem, self.line)
+
+    def unsupported(self, problem: str) -> Unsupported:
+        return self.module.unsupported(problem, self.line)
 
     def unexpected(self, wanted: str) -> InvalidPTX:
         found = "the end of the text" if self.peek() == END else repr(self.peek()[:40])

@@ -1,0 +1,218 @@
+"""Bulk transfers in flight, for bulk.py and tma.py.
+
+Data bound for shared memory lands when its mbarrier is tested. Data bound for global memory is read
+and written when its bulk group is waited for.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tirx_cuda.emulator.isa.atomic import Reduction
+from tirx_cuda.emulator.machine import flights, shared_addresses, shared_memory
+from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
+from tirx_cuda.emulator.machine.clocks import Clocks
+from tirx_cuda.emulator.machine.footprint import Footprint
+from tirx_cuda.emulator.machine.kernel import Mask, Reader
+from tirx_cuda.emulator.machine.mbarriers import Mbarriers
+from tirx_cuda.emulator.machine.races import Access, Races, Strength
+from tirx_cuda.emulator.machine.sanitizer import Sanitizer
+from tirx_cuda.emulator.machine.shared_addresses import OFFSET_MASK, RANK_SHIFT
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+
+CHUNK = 16  # bytes: the unit of every bulk copy and swizzle
+
+
+@dataclass
+class _Delivery:
+    footprint: Footprint
+    values: PerRow
+    reduction: Reduction | None
+    accesses: list[Access]  # the write; then the read, if the source is in shared memory too
+    source: flights.Flight | None  # if it is in global memory
+    bytes: int
+    arrivals: int = 0
+
+    def land(self, batch: Batch, time: int, agent: int) -> None:
+        footprint, values = self.footprint, self.values.data
+        if self.reduction is None:
+            shared_memory.scatter(batch, footprint, values)
+        else:
+            cells, index = shared_memory.flat_cells(batch, footprint)
+            operands = np.broadcast_to(values, (batch.rows, values.shape[1])).ravel()
+            self.reduction.apply(batch, cells, index, np.zeros_like(index), [operands])
+        flights.end(batch, self.source)
+        for access in self.accesses:
+            batch.unit(Races).complete(access, time, agent)
+            if access.writes:
+                batch.unit(Sanitizer).landed(footprint, access.pc, 0)
+
+
+def deliver(
+    batch: Batch,
+    footprint: Footprint,
+    values: Array,
+    barrier: int,
+    what: str,
+    reduction: Reduction | None = None,
+    source: Access | flights.Flight | None = None,
+) -> None:
+    """Start writing `values` to shared memory, to complete on the mbarrier at address `barrier`."""
+    lane, stride = footprint.lanes[:1], batch.launch.shared_stride
+    ((found, _),) = batch.unit(Mbarriers).find(batch, lane, np.array([[barrier]], np.uint64))
+    if not found.offset // stride == footprint.start // stride == (footprint.end - 1) // stride:
+        raise batch.fault(
+            "out-of-bounds", f"the {what} of {batch.who(lane[0])} signals an mbarrier of another block"
+        )
+    accesses = [source] if isinstance(source, Access) else []
+    if batch.checks:
+        strength = Strength.ATOMIC if reduction else Strength.PLAIN
+        accesses.insert(0, batch.unit(Sanitizer).write(batch, footprint, values, strength, what))
+    flight = source if isinstance(source, flights.Flight) else None
+    size = footprint.index.size * footprint.size
+    found.in_flight.append(_Delivery(footprint, PerRow(values), reduction, accesses, flight, size))
+    batch.launch.changes += 1
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The global side of one thread's copy: in each row, cells of `size` bytes in shared memory's order."""
+
+    addresses: Array
+    inside: Array  # cells outside a tensor are neither read nor written
+    size: int
+
+    def threads(self, batch: Batch, lane: int) -> Array:
+        return self.inside.nonzero()[0] * batch.geometry.lanes + lane
+
+
+def load(
+    batch: Batch,
+    lane: int,
+    source: Cells,
+    places: Array,
+    barrier: int,
+    ranks: int | None,
+    what: str,
+    fill: int = 0,
+) -> None:
+    """Copy to the chunks at `places`; with a multicast mask `ranks`, to those of each block in it."""
+    if ranks is not None and not 0 < ranks < 1 << batch.geometry.ranks:
+        problem = f"{batch.who(lane)} multicasts to {ranks:#b} in a cluster of {batch.geometry.ranks}"
+        raise batch.fault("out-of-bounds", problem)
+    rows = len(source.addresses)
+    addresses = source.addresses[source.inside]
+    threads = source.threads(batch, lane)
+    filled = np.full((rows, len(places) * CHUNK // 2), fill, np.uint16)
+    read = batch.launch.memory.read(batch, addresses, threads, source.size, batch.rows // rows)
+    filled.view(read.dtype)[source.inside] = read
+    if len(addresses):
+        flights.check(batch, addresses, threads, source.size, writes=False)
+
+    targets = [(places, barrier)]
+    if ranks is not None:
+        windows = [rank << RANK_SHIFT for rank in range(batch.geometry.ranks) if ranks >> rank & 1]
+        targets = [(places & OFFSET_MASK | window, barrier & OFFSET_MASK | window) for window in windows]
+    # Once any block has its copy, the source has been read.
+    flight = flights.start(batch, source.addresses, source.inside, source.size, writes=False)
+    for target, signal in targets:
+        deliver(batch, chunks(batch, lane, target), filled.view(CELLS[CHUNK]), signal, what, source=flight)
+
+
+def chunks(batch: Batch, lane: int, addresses: Array) -> Footprint:
+    return shared_addresses.footprint_of(batch, np.full(len(addresses), lane), addresses, CHUNK)
+
+
+@dataclass
+class _Store:
+    pc: int
+    group: int
+    source: Footprint
+    addresses: PerRow  # these three are a `Cells`
+    inside: PerRow
+    size: int
+    reduction: Reduction | None
+    access: Access | None
+    flight: flights.Flight | None
+
+
+class Stores(Unit):
+    """Each thread's bulk copies to global memory."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.committed = np.zeros(batch.geometry.lanes, np.int64)
+        self.in_flight: dict[int, list[_Store]] = defaultdict(list)
+
+    def start(self, batch: Batch, source: Footprint, target: Cells, reduction: Reduction | None) -> None:
+        lane, access = int(source.lanes[0]), None
+        if batch.checks:
+            needed = target.inside.max(axis=0).reshape(-1, CHUNK // target.size).min(axis=1)
+            access = batch.unit(Sanitizer).read_async_proxy(batch, source, "bulk store", needed)
+        flight = flights.start(batch, target.addresses, target.inside, target.size, writes=True)
+        cells = PerRow(target.addresses), PerRow(target.inside), target.size
+        store = _Store(batch.pc, int(self.committed[lane]), source, *cells, reduction, access, flight)
+        self.in_flight[lane].append(store)
+
+    def land(self, batch: Batch, lane: int, oldest: int) -> None:
+        """Perform the lane's copies of groups before `oldest`."""
+        waiting_pc, queue = batch.pc, self.in_flight[lane]
+        while queue and queue[0].group < oldest:
+            store = queue.pop(0)
+            batch.pc = store.pc  # its counts and faults belong to the copy, not to the wait
+            self._perform(batch, lane, store)
+            flights.end(batch, store.flight)
+            if store.access is not None:
+                batch.unit(Races).complete(store.access, batch.unit(Clocks).tick())
+        batch.pc = waiting_pc
+
+    def _perform(self, batch: Batch, lane: int, store: _Store) -> None:
+        cells = store.source.gather(batch.shared).view(CELLS[store.size])
+        inside = np.broadcast_to(store.inside.data, cells.shape)
+        memory = batch.launch.memory
+        addresses = np.broadcast_to(store.addresses.data, cells.shape)[inside]
+        values = cells[inside]
+        threads = inside.nonzero()[0] * batch.geometry.lanes + lane
+        reduction = store.reduction
+        if reduction is None:
+            memory.write(batch, addresses, threads, values)
+            return
+        memory.update(
+            batch,
+            addresses,
+            threads,
+            store.size,
+            lambda target, index, at: reduction.apply(batch, target, index, threads[at], [values[at]]),
+        )
+
+    def finish(self, batch: Batch) -> None:
+        for lane, queue in self.in_flight.items():
+            if queue and batch.checks:
+                problem = (
+                    f"the block of {batch.who(lane)} exits, freeing its shared memory, while this bulk store "
+                    "may still be reading it: commit it and wait with cp.async.bulk.wait_group"
+                )
+                raise batch.fault("race", problem, pc=queue[0].pc)
+            self.land(batch, lane, self.committed[lane] + 1)
+
+
+def per_thread(batch: Batch, lanes: Mask, readers: list[Reader]) -> list[list[int]]:
+    """For each thread: its lane, then the values of `readers`, on which the rows must agree."""
+    index = batch.common_lanes(lanes)
+    columns = [batch.common(read(batch), index).tolist() for read in readers]
+    return [list(values) for values in zip(index.tolist(), *columns, strict=True)]
+
+
+def column(batch: Batch, value: Array, lane: int) -> Array:
+    """One thread's value in each row, of shape (rows or 1, 1)."""
+    return batch.at(value, np.array([lane]))
+
+
+def span(batch: Batch, lane: int, address: int, size: int, align: int = CHUNK) -> Array:
+    """The addresses of the chunks of a shared range."""
+    if size % CHUNK or size == 0:
+        raise batch.fault(
+            "misaligned", f"{batch.who(lane)} copies {size} bytes, which is not a positive multiple of 16"
+        )
+    shared_addresses.offsets_of(batch, np.array([lane]), np.array([address], np.uint64), size, align)
+    return np.arange(0, size, CHUNK) + address % 2**32
