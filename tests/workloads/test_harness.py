@@ -174,6 +174,11 @@ def test_a_solution_record(tmp_path):
     assert (trace.solution, trace.evaluation.log, trace.passed) == ("theirs", "", True)
 
 
+def test_a_python_file_may_have_its_suffix_in_capitals(tmp_path):
+    (path := tmp_path / "MINE.PY").write_text(DOUBLE)
+    assert evaluate(tmp_path, case_of(tmp_path), path, draws=1).passed
+
+
 def test_the_cpu_is_timed_and_named(tmp_path):
     evaluation = evaluate(tmp_path, case_of(tmp_path), DOUBLE, device="cpu").evaluation
     times = evaluation.performance

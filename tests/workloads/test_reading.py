@@ -91,7 +91,8 @@ def test_loading_never_runs_the_reference(tmp_path):
         ({"inputs": {"x": {"dtype": "int8"}}}, "inputs.x.shape", '"x"', "missing"),
         ({"inputs": {"x": tensor(*[1] * 17)}}, "inputs.x.shape", "shape", "at most 16"),
         ({"axes": {"n": const(-1)}}, "axes.n.value", "-1", "greater than or equal to 0"),
-        ({"axes": {"n": const(True)}}, "axes.n.value", "true", "whole number"),
+        ({"axes": {"n": const(True)}}, "axes.n.value", "true", "not true or false"),
+        ({"axes": {"n": {"type": "var "}}}, "axes.n.type", "var ", "'var' or 'expr'; it is 'var '"),
         ({"axes": {"n": {"type": "const"}}}, "axes.n.value", '"n"', "type const needs it"),
         ({"axes": {"n": expr("m"), "m": expr("n")}}, "axes.n.expression", '"m"', "declared before"),
         ({"reference": "def run(x:"}, "reference", "def run", "not valid Python"),
@@ -121,7 +122,10 @@ def test_a_bad_definition_gets_its_file_line_and_field(tmp_path, changes, field,
         ({"inputs": {"x": {"type": "scalar", "value": 1}}}, "inputs.x: the definition makes it a tensor"),
         ({"inputs": {"s": {"type": "scalar", "value": 1.5}}}, "inputs.s.value: 1.5 is not of type int32"),
         ({"inputs": {"x": {"type": "custom"}}}, "inputs.x: the definition has no custom_inputs_entrypoint"),
+        ({"inputs": {"s": {"type": "scalar", "value": "N/A"}}}, "inputs.s.value: expected a number, true or"),
         ({"tolerance": {"max_atol": -1}}, "tolerance.max_atol: "),
+        ({"tolerance": {"max_atol": True}}, "tolerance.max_atol: expected a number, not true or false"),
+        ({"tolerance": {"required_matched_ratio": 99}}, "tolerance.required_matched_ratio: "),
     ],
 )
 def test_so_does_a_bad_workload(tmp_path, changes, message):
@@ -182,6 +186,19 @@ def test_dtypes_as_people_spell_them(tmp_path, spelling):
 def test_files_that_are_not_definitions(tmp_path, data, message):
     (path := tmp_path / "a.json").write_bytes(data)
     assert complaint(path).startswith(f"{path}{message}")
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ('{"a": 1,\n}', "comma"),
+        ("// mine\n{}", "no comments"),
+        ("```json\n{}\n```", "it has '```json' there"),
+    ],
+)
+def test_what_other_languages_allow_is_named(tmp_path, text, hint):
+    (path := tmp_path / "a.json").write_text(text)
+    assert hint in complaint(path).partition("not valid JSON")[2]
 
 
 def test_huge_files_and_pipes_are_refused_unread(tmp_path):

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 
 import pytest
@@ -54,6 +55,18 @@ def test_the_score_needs_a_gpu_time_and_a_baseline_from_the_same_gpu(tmp_path, c
     path.write_text(on_cpu.model_dump_json())
     with pytest.raises(tc.FileError, match="no record has a GPU time"):
         Baseline(path)
+
+
+def test_a_baseline_may_hold_traces_that_were_never_run_but_no_impossible_time(tmp_path):
+    job = Job(case_of(tmp_path), Options("cuda", gpus=("NVIDIA H100",)))
+    timed = json.loads(passed(job, 10).line())
+    (path := tmp_path / "baseline.json").write_text(json.dumps([timed | {"evaluation": None}, timed]))
+    assert Baseline(path).score(passed(job, 10)) == 0.5
+    for time in (-1, "NaN"):
+        timed["evaluation"]["performance"]["latency_ms"] = time
+        path.write_text(json.dumps(timed))
+        with pytest.raises(tc.FileError, match=r"performance\.latency_ms"):
+            Baseline(path)
 
 
 def test_the_plot(tmp_path, monkeypatch):

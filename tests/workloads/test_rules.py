@@ -8,6 +8,7 @@ import torch
 from tests.workloads.support import FLASHINFER, SOL, case_of, evaluate, tensor, workload
 from tirx_cuda.workloads import comparison, inputs
 from tirx_cuda.workloads.score import sol_score
+from tirx_cuda.workloads.trace import Failure
 
 INF, NAN, CPU = math.inf, math.nan, torch.device("cpu")
 
@@ -98,6 +99,8 @@ def test_ranges(tmp_path, dtype, least, most):
 def test_fp4_is_packed(tmp_path):
     x = drawn(tmp_path, "x", dtype="float4_e2m1")
     assert (x.shape, x.dtype) == ((64, 32), torch.float4_e2m1fn_x2)
+    with pytest.raises(Failure, match="a last dimension that is even"):
+        drawn(tmp_path, "x", shape=(4, 3), dtype="float4_e2m1")
 
 
 @pytest.mark.parametrize(

@@ -28,11 +28,11 @@ from tests.workloads.support import (
     write_problem,
     write_solution,
 )
-from tirx_cuda.workloads import machine
+from tirx_cuda.workloads import machine, worker
 from tirx_cuda.workloads.job import Job, Options
 from tirx_cuda.workloads.journal import Journal
 from tirx_cuda.workloads.solution import load_solution
-from tirx_cuda.workloads.trace import Status
+from tirx_cuda.workloads.trace import Correctness, Status
 
 
 def statuses(found):
@@ -116,7 +116,7 @@ def test_ctrl_c_leaves_no_worker_and_loses_no_record(tmp_path):
         os.killpg(sweep.pid, signal.SIGINT)
         table, errors = sweep.communicate(timeout=60)
     assert (sweep.returncode, len(workers)) == (130, 4)
-    wait_until(lambda: all(is_gone(worker.pid) for worker in workers))
+    wait_until(lambda: all(is_gone(process.pid) for process in workers))
     assert "Traceback" not in errors
     assert "2 of 2 passed" in table
     assert statuses(records(output)) == [("w1", "PASSED"), ("w2", "PASSED")]
@@ -175,6 +175,19 @@ def test_a_gpu_has_one_job_at_a_time(tmp_path, monkeypatch):
     assert sorted(used) == [0] * 4 + [1] * 4
 
 
+def test_a_worker_that_timed_out_leaves_no_file_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker.forker, "__name__", "silent")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "silent.py").write_text(
+        "import multiprocessing.connection as c, sys, time\n"
+        "(pipe := c.Connection(int(sys.argv[1]))).send(None), time.sleep(600)"
+    )
+    job, here = Job(case_of(tmp_path), Options("cpu", time_limit=0.01)), machine.Machine(1)
+    before = psutil.Process().num_fds()
+    assert [here.run(job, print).evaluation.status for _ in range(3)] == ["TIMEOUT"] * 3
+    assert psutil.Process().num_fds() <= before
+
+
 def reopened(path, job):
     with contextlib.closing(Journal(path)) as journal:
         return journal.find(job)
@@ -220,6 +233,24 @@ def test_a_record_cut_short_is_dropped_and_no_other(tmp_path, kept):
     assert len(records(journal_with(path, first.record(Status.TIMEOUT)))) == 2 + (kept == -1)
 
 
+def test_a_record_may_be_cut_at_any_byte(tmp_path):
+    job = Job(case_of(tmp_path, name="größe"), Options("cpu"))
+    found = Correctness(max_absolute_error=1.5e-7, has_nan=False, has_inf=True, extra={"a": -1})
+    line = job.record(Status.INCORRECT_NUMERICAL, 'a "b"\n\U0001f600', found).line()
+    for kept in range(1, len(line)):
+        (path := tmp_path / "traces.jsonl").write_text(line[:kept])
+        assert (reopened(path, job), path.read_text()) == (None, "")
+
+
+@pytest.mark.parametrize("between", ["\r", "\r\n", ""])
+def test_whole_records_are_kept_whatever_ends_their_lines(tmp_path, between):
+    jobs = [Job(case_of(tmp_path), Options(device)) for device in ("cpu", "emulator")]
+    data = "".join(job.record(Status.TIMEOUT).line() + between for job in jobs).encode()
+    (path := tmp_path / "traces.jsonl").write_bytes(data)
+    assert all(reopened(path, job) for job in jobs)
+    assert path.read_bytes().startswith(data)
+
+
 def test_a_file_that_is_not_ours_is_left_alone(tmp_path):
     line = Job(case_of(tmp_path), Options("cpu")).record(Status.TIMEOUT).model_dump_json()
     later = line.replace('format":"1"', 'format":"2"')
@@ -228,6 +259,7 @@ def test_a_file_that_is_not_ours_is_left_alone(tmp_path):
         f"[{line}]".encode(),
         line.encode("utf-16"),
         later.encode(),
+        line.replace('"workload":', '"workload"').encode(),  # mistyped, and not cut short
         b'{"definition":"x"}\n{"def',
     ]
     for data in [*others, (tmp_path / "definition.json").read_bytes()]:

@@ -1,8 +1,9 @@
 """The `tirx-cuda` command. Tools are imported inside each command, so `--help` needs neither TVM nor torch.
 
 application.py               shared options and exit codes
-commands.py, tables.py       `bench`, `ops`, `inspect` and `doctor`, and their output for people
+commands.py                  `bench`, `ops`, `inspect` and `doctor`
 plan.py, run.py, export.py   one command each
+tables.py                    their output for people
 run_report.py                the progress bar and table of `run`
 """
 

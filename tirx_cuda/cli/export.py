@@ -38,9 +38,4 @@ def export(
 
         written = [] if target is None else [tool.export_target(target, output, archs, inputs, fast_math)]
         written += [] if runtime is None else [tool.export_runtime(runtime)]
-    finish(written, as_json, _show)
-
-
-def _show(written: list[tables.Record]) -> None:
-    rows = ([file["path"], file["name"], " ".join(file["archs"]) or None, file["bytes"]] for file in written)
-    tables.print_table(["file", "holds", "architectures", ">bytes"], rows)
+    finish(written, as_json, tables.exported)

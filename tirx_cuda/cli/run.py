@@ -71,7 +71,12 @@ def run(
         scores = Baseline(baseline) if baseline else None
         mine = load_solution(solution) if solution else None
         options = Options(
-            device and device.value, arch, draws, timeout, mine, solution and solution.absolute()
+            device=device and device.value,
+            arch=arch,
+            draws=draws,
+            time_limit=timeout,
+            solution=mine,
+            solution_file=solution and solution.absolute(),
         )
         cases, errors = gather(paths, sizes, max_workloads, mine.definition if mine else None)
         for error in errors:

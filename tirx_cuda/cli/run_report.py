@@ -10,10 +10,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from tirx_cuda.cli import tables
 from tirx_cuda.errors import Error
-from tirx_cuda.workloads.files import log, printable
 from tirx_cuda.workloads.job import Job, label
+from tirx_cuda.workloads.messages import log, printable
 from tirx_cuda.workloads.score import Baseline
-from tirx_cuda.workloads.trace import CPU, EMULATOR, Correctness, Performance, Trace
+from tirx_cuda.workloads.trace import CPU, EMULATOR, Correctness, Trace
 from tirx_cuda.workloads.worker import WorkerLost
 
 _MOST_LOG_LINES = 12
@@ -87,23 +87,15 @@ class Report(logging.Handler):
             ">largest\nerror": lambda t: _error(t.evaluation.correctness),
             ">launches": lambda t: t.facts.get("launches"),
             ">bytes": lambda t: t.facts.get("bytes"),
-            ">roofline\nbound, us": lambda t: _figure(t.facts.get("bound_us"), ",.2f"),
+            ">roofline\nbound, us": lambda t: tables.figure(t.facts.get("bound_us"), ",.2f"),
         }
-        if any(_timed(trace).latency_ms for trace in traces):
-            columns[">time, us"] = lambda t: _figure(_timed(t).latency_ms * 1e3, ",.1f")
-            columns[">speed-up\non torch"] = lambda t: _figure(_timed(t).speedup_factor, ".2f")
+        if any(trace.times.latency_ms for trace in traces):
+            columns[">time, us"] = lambda t: tables.figure(t.times.latency_ms * 1e3 or None, ",.1f")
+            columns[">speed-up\non torch"] = lambda t: tables.figure(t.times.speedup_factor or None, ".2f")
         if baseline:
-            columns[">SOL\nscore"] = lambda t: None if (s := baseline.score(t)) is None else f"{s:.2f}"
+            columns[">SOL\nscore"] = lambda t: tables.figure(baseline.score(t), ".2f")
         tables.print_table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
         print(*_failures(traces), "", _summary(traces), sep="\n")
-
-
-def _timed(trace: Trace) -> Performance:
-    return trace.evaluation.performance or Performance()
-
-
-def _figure(value: float | None, spec: str) -> str | None:
-    return format(value, spec) if value else None
 
 
 def _error(found: Correctness | None) -> str | None:

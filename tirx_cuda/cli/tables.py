@@ -10,6 +10,22 @@ from rich.table import Table
 
 Record = dict[str, Any]
 
+_KERNEL = ("kernel", "shape", "check", ">regs")
+_COUNTS = {
+    "warp_instructions": ">warp\ninstructions",
+    "global_sectors": ">global\nsectors",
+    "shared_bank_conflicts": ">bank\nconflicts",
+}
+_TIMES = {  # the title and the format of each
+    "median_us": (">ours", ".1f"),
+    "gigabytes_per_second": (">GB/s", ".0f"),
+    "share_of_copy_bandwidth": (">of copy", ".0%"),
+    "teraflops": (">TFLOP/s", ".0f"),
+    "torch_eager_us": (">torch", ".1f"),
+    "torch_eager_runs": ("which runs", ""),
+    "torch_compile_us": (">torch.compile", ".1f"),
+}
+
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """A column whose title starts with `>` is aligned to the right."""
@@ -20,49 +36,43 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         )
     for row in rows:
         table.add_row(*("-" if v is None else f"{v:,}" if isinstance(v, int) else str(v) for v in row))
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160).print(
-        table
-    )
+    width = None if sys.stdout.isatty() else 160
+    Console(markup=False, highlight=False, emoji=False, width=width).print(table)
 
 
-def _number(value: float | None, spec: str) -> str | None:
+def figure(value: float | None, spec: str) -> str | None:
     return None if value is None else format(value, spec)
 
 
 def bench(records: list[Record]) -> None:
-    def start(record: Record) -> list[Any]:
-        shape = "x".join(map(str, record["shape"].values()))
-        return [record["name"], shape, "ok" if record["passed"] else "WRONG", record["registers"]]
-
-    first, titles = records[0], ["kernel", "shape", "check", ">regs"]
-    if first["device"] != "emulator":
+    first = records[0]
+    if first["device"] == "emulator":
+        print(
+            f"{first['dtype']} for {first['arch']}, no GPU: emulator counts and a roofline bound, not times"
+        )
+        print_table(
+            [*_KERNEL, *_COUNTS.values(), ">roofline\nbound, us"],
+            (
+                [*_kernel(r), *map(r["emulator_counts"].get, _COUNTS), f"{r['roofline']['bound_us']:.2f}"]
+                for r in records
+            ),
+        )
+        print(f"The bound is the least time on an ideal {first['roofline']['gpu']}, from its data sheet.")
+    else:
         print(f"{first['dtype']} on {first['device']}: median microseconds by CUDA events, with a cold L2")
-        formats = {
-            "median_us": (">ours", ".1f"),
-            "gigabytes_per_second": (">GB/s", ".0f"),
-            "share_of_copy_bandwidth": (">of copy", ".0%"),
-            "teraflops": (">TFLOP/s", ".0f"),
-            "torch_eager_us": (">torch", ".1f"),
-            "torch_eager_runs": ("which runs", ""),
-            "torch_compile_us": (">torch.compile", ".1f"),
-        }
-        rows = [
-            start(r)
-            + [_number(r.get("timing", {}).get(key) or None, spec) for key, (_, spec) in formats.items()]
-            for r in records
-        ]
-        print_table(titles + [title for title, _ in formats.values()], rows)
-        return
-    print(f"{first['dtype']} for {first['arch']}, no GPU: emulator counts and a roofline bound, not times")
-    counters = ("warp_instructions", "global_sectors", "shared_bank_conflicts")
-    print_table(
-        [*titles, ">warp\ninstructions", ">global\nsectors", ">bank\nconflicts", ">roofline\nbound, us"],
-        (
-            [*start(r), *(r["emulator_counts"][c] for c in counters), f"{r['roofline']['bound_us']:.2f}"]
-            for r in records
-        ),
-    )
-    print(f"The bound is the least time on an ideal {first['roofline']['gpu']}, from its data sheet.")
+        print_table(
+            [*_KERNEL, *(title for title, _ in _TIMES.values())], ([*_kernel(r), *_times(r)] for r in records)
+        )
+
+
+def _kernel(record: Record) -> list[Any]:
+    shape = "x".join(map(str, record["shape"].values()))
+    return [record["name"], shape, "ok" if record["passed"] else "WRONG", record["registers"]]
+
+
+def _times(record: Record) -> list[str | None]:
+    timing = record.get("timing", {})  # a wrong kernel has none
+    return [figure(timing.get(key) or None, spec) for key, (_, spec) in _TIMES.items()]
 
 
 def ops(found: list[Record]) -> None:
@@ -95,7 +105,7 @@ def inspection(report: Record) -> None:
     for key in listings:
         print(report[key] if is_alone else f"==== {key.upper()} ====\n{report[key]}")
     if "resources" in report:
-        resources = report["resources"] | {"occupancy": _number(report["resources"]["occupancy"], ".0%")}
+        resources = report["resources"] | {"occupancy": figure(report["resources"]["occupancy"], ".0%")}
         print(f"{report['name']} for {report['arch']}")
         print_table([f">{key.replace('_', ' ')}" for key in resources], [list(resources.values())])
         fired = ", ".join(f"{rule} x{count}" for rule, count in report["rules"].items())
@@ -104,10 +114,10 @@ def inspection(report: Record) -> None:
         totals, lines = report["profile"]["totals"], report["profile"]["cuda_lines"]
         print("\nEmulator counts by line of the CUDA source")
         print_table(
-            [">line", ">warp\ninstructions", ">global\nsectors", ">bank\nconflicts", "source"],
+            [">line", *_COUNTS.values(), "source"],
             [
-                *([str(r["line"] or "-"), *(r[c] for c in totals), _quote(r)] for r in lines),
-                ["all", *totals.values(), ""],
+                *([str(r["line"] or "-"), *map(r.get, _COUNTS), _quote(r)] for r in lines),
+                ["all", *map(totals.get, _COUNTS), ""],
             ],
         )
 
@@ -115,6 +125,11 @@ def inspection(report: Record) -> None:
 def _quote(row: Record) -> str:
     text = row["text"] if len(row["text"]) <= 100 else f"{row['text'][:97]}..."
     return " ".join([*(f"[{_call(name)}]" for name in row["intrinsics"]), text])
+
+
+def exported(files: list[Record]) -> None:
+    rows = ([file["path"], file["name"], " ".join(file["archs"]) or None, file["bytes"]] for file in files)
+    print_table(["file", "holds", "architectures", ">bytes"], rows)
 
 
 def doctor(results: list[Record]) -> None:

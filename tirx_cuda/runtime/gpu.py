@@ -40,6 +40,11 @@ def default_arch(device: int | None = None) -> Arch:
     return arch
 
 
+def target_arch(name: str | None, device: int | None = None) -> Arch:
+    """The one called `name`, or with none the default."""
+    return default_arch(device) if name is None else get_arch(name)
+
+
 def launcher(program: Program) -> Callable[..., Any]:
     driver.load_runtime()
     host, device = modules(program, lambda _: program.cubin)

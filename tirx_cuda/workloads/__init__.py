@@ -2,6 +2,8 @@
 
 Reading. None of it runs a problem's code, or imports torch:
 files.py        JSON as people save it, and errors that name the line
+models.py       what the formats' models share
+messages.py     warnings, and names made safe for a terminal
 definition.py, workload.py, solution.py, trace.py   the four formats
 expressions.py  arithmetic on axes
 layouts.py      where the data sets keep their files

@@ -11,8 +11,8 @@ from typing import Any
 
 from tirx_cuda.errors import Error
 from tirx_cuda.workloads import machine
-from tirx_cuda.workloads.files import log
 from tirx_cuda.workloads.job import Job
+from tirx_cuda.workloads.messages import log
 from tirx_cuda.workloads.trace import Trace
 
 _CONNECT_SECONDS = 10

@@ -29,14 +29,12 @@ class Verdict:
 
     def correctness(self, dialect: Dialect) -> Correctness:
         """Each dialect has its own way to say that a value was not finite."""
-        is_sol, is_finite = dialect == Dialect.SOL, not (self.has_nan or self.has_inf)
-        other = 0.0 if is_sol else math.nan if self.has_nan else math.inf
-        return Correctness(
-            max_absolute_error=self.absolute if is_finite else other,
-            max_relative_error=self.relative if is_finite else other,
-            has_nan=self.has_nan if is_sol else None,
-            has_inf=self.has_inf and not self.has_nan if is_sol else None,
-        )
+        absolute, relative = self.absolute, self.relative
+        if self.has_nan or self.has_inf:
+            absolute = relative = 0.0 if dialect == Dialect.SOL else math.nan if self.has_nan else math.inf
+        errors = Correctness(max_absolute_error=absolute, max_relative_error=relative)
+        flags = {"has_nan": self.has_nan, "has_inf": self.has_inf and not self.has_nan}
+        return errors.model_copy(update=flags) if dialect == Dialect.SOL else errors
 
 
 def check_form(name: str, actual: Tensor, expected: Tensor) -> None:

@@ -3,14 +3,13 @@
 import ast
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tirx_cuda.dtypes import DTYPES
 from tirx_cuda.workloads import expressions
-from tirx_cuda.workloads.files import FieldError, Model, check_fields_of_type
+from tirx_cuda.workloads.models import FieldError, Model, Name, Size, check_fields_of_type, in_field
 
 MOST_RANK = 16
 MOST_SOURCE_CHARACTERS = 1 << 20
@@ -32,18 +31,10 @@ def _dtype(text: str) -> str:
     return name
 
 
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise FieldError("expected a whole number, not true or false")
-    return value
-
-
 def _dimension(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
-Name = Annotated[str, Field(min_length=1, max_length=256)]
-Size = Annotated[int, Field(ge=0, le=expressions.MOST_SIZE), BeforeValidator(_no_bool)]
 Shape = tuple[int, ...]
 
 
@@ -66,6 +57,10 @@ class Operand(Model):
     dtype: Annotated[str, AfterValidator(_dtype)]
     description: str | None = None
     optional: bool = False  # in real files, though in no schema; we pass the input all the same
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
 
     def sizes(self, axes: Mapping[str, int]) -> Shape:
         return tuple(expressions.evaluate(dimension, axes) for dimension in self.shape or ())
@@ -94,43 +89,44 @@ class Definition(Model):
         known = {name for name, axis in self.axes.items() if axis.type != "expr"}
         for name, axis in self.axes.items():
             if axis.expression is not None:
-                with _at("axes", name, "expression"):
+                with in_field("axes", name, "expression"):
                     _check_reads(axis.expression, known)
                 known.add(name)
         for side, name, operand in self._operands():
             if side == "outputs" and name in self.inputs:
                 raise FieldError("an input has this name too; rename one", side, name)
             for index, dimension in enumerate(operand.shape or ()):
-                with _at(side, name, "shape", index):
+                with in_field(side, name, "shape", index):
                     _check_reads(dimension, known)
         return self
 
     @model_validator(mode="after")
     def _check_code(self) -> Self:
-        with _at("reference"):
+        with in_field("reference"):
             functions = {s.name for s in parse_python(self.reference).body if isinstance(s, ast.FunctionDef)}
         if "run" not in functions:
             raise FieldError("it must define a function `run` at its top level", "reference")
         if self.custom_inputs_entrypoint:
             if self.custom_inputs_entrypoint not in functions:
                 raise FieldError("the reference defines no such function", "custom_inputs_entrypoint")
-            for name in self.inputs.keys() & self.axes.keys():  # the entry point gets both in one dict
-                raise FieldError("an axis has this name too; rename one", "inputs", name)
+            if shared := self.inputs.keys() & self.axes.keys():  # the entry point gets both in one dict
+                raise FieldError("an axis has this name too; rename one", "inputs", min(shared))
         for index, constraint in enumerate(self.constraints or ()):
-            with _at("constraints", index):
+            with in_field("constraints", index):
                 parse_python(constraint.strip())
         return self
 
     def resolve(self, given: Mapping[str, int]) -> dict[str, int]:
         """Every axis's value, from those of the variable axes."""
-        for name in given.keys() - self.axes.keys():
-            raise FieldError(f"the definition has no such axis, only {', '.join(self.axes)}", "axes", name)
+        if unknown := given.keys() - self.axes.keys():
+            known = ", ".join(self.axes)
+            raise FieldError(f"the definition has no such axis, only {known}", "axes", min(unknown))
         if unset := [name for name, axis in self.axes.items() if axis.type == "var" and name not in given]:
             options = " ".join(f"--axis {name}=N" for name in unset)
             raise FieldError(f"no value for {', '.join(unset)}; give a workload, or {options}", "axes")
         axes = {**given, **{name: axis.value for name, axis in self.axes.items() if axis.value is not None}}
         for name, axis in self.axes.items():
-            with _at("axes", name):
+            with in_field("axes", name):
                 if axis.expression is not None:
                     axes[name] = expressions.evaluate(axis.expression, axes)
                 if given.get(name, axes[name]) != axes[name]:
@@ -145,11 +141,8 @@ class Definition(Model):
             if len(shape) != len(declared):
                 raise FieldError(f"its shape is {list(shape)}, not [{', '.join(declared)}]", "inputs", name)
             for axis, size in zip(declared, shape, strict=True):
-                if (
-                    axis in self.axes
-                    and self.axes[axis].type == "var"
-                    and bound.setdefault(axis, size) != size
-                ):
+                is_variable = axis in self.axes and self.axes[axis].type == "var"
+                if is_variable and bound.setdefault(axis, size) != size:
                     raise FieldError(f"its {axis} is {size}, but {bound[axis]} elsewhere", "inputs", name)
         return bound
 
@@ -174,11 +167,3 @@ def parse_python(source: str) -> ast.Module:
 def _check_reads(expression: str, known: set[str]) -> None:
     if expression not in known and (unknown := expressions.names(expression) - known):
         raise FieldError(f"{min(unknown)!r} is not an axis declared before this; add it to `axes`")
-
-
-@contextmanager
-def _at(*field: str | int) -> Iterator[None]:
-    try:
-        yield
-    except FieldError as error:
-        raise FieldError(str(error), *field) from None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tirx_cuda.workloads.definition import FP4, Shape
 from tirx_cuda.workloads.problem import Case
+from tirx_cuda.workloads.trace import Failure, Status
 from tirx_cuda.workloads.workload import Dialect
 
 _INTEGER_RANGE = 1024
@@ -62,10 +63,21 @@ _SOL_RULES = (  # the first that matches wins
 )
 
 
+def stored_shape(case: Case, name: str) -> Shape:
+    """Two fp4 values share a byte."""
+    operand = case.definition.inputs[name]
+    shape = operand.sizes(case.axes)
+    if operand.dtype != FP4:
+        return shape
+    if not shape or shape[-1] % 2:
+        raise Failure(Status.INVALID_REFERENCE, f"input {name}: fp4 needs a last dimension that is even")
+    return (*shape[:-1], shape[-1] // 2)
+
+
 def random_tensor(case: Case, name: str, device: torch.device) -> Tensor:
     """From torch's global generator, which a custom entry point uses too."""
     operand = case.definition.inputs[name]
-    shape, dtype = operand.sizes(case.axes), getattr(torch, operand.dtype)
+    shape, dtype = stored_shape(case, name), getattr(torch, operand.dtype)
     if dtype == torch.bool:
         return torch.randint(2, shape, dtype=dtype, device=device)
     if not dtype.is_floating_point:
@@ -73,8 +85,8 @@ def random_tensor(case: Case, name: str, device: torch.device) -> Tensor:
         low, end = max(info.min, -_INTEGER_RANGE), min(info.max + 1, _INTEGER_RANGE)
         return torch.randint(low, end, shape, dtype=dtype, device=device)
     if operand.dtype == FP4:
-        codes = torch.randn(shape).numpy().astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
-        return torch.from_numpy(codes[..., ::2] | codes[..., 1::2] << 4).to(device).view(dtype)
+        codes = torch.randn(*shape, 2).numpy().astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+        return torch.from_numpy(codes[..., 0] | codes[..., 1] << 4).to(device).view(dtype)
     if dtype.itemsize == 1:
         return torch.randn(shape, device=device).clamp_(-_FP8_RANGE, _FP8_RANGE).to(dtype)
     normal = torch.randn(shape, dtype=dtype, device=device)

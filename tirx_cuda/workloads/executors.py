@@ -4,8 +4,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from tirx_cuda.workloads import machine
-from tirx_cuda.workloads.files import log
 from tirx_cuda.workloads.job import Job
+from tirx_cuda.workloads.messages import log
 from tirx_cuda.workloads.trace import Trace
 
 

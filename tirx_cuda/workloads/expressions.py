@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from tirx_cuda.workloads.files import FieldError
+from tirx_cuda.workloads.models import MOST_SIZE, FieldError
 
 MOST_CHARACTERS = 256
-MOST_SIZE = 2**63 - 1
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

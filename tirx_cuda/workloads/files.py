@@ -2,42 +2,29 @@
 
 import difflib
 import json
-import logging
 import re
-import sys
+import reprlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from tirx_cuda.errors import FileError
+from tirx_cuda.workloads.messages import log
+from tirx_cuda.workloads.models import FieldError, Model
 
 MOST_FILE_BYTES = 64 << 20
 MOST_NESTING = 32
 
-log = logging.getLogger(__package__)
 Field = Sequence[str | int]  # the keys that lead to a value
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _SEPARATOR = re.compile(r"[\s,:]*")
 
-
-class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
-
-
 M = TypeVar("M", bound=Model)
-
-
-class FieldError(FileError):
-    """What is wrong with a field. `Entry.locate` adds the file and the line."""
-
-    def __init__(self, message: str, *field: str | int) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 @dataclass(frozen=True)
@@ -64,15 +51,10 @@ class Entry:
         try:
             parsed = model.model_validate(self.value)
         except ValidationError as errors:
-            first = errors.errors()[0]
-            cause = first.get("ctx", {}).get("error")
-            message = "this field is missing" if first["type"] == "missing" else str(cause or first["msg"])
-            raise self.locate(FieldError(message, *first["loc"], *getattr(cause, "field", ()))) from None
+            raise self.locate(_first_of(errors)) from None
         for stray, known in _unknown_keys(parsed, self.value, ()) if warn else ():
-            hint = "".join(
-                f"; did you mean {k}?" for k in difflib.get_close_matches(str(stray[-1]), known, 1)
-            )
-            self.warn(f"unknown key, ignored{hint}", *stray)
+            close = difflib.get_close_matches(str(stray[-1]), known, 1)
+            self.warn("unknown key, ignored" + (f"; did you mean {close[0]}?" if close else ""), *stray)
         return parsed
 
     def locate(self, error: FieldError) -> FileError:
@@ -88,23 +70,8 @@ class Entry:
         at, text = self._start, self._file.text
         for key in field:
             at = dict(_members(text, at)).get(key, at)
-        return ": ".join(filter(None, [_place(self._file.path, text, at), ".".join(map(str, field))]))
-
-
-def check_fields_of_type(model: Any, **types: str) -> None:
-    """Each of these fields belongs to one `type` of the model, which needs it."""
-    for name, owner in types.items():
-        if getattr(model, name) is None and model.type == owner:
-            raise FieldError(f"this field is missing, and type {owner} needs it", name)
-        if getattr(model, name) is not None and model.type != owner:
-            raise FieldError(f"this field is for type {owner}, but the type is {model.type}", name)
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, with which a name could redraw a terminal, and those it lacks."""
-    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+        place = f"{self._file.path}:{_line(text, at)}"
+        return f"{place}: {'.'.join(map(str, field))}" if field else place
 
 
 def read_bytes(path: Path) -> bytes:
@@ -142,19 +109,39 @@ def entries(path: Path, data: bytes) -> Iterator[Entry]:
             value, end = _DECODER.raw_decode(text, start)
             _check_nesting(value)
         except json.JSONDecodeError as error:
-            # In JSON Lines, a record that is cut short is only noticed on the line after it.
-            begun = text.count("\n", 0, start) + 1
-            origin = f" (in the value that starts on line {begun})" if begun != error.lineno else ""
-            reason = f"{error.msg.removesuffix(' at')} at column {error.colno}{origin}"
-            raise FileError(f"{path}:{error.lineno}: not valid JSON: {reason}") from None
+            raise FileError(f"{path}:{error.lineno}: not valid JSON: {_reason(error, start)}") from None
         except RecursionError:
-            raise FileError(f"{_place(path, text, start)}: nested over {MOST_NESTING} deep") from None
+            raise FileError(f"{path}:{_line(text, start)}: nested over {MOST_NESTING} deep") from None
         except ValueError as error:
-            raise FileError(f"{_place(path, text, start)}: {error}") from None
+            raise FileError(f"{path}:{_line(text, start)}: {error}") from None
         if isinstance(value, list):
             yield from (Entry(value[int(index)], file, at) for index, at in _members(text, start))
         else:
             yield Entry(value, file, start)
+
+
+def _first_of(errors: ValidationError) -> FieldError:
+    first = errors.errors()[0]
+    if isinstance(ours := first.get("ctx", {}).get("error"), FieldError):
+        return FieldError(str(ours), *first["loc"], *ours.field)
+    if first["type"] == "missing":
+        return FieldError("this field is missing", *first["loc"])
+    return FieldError(f"{first['msg']}; it is {reprlib.repr(first['input'])}", *first["loc"])
+
+
+def _reason(error: json.JSONDecodeError, start: int) -> str:
+    """`start` is that of the value in which the error is."""
+    rest, before = error.doc[error.pos :], error.doc[: error.pos].rstrip()
+    reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    # In JSON Lines, a record that is cut short is only noticed on the line after it.
+    if (begun := _line(error.doc, start)) != error.lineno:
+        reason += f" (in the value that starts on line {begun})"
+    if rest.startswith(("]", "}")) and before.endswith(","):
+        return f"{reason}; remove the comma before {rest[0]}"
+    if rest.startswith(("//", "/*", "#")):
+        return f"{reason}; JSON has no comments"
+    found = rest.partition("\n")[0]
+    return f"{reason}; it has {reprlib.repr(found)} there" if found else reason
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -202,6 +189,5 @@ def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
     return match.end() if match else at
 
 
-def _place(path: Path, text: str, at: int) -> str:
-    line = text.count("\n", 0, at) + 1
-    return f"{path}:{line}"
+def _line(text: str, at: int) -> int:
+    return text.count("\n", 0, at) + 1

@@ -56,10 +56,9 @@ class Function:
         if isinstance(value, np.ndarray | np.generic):
             return torch.tensor(value)
         if isinstance(value, int | float):
-            is_declared = isinstance(value, float) == (
-                "float" in (dtype := self.definition.outputs[name].dtype)
-            )
-            return torch.tensor(value, dtype=getattr(torch, dtype) if is_declared else None)
+            declared = self.definition.outputs[name]
+            is_of_its_kind = isinstance(value, float) == declared.is_float  # if not, its dtype is refused
+            return torch.tensor(value, dtype=getattr(torch, declared.dtype) if is_of_its_kind else None)
         if type(value) not in (torch.Tensor, torch.nn.Parameter):  # a subclass could put off its work
             raise Failure(
                 self.blame, f"{self.file} returned a {type(value).__name__} as {name}, not a tensor"
@@ -85,8 +84,9 @@ def load_reference(definition: Definition, folder: Path) -> tuple[Function, Entr
 
 def load_solution(definition: Definition, solution: Solution, origin: Path | None, folder: Path) -> Function:
     """A Python file runs where it is, among its data, if this machine has it. All else is written out."""
-    if origin and origin.suffix == ".py" and origin.is_file():
-        with blaming(Status.COMPILE_ERROR, path := origin):
+    if origin and origin.suffix.lower() == ".py" and origin.is_file():
+        path = origin
+        with blaming(Status.COMPILE_ERROR, path):
             names = user_files.load(path)
     else:
         root = folder / _PACKAGE

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from tirx_cuda import emulator
-from tirx_cuda.arch import get_arch
 from tirx_cuda.errors import Error, TraceError
 from tirx_cuda.frontends.tracing.function import compile
-from tirx_cuda.runtime.gpu import default_arch
+from tirx_cuda.runtime.gpu import target_arch
 from tirx_cuda.tools.roofline import reference_gpu
 from tirx_cuda.workloads import comparison, costs, functions, inputs, sampling, timing
 from tirx_cuda.workloads.functions import Function, Outputs
@@ -50,7 +49,7 @@ class _Harness:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             self.hardware = torch.cuda.get_device_name(self.device)
-        self.arch = get_arch(options.arch) if options.arch else default_arch(self.device.index)
+        self.arch = target_arch(options.arch, self.device.index)
         self.reference, self.entry_point = functions.load_reference(case.definition, self.folder)
         if options.solution:
             origin = options.solution_file

@@ -8,8 +8,8 @@ import numpy as np
 import safetensors
 import torch
 
-from tirx_cuda.workloads.definition import FP4, Shape
-from tirx_cuda.workloads.draws import random_tensor
+from tirx_cuda.dtypes import name_of
+from tirx_cuda.workloads.draws import random_tensor, stored_shape
 from tirx_cuda.workloads.problem import Case
 from tirx_cuda.workloads.trace import Failure, Status
 
@@ -47,7 +47,7 @@ def without_data(case: Case) -> Values:
     return {
         name: case.workload.inputs[name].value
         if operand.shape is None
-        else torch.empty(_stored_shape(case, name), dtype=getattr(torch, operand.dtype), device="meta")
+        else torch.empty(stored_shape(case, name), dtype=getattr(torch, operand.dtype), device="meta")
         for name, operand in case.definition.inputs.items()
     }
 
@@ -71,17 +71,6 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(integers[tensor.itemsize])
 
 
-def _stored_shape(case: Case, name: str) -> Shape:
-    """Two fp4 values share a byte."""
-    operand = case.definition.inputs[name]
-    shape = operand.sizes(case.axes)
-    if operand.dtype != FP4:
-        return shape
-    if not shape or shape[-1] % 2:
-        raise Failure(Status.INVALID_REFERENCE, f"input {name}: fp4 needs a last dimension that is even")
-    return (*shape[:-1], shape[-1] // 2)
-
-
 def _loaded(case: Case, name: str) -> torch.Tensor:
     source = case.workload.inputs[name]
     if name not in case.blobs:
@@ -96,14 +85,13 @@ def _checked(case: Case, name: str, value: Any, device: torch.device, blame: Sta
     operand = case.definition.inputs[name]
     if operand.shape is None or (value is None and operand.optional):
         return value
-    shapes = (_stored_shape(case, name), operand.sizes(case.axes))  # files declare fp4 both ways
-    if (
-        isinstance(value, torch.Tensor)
-        and value.shape in shapes
-        and value.dtype == getattr(torch, operand.dtype)
+    shape = operand.sizes(case.axes)
+    if not isinstance(value, torch.Tensor):
+        found = type(value).__name__
+    elif name_of(value.dtype) == operand.dtype and (
+        value.shape == shape or value.shape == stored_shape(case, name)  # files declare fp4 both ways
     ):
         return value.to(device)
-    found = f"{value.dtype} {list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
-    raise Failure(
-        blame, f"input {name} is {found}, but the definition says {operand.dtype} {list(shapes[1])}"
-    )
+    else:
+        found = f"{value.dtype} {list(value.shape)}"
+    raise Failure(blame, f"input {name} is {found}, but the definition says {operand.dtype} {list(shape)}")

@@ -1,15 +1,19 @@
 """The file of traces: each is appended as it finishes, and a later sweep finds it there."""
 
+import codecs
 import fcntl
 import json
 import os
 import threading
 from pathlib import Path
 
+import pydantic_core
+
 from tirx_cuda.errors import FileError
 from tirx_cuda.workloads import files, trace
-from tirx_cuda.workloads.files import FieldError
 from tirx_cuda.workloads.job import Job
+from tirx_cuda.workloads.messages import log
+from tirx_cuda.workloads.models import FieldError
 from tirx_cuda.workloads.trace import Trace
 
 _OPENING = b'{"definition":'  # of each line that we write
@@ -61,10 +65,8 @@ class Journal:
         data = self._file.read()
         whole = _without_torn_line(data)
         advice = "give -o a new file, or one that an earlier sweep wrote"
-        if (
-            not json.detect_encoding(whole).startswith("utf-8")
-            or whole.lstrip(b"\xef\xbb\xbf \r\n")[:1] == b"["
-        ):
+        is_array = whole.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+        if is_array or not json.detect_encoding(whole).startswith("utf-8"):
             raise FileError(f"{self._path}: traces can be appended only to JSON Lines in UTF-8; {advice}")
         finished = {}
         try:
@@ -77,7 +79,7 @@ class Journal:
         except FileError as error:
             raise FileError(f"{error}; {advice}") from None
         if whole != data:
-            files.log.warning("warning: %s: its last record was cut short, and is dropped", self._path)
+            log.warning("warning: %s: its last record was cut short, and is dropped", self._path)
             self._file.truncate(len(whole))
         elif data and not data.endswith(b"\n"):
             self._file.write(b"\n")
@@ -85,12 +87,12 @@ class Journal:
 
 
 def _without_torn_line(data: bytes) -> bytes:
-    """A full disk or a power cut can leave the first part of a record at the end."""
-    start = data.rfind(b"\n") + 1
-    if not _OPENING.startswith(data[start : start + len(_OPENING)]):
-        return data
-    try:
-        json.loads(data[start:])
-    except (ValueError, RecursionError):
-        return data[:start]
+    """A full disk or a power cut can leave the first part of a record at the end. Nothing else is dropped."""
+    start = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    if _OPENING.startswith(data[start : start + len(_OPENING)]):
+        try:
+            pydantic_core.from_json(data[start:])
+        except ValueError as error:
+            if str(error).startswith("EOF"):  # which the json module does not tell from other faults
+                return data[:start]
     return data

@@ -68,8 +68,11 @@ class Machine:
             worker = self._idle.pop() if self._idle else Worker(has_gpu, self._threads)
             self._all.add(worker)
         yield worker
-        if worker.is_alive:
-            self._idle.append(worker)
+        with self._lock:
+            if worker.is_alive:
+                self._idle.append(worker)
+            else:  # or each timeout would keep a file descriptor, until none was left
+                self._all.remove(worker)
 
     @contextlib.contextmanager
     def _gpu(self, job: Job) -> Iterator[int | None]:

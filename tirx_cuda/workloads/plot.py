@@ -9,7 +9,7 @@ from tirx_cuda.arch import get_arch
 from tirx_cuda.errors import FileError
 from tirx_cuda.files import replacing
 from tirx_cuda.tools.roofline import reference_gpu
-from tirx_cuda.workloads.files import printable
+from tirx_cuda.workloads.messages import printable
 from tirx_cuda.workloads.trace import Trace
 
 _FORMATS = (".png", ".svg", ".pdf")

@@ -1,5 +1,6 @@
 """From a definition's file to its cases: workloads in which every axis and input is settled."""
 
+import contextlib
 import json
 import math
 import uuid
@@ -12,7 +13,9 @@ import safetensors
 from tirx_cuda.errors import FileError
 from tirx_cuda.workloads import files, layouts
 from tirx_cuda.workloads.definition import Axis, Definition, Operand
-from tirx_cuda.workloads.files import Entry, FieldError
+from tirx_cuda.workloads.files import Entry
+from tirx_cuda.workloads.messages import log
+from tirx_cuda.workloads.models import FieldError
 from tirx_cuda.workloads.workload import Dialect, Input, Scalar, Workload
 
 MOST_TENSOR_BYTES = 256 << 30
@@ -41,7 +44,7 @@ class Problem:
         self._file = layouts.workload_file(path)
         lines = list(files.read(self._file)) if self._file else []
         if self._file and not lines:
-            files.log.warning("warning: %s: it holds no workload", self._file)
+            log.warning("warning: %s: it holds no workload", self._file)
         entries = [self._unwrapped(line) for line in lines]
         self._workloads = [(entry, entry.parse(Workload)) for entry in entries]
         self.dialect = self._dialect(is_bare=bool(lines) and entries[0] is lines[0])
@@ -67,9 +70,9 @@ class Problem:
         return list(found.values())
 
     def _case(self, definition: Definition, workload: Workload, overrides: Mapping[str, int]) -> Case:
-        for name in workload.inputs.keys() - definition.inputs.keys():
+        if unknown := workload.inputs.keys() - definition.inputs.keys():
             known = ", ".join(definition.inputs)
-            raise FieldError(f"the definition has no such input, only {known}", "inputs", name)
+            raise FieldError(f"the definition has no such input, only {known}", "inputs", min(unknown))
         inputs = {name: _settled(definition, name, workload.inputs.get(name)) for name in definition.inputs}
         blobs = {
             name: path
@@ -98,7 +101,7 @@ class Problem:
             return line
         if line.value.get("definition", self.definition.name) != self.definition.name:
             line.warn(f"it names another definition than {self.definition.name}", "definition")
-        for key in line.value.keys() - {"definition", "workload", "solution", "evaluation"}:
+        for key in sorted(line.value.keys() - {"definition", "workload", "solution", "evaluation"}):
             line.warn("unknown key, ignored; a workload's own keys go inside `workload`", key)
         return line["workload"]
 
@@ -130,14 +133,12 @@ def _settled(definition: Definition, name: str, source: Input | None) -> Input:
 
 
 def _scalar(name: str, operand: Operand, source: Input) -> Scalar:
-    is_float = "float" in operand.dtype
-    given = source.value if source.value is not None else _SOME_FLOAT if is_float else 1
-    try:
-        value: Scalar = (float if is_float else bool if operand.dtype == "bool" else int)(given)
-        if is_float or value == given:
-            return value
-    except (ValueError, OverflowError):
-        pass
+    kind = float if operand.is_float else bool if operand.dtype == "bool" else int
+    if (given := source.value) is None:
+        return _SOME_FLOAT if operand.is_float else kind(1)
+    with contextlib.suppress(ValueError, OverflowError):
+        if operand.is_float or kind(given) == given:
+            return kind(given)
     raise FieldError(f"{given} is not of type {operand.dtype}", "inputs", name, "value")
 
 

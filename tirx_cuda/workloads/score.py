@@ -20,7 +20,10 @@ class Baseline:
 
     def __init__(self, path: Path) -> None:
         self._best: dict[tuple[str, ...], float] = {}
-        for trace in (entry.parse(Trace, warn=False) for entry in files.read(path)):
+        for entry in files.read(path):
+            if isinstance(entry.value, dict) and entry.value.get("evaluation") is None:
+                continue  # the formats allow a trace that is only a workload
+            trace = entry.parse(Trace, warn=False)
             if time := trace.gpu_time_us:
                 self._best[_subject(trace)] = min(time, self._best.get(_subject(trace), time))
         if not self._best:

@@ -10,8 +10,8 @@ from pydantic import Field, field_validator, model_validator
 
 from tirx_cuda.errors import FileError
 from tirx_cuda.workloads import files
-from tirx_cuda.workloads.definition import Name, parse_python
-from tirx_cuda.workloads.files import FieldError, Model
+from tirx_cuda.workloads.definition import parse_python
+from tirx_cuda.workloads.models import FieldError, Model, Name
 
 
 class Source(Model):
@@ -66,14 +66,15 @@ class Solution(Model):
 
 def load_solution(path: Path) -> Solution:
     """Reads a record, or makes one of a Python file and the files beside it that it imports. Runs nothing."""
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         found: dict[Path, str] = {}
         _gather(path, path.parent, found)
+        names = {file: str(file.relative_to(path.parent).with_suffix(".py")) for file in found}
         return Solution(
             name=path.stem,
             definition=None,
-            spec=Spec(entry_point=f"{path.name}::run", destination_passing_style=None),
-            sources=[Source(path=str(p.relative_to(path.parent)), content=text) for p, text in found.items()],
+            spec=Spec(entry_point=f"{names[path]}::run", destination_passing_style=None),
+            sources=[Source(path=name, content=found[file]) for file, name in names.items()],
         )
     entry = files.read_one(path)
     solution = entry.parse(Solution)

@@ -39,7 +39,8 @@ def gather(
             errors.append(error)
     if not (cases or errors):
         raise FileError(f"the solution is for {only}, but no definition here has that name")
-    for name in axes.keys() - known if known else ():
+    if known and (unknown := axes.keys() - known):
+        name = min(unknown)
         near = difflib.get_close_matches(name, sorted(known), 8, 0)
         raise LaunchError(f"--axis {name}: no such axis; the nearest are {', '.join(near)}")
     return cases, errors

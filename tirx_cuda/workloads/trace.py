@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from tirx_cuda.errors import Error
-from tirx_cuda.workloads.files import FieldError, Model
-from tirx_cuda.workloads.workload import Sparse, Workload
+from tirx_cuda.workloads.models import Amount, FieldError, Model, Sparse
+from tirx_cuda.workloads.workload import Workload
 
 FORMAT = "1"
 # Keys of `environment.libs`, the one open field that every status has.
@@ -48,7 +48,7 @@ class Correctness(Sparse):
 class Performance(Model):
     """All zero where nothing was timed: the formats demand it of every record that passed."""
 
-    latency_ms: float = 0.0
+    latency_ms: Amount = 0.0
     reference_latency_ms: float = 0.0
     speedup_factor: float = 0.0
 
@@ -97,8 +97,10 @@ class Trace(Model):
         return (self.evaluation.correctness or Correctness()).extra or {}
 
     @property
+    def times(self) -> Performance:
+        return self.evaluation.performance or Performance()
+
+    @property
     def gpu_time_us(self) -> float | None:
-        timed = self.evaluation.performance
-        if timed and timed.latency_ms and self.evaluation.environment.hardware not in (EMULATOR, CPU):
-            return timed.latency_ms * 1e3
-        return None
+        is_gpu = self.evaluation.environment.hardware not in (EMULATOR, CPU)
+        return self.times.latency_ms * 1e3 if is_gpu and self.times.latency_ms else None

@@ -76,7 +76,7 @@ class Worker:
                     how = f"with exit code {code}" if code >= 0 else f"by a signal: {signal.strsignal(-code)}"
                     return trace or job.record(Status.RUNTIME_ERROR, f"its process ended {how}")
         self.kill()
-        advice = f"raise --timeout{f', or {WAY_OUT}' * (job.options.device == 'emulator')}"
+        advice = f"raise --timeout, or {WAY_OUT}" if job.options.device == "emulator" else "raise --timeout"
         return trace or job.record(Status.TIMEOUT, f"stopped after {job.options.time_limit:g} s; {advice}")
 
 

@@ -1,28 +1,19 @@
 """A workload: one size of a problem, and where its inputs come from."""
 
 import enum
+import reprlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from tirx_cuda.workloads.definition import Name, Size
-from tirx_cuda.workloads.files import Model, check_fields_of_type
+from tirx_cuda.workloads.models import Amount, FieldError, Name, Size, Sparse, check_fields_of_type
 
 Scalar = float | int | bool
-_Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Dialect(enum.StrEnum):
     SOL = "SOL-ExecBench"
     FLASHINFER = "FlashInfer-Bench"
-
-
-class Sparse(Model):
-    """Leaves out the fields that are None, which the formats' own readers would refuse."""
-
-    @model_serializer(mode="wrap")
-    def _without_nones(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if getattr(self, key) is not None}
 
 
 class Input(Sparse):
@@ -31,6 +22,15 @@ class Input(Sparse):
     path: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=1024)] | None = None
     tensor_key: str | None = None
 
+    @field_validator("value", mode="wrap")
+    @classmethod
+    def _one_complaint(cls, value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+        """pydantic has one for each type of a union, and names that type as if it were a field."""
+        try:
+            return parse(value)
+        except ValidationError:
+            raise FieldError(f"expected a number, true or false; it is {reprlib.repr(value)}") from None
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_fields_of_type(self, value="scalar", path="safetensors", tensor_key="safetensors")
@@ -38,10 +38,10 @@ class Input(Sparse):
 
 
 class Tolerance(Sparse):
-    max_atol: _Margin = 0.01
-    max_rtol: _Margin = 0.01
-    required_matched_ratio: Annotated[float, Field(ge=0, le=1)] = 0.99
-    max_error_cap: _Margin | None = None
+    max_atol: Amount = 0.01
+    max_rtol: Amount = 0.01
+    required_matched_ratio: Annotated[Amount, Field(le=1)] = 0.99
+    max_error_cap: Amount | None = None
     allow_negative_inf: bool = False
 
 
