@@ -1,9 +1,11 @@
 """The `tvm.backends` entry point: everything that the plugin does to TVM starts here.
 
 TVM calls `load` at the end of `import tvm`, which may itself run inside one of our imports. So this
-module imports nothing at its top, and each package that needs TVM imports it before anything else:
-none of our modules is half initialised when `load` runs.
+module imports nothing of ours at its top, and each package that needs TVM imports it before anything
+else: none of our modules is half initialised when `load` runs.
 """
+
+from typing import Any
 
 _started = False
 
@@ -21,7 +23,15 @@ def load() -> None:
     from tirx_cuda import intrinsics
     from tirx_cuda.compiler import hook
     from tirx_cuda.registry import packs
+    from tirx_cuda.registry.intrinsic import Intrinsic
 
+    Intrinsic._on_tensors = _apply_to_tensors
     hook.install()
     intrinsics.register_all()
     packs.load_all()
+
+
+def _apply_to_tensors(intrinsic: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from tirx_cuda.frontends.intrinsics import apply  # only now, since it needs torch
+
+    return apply(intrinsic, args, kwargs)

@@ -68,7 +68,7 @@ FAMILIES = {
 }
 CLAIMED = [name for names in FAMILIES.values() for name in names]
 
-_RESHAPES_INPUT = ("changes an argument's shape", "the in-place form, on an argument")
+_RESHAPES_INPUT = ("changes an input's shape", "the in-place form, on an argument")
 _RANDOM = ("random numbers|dropout is for training", "dropout in training")
 
 # For each op: what its `TraceError` may say, and what that means. Any other refusal is a failure.

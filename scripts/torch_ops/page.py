@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 from scripts.torch_ops.claims import CLAIMED, DTYPES, FAMILIES, REFUSED
+from tirx_cuda.dtypes import name_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "torch-ops.md"
 INTRODUCTION = """\
@@ -33,7 +34,7 @@ def _short(name: str) -> str:
 
 
 def render() -> str:
-    dtypes = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES)
+    dtypes = ", ".join(map(name_of, DTYPES))
     sections = [INTRODUCTION.format(count=len(CLAIMED), dtypes=dtypes)]
     for family, names in FAMILIES.items():
         sections.append(f"## {family}\n\n{textwrap.fill(', '.join(map(_short, names)), 110)}\n")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, ClassVar, TypeVar, Unpack, overload
 
 from tvm import ir
 
@@ -22,6 +22,9 @@ SomeScenario = TypeVar("SomeScenario", bound=Scenario)
 class Intrinsic:
     """A registered op. A kernel calls this object, or the same one under its name, as `T.cuda.x`."""
 
+    # A higher layer's work, which the plugin supplies as it loads.
+    _on_tensors: ClassVar[Callable[["Intrinsic", tuple[Any, ...], dict[str, Any]], Any]]
+
     def __init__(self, codegen: Codegen) -> None:
         functools.update_wrapper(self, codegen.definition, updated=())
         self._codegen = codegen
@@ -40,15 +43,10 @@ class Intrinsic:
         return restore, (self.name, self._codegen.backend, self._codegen.origin.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for arg in (*args, *kwargs.values()):
-            if hasattr(type(arg), "_call_intrinsic"):  # a lazy tensor
-                return arg._call_intrinsic(self, args, kwargs)
-        has_torch_tensor = any(hasattr(type(arg), "__torch_function__") for arg in (*args, *kwargs.values()))
-        if has_torch_tensor and self._codegen.backend == "cuda":
-            from tirx_cuda.frontends.tracing.intrinsics import apply
-
-            return apply(self, args, kwargs)
         codegen, signature = self._codegen, self._codegen.signature
+        has_tensor = any(hasattr(type(arg), "__dlpack__") for arg in (*args, *kwargs.values()))
+        if has_tensor and codegen.backend == "cuda":  # so this is no kernel's call, but an op of a graph
+            return self._on_tensors(args, kwargs)
         with compat.errors_at_kernel_line(), codegen.named_in_errors():
             if codegen.backend != "cuda":
                 raise BuildError(

@@ -1,6 +1,7 @@
 """What an epilogue can compute, in the emulator, with ragged edges, against torch in float64."""
 
 # ruff: noqa: F821
+import importlib
 import math
 
 import numpy as np
@@ -318,6 +319,27 @@ def test_a_lambda_and_another_epilogue_as_a_helper():
         tc.epilogue(lambda accum, k=2: -first(accum) * k),
     )
     assert second(torch.tensor([-1.0, 2])).tolist() == [0, -4]
+
+
+@pytest.mark.parametrize("text", ["pow(2, -1)", "round(2.567, 1)", "(5, 7)[round(0.9)]", "abs(-(2**63))"])
+def test_numbers_alone_are_python_s(text):
+    f = tc.epilogue(f"def f(accum): return accum * {text}")
+    assert f(torch.ones(1, dtype=torch.float64)).item() == eval(text)
+
+
+def test_an_edited_file_counts_once_it_is_reloaded(tmp_path, monkeypatch):
+    def write(factor):
+        (tmp_path / "edited.py").write_text(f"def scaled(accum):\n    return accum * {factor}\n")
+
+    write(2)
+    monkeypatch.syspath_prepend(tmp_path)
+    module, x = importlib.import_module("edited"), torch.ones(1)
+    caller = tc.epilogue(lambda accum: module.scaled(accum))
+    assert caller(x) == 2
+    write(30)
+    assert caller(x) == 2
+    importlib.reload(module)
+    assert caller(x) == tc.epilogue(module.scaled)(x) == 30
 
 
 def test_source_text_may_have_constants_and_helpers():

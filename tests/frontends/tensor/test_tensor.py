@@ -102,6 +102,12 @@ METHODS = [
     lambda x: call("scaled_dot_product_attention", x, x, x, x[0, :, :4] > 0.3),
     lambda x: [x.logical_and(x > 0), x.logical_not(), (x > 0).sum(1), (x > -9).all()],
     lambda x: [x.sum(dtype=torch.float64), x.index_put((x[0, 0].argsort() % 3,), x[0], True)],
+    lambda x: [x.add(x[0], alpha=0.3), x.sub(2, alpha=3), x.long().sub(x.gt(0).long() + 1, alpha=-2)],
+    lambda x: x.index_add(1, x[0, 0, :2].argsort(), x[:, 2:], alpha=-0.5),
+    lambda x: [x.round(decimals=2), (x * 100).round(decimals=-1), x.half().round(decimals=1)],
+    lambda x: [x.movedim((0, 1), (2, 0)), x.movedim([-1, 0], [1, 2]), x[0, 0, 0].movedim(0, -1)],
+    lambda x: call("scaled_dot_product_attention", x, x, x, None, 0.0, True),
+    lambda x: [x.sum(0, dtype=None), x[0, 0, 0].argmax(0, True), x * np.float32(2), call("pad", x, (-1, 2))],
     lambda x: x.index_copy(1, x[0, 0, :2].argsort(), x[:, 2:]),
 ]  # fmt: skip
 
@@ -109,6 +115,11 @@ METHODS = [
 @pytest.mark.parametrize("function", METHODS)
 def test_methods_have_torchs_results(function):
     check(function, randn(3, 4, 5), device="interpreter")
+
+
+def test_alpha_rounds_a_narrow_float_once():
+    a, b = randn(500).half(), randn(501)[1:].half()
+    assert_same(lazy(a).add(b, alpha=0.375), (a.double() + 0.375 * b.double()).half(), 0)
 
 
 def test_tensors_made_from_nothing():
@@ -244,6 +255,25 @@ MISTAKES = [
     (lambda x: x.var(False), "no dimension False"),
     (lambda x: x.softmax(None), "no dimension None"),
     (lambda x: x[0, 0].split(1), "no dimension 0"),
+    (lambda x: x.chunk(2, None), "no dimension None"),
+    (lambda x: x.argmax(keepdim=None), "keepdim must be True or False"),
+    (lambda x: x.sum(0, torch.float64), "keepdim must be True or False"),
+    (lambda x: x.var(correction="1"), "correction must be a number"),
+    (lambda x: x.sum(dtype=x), "cannot hold"),
+    (lambda x: x.topk(()), "whole numbers"),
+    (lambda x: x.expand_as((2, 3)), "takes a tensor, not tuple"),
+    (lambda x: x.type_as(torch.half), "takes a tensor, not dtype"),
+    (lambda x: x.index_put(0, 1.0), "a tuple of tensors"),
+    (lambda x: x.long().add(1, alpha=0.5), "alpha must be a whole number"),
+    (lambda x: x.long().index_add(0, [0], x[:1].long(), alpha=2.5), "alpha must be a whole number"),
+    (lambda x: x.long().round(decimals=1), "needs floats"),
+    (lambda x: x.movedim((0, 1), 0), "one destination for each"),
+    (lambda x: x.tril(0.5), "whole numbers"),
+    (lambda x: x.scaled_dot_product_attention(x, x, dropout_p=0.1), "dropout is for training"),
+    (lambda x: tc.Tensor.stack(None), "a list of tensors"),
+    (lambda x: tc.iterate(x, x, steps=2), "must be functions"),
+    (lambda x: tc.save_safetensors([x], "x.safetensors"), "must be dicts"),
+    (lambda x: tc.load_safetensors(None), "expected a path"),
     (lambda x: x.select(0, "a"), "whole numbers"),
     (lambda x: x.repeat_interleave(-1, 0), "at least 0"),
     (lambda x: x.pad((1, 1), value=x), "must be one number"),

@@ -1,8 +1,10 @@
 """What a compiled function takes and gives, when it is traced again, and what it refuses."""
 
+import collections
 import dataclasses
 import math
 import pickle
+import re
 import sys
 import threading
 import types
@@ -14,6 +16,7 @@ from torch import nn
 
 import tirx_cuda as tc
 from tests.frontends.tracing.support import agrees, seeded  # noqa: F401
+from tests.support import ROOT
 
 SCALE = 2.0
 
@@ -105,6 +108,56 @@ def test_nor_does_anything_else_that_it_closes_over(monkeypatch):
     ):
         change()
         agrees(function, x, compiled=compiled)
+
+
+def test_nor_do_classes_slots_and_other_containers():
+    inherited = getter = static = 1.0
+
+    class Base(nn.Module):
+        shared = 1.0
+
+        def forward(self, x):
+            return x * inherited + self.shared + self.computed + self.helper() + rest()
+
+    class Derived(Base):
+        computed = property(lambda self: getter)
+        helper = staticmethod(lambda: static)
+
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        value: float
+
+    def rest():
+        sizes = len(seen) + len(todo) + 5 * len(done)
+        return slotted.value + queue[0] + table.get("a", 0) + rest.extra + sizes
+
+    slotted, queue, table, seen, todo, done = Slotted(1), collections.deque([1]), {"a": 2}, {1}, [3], []
+    rest.extra, module, x = 0, Derived(), torch.randn(3)
+    compiled, results = tc.compile(module, "interpreter"), []
+
+    def check():
+        results.append(agrees(module, x, compiled=compiled)[0].item())
+
+    check()
+    inherited = 2.0
+    check()
+    getter = 2.0
+    check()
+    static = 2.0
+    check()
+    for change in (
+        lambda: setattr(Base, "shared", 9.0),
+        lambda: setattr(slotted, "value", 30),
+        lambda: setattr(rest, "extra", 50),
+        lambda: queue.appendleft(70),
+        lambda: table.update(b=table.pop("a")),
+        lambda: seen.add(2),
+        lambda: done.append(todo.pop()),
+        lambda: setattr(Derived, "forward", lambda self, x: -x),
+    ):
+        change()
+        check()
+    assert len(set(results)) == len(results)
 
 
 def test_autocast_and_the_default_dtype_are_followed():
@@ -200,6 +253,9 @@ def test_a_refusal_names_the_op_and_the_line(function, message, data_dependent):
         (torch.neg, torch.ones(2, device="meta"), "meta tensor has no values"),
         (lambda x: types.SimpleNamespace(y=x + 1), torch.ones(2), "returns a SimpleNamespace"),
         (lambda x: x.unsqueeze_(0), torch.ones(2), "shape or strides"),
+        (lambda x: setattr(x, "data", x + 1), torch.ones(2), "replaces its .data"),
+        (lambda x, w=torch.ones(2, 3): w.t_() + x, torch.ones(2), "shape or strides"),  # noqa: B008
+        (tc.epilogue("def f(accum): return -accum"), torch.ones(2), "cannot trace <epilogue f"),
         (3, torch.ones(2), "not int"),
     ],
 )
@@ -218,12 +274,14 @@ def test_a_stand_in_is_not_left_in_the_user_s_objects():
         def forward(self, x):
             self.seen, self.last = torch.cat([self.seen, x]), x
             self.history.append((x,))
+            Caching.latest = x
             return self.seen
 
     module = Caching()
     with pytest.raises(tc.TraceError, match="keeps a tensor"):
         tc.compile(module, "interpreter")(torch.ones(2))
     assert (module.seen.tolist(), module.history, hasattr(module, "last")) == ([0], [], False)
+    assert not hasattr(Caching, "latest")
 
 
 def test_an_op_that_holds_functions_is_refused_by_name():
@@ -249,3 +307,10 @@ def test_a_bad_index_is_reported_at_its_line_when_it_runs():
     agrees(function, torch.randn(3), torch.tensor([2, -3]), compiled=compiled)
     with pytest.raises(IndexError, match=f"{__file__}:{function.__code__.co_firstlineno + 1}"):
         compiled(torch.randn(3), torch.tensor([3, 0]))
+
+
+def test_only_compat_uses_torch_s_private_modules():
+    files = (ROOT / "tirx_cuda" / "frontends").rglob("*.py")
+    private = re.compile(r"\b(torch|fx)(?!\.ops)[\w.]*(\.| import )_[^_]")
+    users = [file.name for file in files if private.search(file.read_text())]
+    assert users == ["compat.py"]

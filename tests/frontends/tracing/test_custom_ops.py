@@ -127,6 +127,14 @@ def test_an_intrinsic_fuses_and_checks_its_operands():
     for args, message in (((x.double(), x, 1.0), "takes float32"), ((x, x, [1.0]), "a list")):
         with pytest.raises(tc.OperandError, match=message):
             blend(*args)
+    with pytest.raises(tc.OperandError, match="torch tensors or lazy ones"):
+        blend(x.numpy(), 1.0, 1.0)
+
+
+def test_an_intrinsic_is_lazy_if_any_operand_is():
+    result = blend(torch.ones(3), tc.Tensor([1.0, 3, 5], "emulator"), 0.5)
+    assert isinstance(result, tc.Tensor)
+    assert result.tolist() == [1, 2, 3]
 
 
 def test_a_replaced_intrinsic_is_traced_again():

@@ -11,18 +11,18 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError, LaunchError
 from tirx_cuda.frontends.epilogues.precision import Precision
-from tirx_cuda.frontends.epilogues.recipe import Recipe, as_number
+from tirx_cuda.frontends.epilogues.recipe import Recipe
+from tirx_cuda.frontends.tensor import data
+from tirx_cuda.frontends.tensor.arguments import as_number
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.storage import Storage
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build, elements
-from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.kernels import checks
 from tirx_cuda.kernels.matmul import api
 from tirx_cuda.kernels.matmul.api import Options
 from tirx_cuda.kernels.matmul.product import Product
-from tirx_cuda.kernels.parts.matrices import CHUNK
 
 SCALES = ("scale_a", "scale_b")
 
@@ -50,13 +50,7 @@ def checked(
     recipe: Recipe, call: Call, options: Options, is_dry: bool
 ) -> tuple[Arch, int | None, torch.dtype]:
     """The target, the GPU's number, and the dtype of an output that has no other."""
-    (a, b, *_), out = call.factors.values(), options.out
-    tensors = {
-        **{name: x for name, x in call.factors.items() if name not in SCALES or as_number(x) is None},
-        **{f"{name}=": x for name, x in call.operands.items() if x is not None and as_number(x) is None},
-        **({f"out[{name!r}]": x for name, x in out.items()} if isinstance(out, Mapping) else {}),
-        **({} if isinstance(out, Mapping | None) else {"out": out}),
-    }
+    a, b, tensors = call.factors["a"], call.factors["b"], _tensors(call, options.out)
     real = {name: x for name, x in tensors.items() if not (is_dry and getattr(x, "is_meta", False))}
     real = real or {"a": torch.empty(0)}
     arch = checks.target(real, None, options.arch, oldest="sm_80")
@@ -73,20 +67,29 @@ def checked(
     return arch, place.index if place.type == "cuda" else None, default
 
 
+def _tensors(call: Call, out: Any) -> dict[str, Any]:
+    """The arguments that must be tensors, by the names that an error gives them."""
+    found = {name: x for name, x in call.factors.items() if name not in SCALES or as_number(x) is None}
+    found |= {f"{name}=": x for name, x in call.operands.items() if x is not None and as_number(x) is None}
+    if isinstance(out, Mapping):
+        return found | {f"out[{name!r}]": x for name, x in out.items()}
+    return found if out is None else found | {"out": out}
+
+
 def leaf_of(value: Any, precision: Precision) -> Node | None:
     """Stands for a number, or for all the memory that a tensor spans."""
     if not isinstance(value, torch.Tensor):
         return None if value is None else build.scalar(None, precision.number_dtype(as_number(value)))
-    layout = Layout(tuple(value.shape), value.stride())
-    shape = layout.shape if layout.is_dense else (layout.reach[1] + 1,)
-    return build.source(shape, element_type(value.dtype), None, value.data_ptr() % CHUNK == 0)
+    element_type(value.dtype)  # refuses what a graph cannot hold
+    return data.input_of(value, holds_data=False)
 
 
 def lazy(value: Any, leaf: Node | None, device: Device) -> Any:
     if leaf is None:
         return None
-    layout = Layout(tuple(value.shape), value.stride()) if leaf.op == "input" else Layout((), ())
-    return Tensor._of(Storage(leaf, device, leaf.op == "input"), None if layout.is_dense else layout)
+    if leaf.op == "scalar":
+        return Tensor._of(Storage(leaf, device))
+    return Tensor._of(Storage(leaf, device, is_bound=True), data.layout_over_input(value))
 
 
 def argument_for(value: Any, leaf: Node) -> Any:
@@ -96,7 +99,7 @@ def argument_for(value: Any, leaf: Node) -> Any:
         if isinstance(number, int) and not low <= number <= high:
             raise LaunchError(f"gemm: an integer operand is too large; it must be from {low} to {high}")
         return elements.number(number, leaf.dtype)
-    return value.detach().as_strided((leaf.size,), (1,))
+    return data.flat(value, leaf.size)
 
 
 def key_of(recipe: Recipe, call: Call, options: Options) -> Any:
@@ -112,16 +115,7 @@ def element_type(dtype: Any) -> str:
 
 def _kind(value: Any) -> Any:
     """What a plan depends on. A number's value is no part of that."""
-    if isinstance(value, torch.Tensor):
-        return (
-            value.shape,
-            value.stride(),
-            value.dtype,
-            value.device,
-            value.data_ptr() % CHUNK,
-            value.is_neg(),
-        )
-    return type(value)
+    return data.signature(value) if isinstance(value, torch.Tensor) else type(value)
 
 
 def _described(option: Any) -> Any:

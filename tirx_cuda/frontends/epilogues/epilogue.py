@@ -19,7 +19,8 @@ from tirx_cuda.frontends.epilogues.call import SCALES, Call
 from tirx_cuda.frontends.epilogues.evaluation import Evaluation
 from tirx_cuda.frontends.epilogues.names import IN_TEXT, Function, Scope
 from tirx_cuda.frontends.epilogues.precision import COMPUTE_DTYPES, Precision
-from tirx_cuda.frontends.epilogues.recipe import ACCUM, Recipe, as_number
+from tirx_cuda.frontends.epilogues.recipe import ACCUM, Recipe
+from tirx_cuda.frontends.tensor.arguments import as_number
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.tensor import Tensor, realize
 from tirx_cuda.graph import build
@@ -73,6 +74,8 @@ class Epilogue:
 
         Its results are of `accum`'s kind: torch tensors, NumPy arrays or lazy tensors.
         """
+        if is_tracing():
+            raise TraceError(f"cannot trace {self!r}; write it in torch")
         try:
             bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:

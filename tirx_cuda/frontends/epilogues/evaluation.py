@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import operator
 from collections.abc import Mapping
@@ -10,11 +11,11 @@ from types import FunctionType
 from typing import Any
 
 from tirx_cuda.errors import Error, GraphError, TraceError
+from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.epilogues import names, vocabulary
 from tirx_cuda.frontends.epilogues.names import MISSING, Function, Outside, Scope
 from tirx_cuda.frontends.epilogues.precision import Precision
-from tirx_cuda.frontends.epilogues.source import Definition, Source, body_of
-from tirx_cuda.frontends.tensor.core import origin
+from tirx_cuda.frontends.epilogues.source import Source, body_of
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.registry.intrinsic import Intrinsic
 
@@ -29,7 +30,7 @@ _OPERATORS: dict[type, Any] = {
     ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
     ast.Not: lambda x: x.logical_not() if isinstance(x, Tensor) else not x,
 }  # fmt: skip
-_ATTRIBUTES = ("shape", "ndim", "T", "mT")
+_ATTRIBUTES = ("shape", "ndim", "dtype", "T", "mT")
 
 
 class Evaluation:
@@ -43,14 +44,15 @@ class Evaluation:
         self._depth = 0
 
     def call(self, function: Function, *args: Any, **kwargs: Any) -> Any:
-        bound = function.signature.bind(*args, **kwargs)
-        defaults = {
-            name: self.outside.read(functools.partial(getattr, parameter, "default"))
-            for name, parameter in function.signature.parameters.items()
-            if name not in bound.arguments and isinstance(function.outer, FunctionType)
-        }
-        bound.apply_defaults()
-        return self.enter(function, {**bound.arguments, **defaults})
+        arguments = function.signature.bind(*args, **kwargs).arguments
+        for name, parameter in function.signature.parameters.items():
+            if name in arguments:
+                continue
+            if isinstance(function.outer, FunctionType):  # its default comes from outside, and may be a list
+                arguments[name] = self.outside.read(functools.partial(getattr, parameter, "default"))
+            else:
+                arguments[name] = parameter.default
+        return self.enter(function, arguments)
 
     def enter(self, function: Function, arguments: dict[str, Any]) -> Any:
         if self._depth == _DEEPEST:
@@ -65,17 +67,15 @@ class Evaluation:
         return [self._value(source, scope, statement) for statement in statements][-1]
 
     def _value(self, source: Source, scope: Scope, node: Any) -> Any:
-        token = origin.set(source.place(node))
         try:
-            return self._compute(source, scope, node)
+            with origin.replaying(source.place(node)):
+                return self._compute(source, scope, node)
         except (Error, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
             if error is self._located:
                 raise
             kind = type(error) if isinstance(error, Error) else TraceError
             self._located = source.error(node, str(error), kind)
             raise self._located from None
-        finally:
-            origin.reset(token)
 
     def _compute(self, source: Source, scope: Scope, node: Any) -> Any:
         of = functools.partial(self._value, source, scope)
@@ -116,10 +116,11 @@ class Evaluation:
                 _assign(scope, [target], of(x))
             case ast.AugAssign(target, op, x):
                 _assign(scope, [target], _apply(op, of(target), of(x)))
-            case _:
-                assert isinstance(node, Definition)
-                defined = Function(source, node, names.signature_of(node.args, of), scope)
-                return defined if isinstance(node, ast.Lambda) else _assign(scope, [node], defined)
+            case ast.Lambda(parameters):
+                return Function(source, node, names.signature_of(parameters, of), scope)
+            case ast.FunctionDef(name, parameters):
+                scope.own[name] = Function(source, node, names.signature_of(parameters, of), scope)
+                return scope.own[name]
         return None
 
     def _either(self, is_and: bool, of: Any, parts: list[ast.expr]) -> Any:
@@ -130,9 +131,11 @@ class Evaluation:
         return vocabulary.where(first, *((rest, first) if is_and else (first, rest)))
 
     def _named(self, scope: Scope, name: str) -> Any:
-        for found in (self.outside.find(scope, name), self._bare.get(name, MISSING), names.builtin(name)):
-            if found is not MISSING:
-                return found
+        found = self.outside.find(scope, name)
+        if found is MISSING:
+            found = self._bare.get(name) or getattr(builtins, name, MISSING)
+        if found is not MISSING:
+            return found
         raise TraceError(f"{name} is not defined, and is not one of an epilogue's own functions")
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -144,7 +147,7 @@ class Evaluation:
             return found
         if name in self._methods:
             return _Method(self._methods[name], owner)
-        if name not in (*_ATTRIBUTES, "dtype"):
+        if name not in _ATTRIBUTES:
             raise TraceError(f"an epilogue cannot use a tensor's {name}")
         return self.precision.dtype_of(owner) if name == "dtype" else getattr(owner, name)
 
@@ -186,7 +189,7 @@ def _apply(op: ast.AST, *operands: Any) -> Any:
     return _OPERATORS[type(op)](*operands)
 
 
-def _assign(scope: Scope, targets: list[Any], value: Any) -> Any:
+def _assign(scope: Scope, targets: list[Any], value: Any) -> None:
     for target in targets:
         if isinstance(target, ast.Tuple | ast.List):
             if not isinstance(value, tuple) or len(value) != len(target.elts):
@@ -194,5 +197,4 @@ def _assign(scope: Scope, targets: list[Any], value: Any) -> Any:
             for part, element in zip(target.elts, value, strict=True):
                 _assign(scope, [part], element)
         else:
-            scope.own[target.id if isinstance(target, ast.Name) else target.name] = value
-    return value
+            scope.own[target.id] = value

@@ -26,7 +26,8 @@ from tirx_cuda.frontends.epilogues.call import (
 )
 from tirx_cuda.frontends.epilogues.evaluation import Evaluation
 from tirx_cuda.frontends.epilogues.precision import Precision
-from tirx_cuda.frontends.epilogues.recipe import Recipe
+from tirx_cuda.frontends.epilogues.recipe import Outputs, Recipe
+from tirx_cuda.frontends.tensor.data import is_aligned
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import Graph, reachable, structure_of
 from tirx_cuda.graph.node import Node
@@ -35,7 +36,6 @@ from tirx_cuda.kernels import checks, launching
 from tirx_cuda.kernels.fused import epilogue as kernel
 from tirx_cuda.kernels.matmul.api import Options
 from tirx_cuda.kernels.matmul.config import SKINNY_ROWS, GemmConfig
-from tirx_cuda.kernels.parts.matrices import CHUNK
 from tirx_cuda.plan.loop import Loop
 
 _prepared = launching.Shortcuts()
@@ -63,27 +63,19 @@ class Fused:
             arch, number, default = checked(recipe, call, options, is_dry)
             device, precision = _Device(arch, number, options), Precision(recipe.compute)
             leaves = [leaf_of(value, precision) for value in call.values]
-            a, b, *others = (lazy(x, leaf, device) for x, leaf in zip(call.values, leaves, strict=True))
-            accum = a.matmul(b, out_dtype="float32" if a.is_floating_point() else "int32")
-            for scale in others[: len(call.factors) - 2]:
-                accum = accum.float() * scale.float()
-            entered = [
-                precision.entering(x) if isinstance(given, torch.Tensor) else x
-                for x, given in zip(others[len(call.factors) - 2 :], call.operands.values(), strict=True)
-            ]
             evaluation = Evaluation(precision)
-            outputs = recipe.outputs(evaluation, accum, dict(zip(call.operands, entered, strict=True)))
+            outputs = _evaluated(recipe, evaluation, call, leaves, device)
             self.outside, self.names, self._pack = evaluation.outside, outputs.names, outputs.pack
             self.shapes = [tuple(x.shape) for x in outputs.values]
-            for name in recipe.dtypes.keys() - self.names:
-                raise LaunchError(f"the example {name} is neither a parameter nor an output")
+            if unknown := recipe.dtypes.keys() - self.names:
+                raise LaunchError(f"the example {min(unknown)} is neither a parameter nor an output")
 
             nodes = []
             dtypes, outs = self._each("out_dtype", options.out_dtype), self._each("out", options.out)
             for name, x, wanted, out in zip(self.names, outputs.values, dtypes, outs, strict=True):
                 is_usual = x._dtype == recipe.compute and not _is_reduced(x._node)
                 own = recipe.dtypes.get(name) or precision.stated(x) or (default if is_usual else x.dtype)
-                dtype = element_type(wanted or getattr(out, "dtype", own))
+                dtype = element_type(getattr(out, "dtype", own) if wanted is None else wanted)
                 if out is not None:
                     checks.output(out, tuple(x.shape), TORCH_TYPES[dtype])
                 nodes.append(build.cast(x._node, dtype))
@@ -95,13 +87,10 @@ class Fused:
         if out is None:
             return self._pack(self.executable.run(arguments))
         outs, tensors = self._each("out", out), [x for x in values if isinstance(x, torch.Tensor)]
-        into = []
-        for given in outs:
-            others = [*tensors, *(x for x in outs if x is not None and x is not given)]
-            is_plain = given is not None and given.is_contiguous() and given.data_ptr() % CHUNK == 0
-            into.append(given.detach().view(-1) if is_plain and not checks.overlaps(given, *others) else None)
-        if len({id(x) for x in outs if x is not None}) < sum(x is not None for x in outs):
+        given_outs = [x for x in outs if x is not None]
+        if len(set(map(id, given_outs))) < len(given_outs):
             raise LaunchError("gemm: out gives one tensor for two outputs")
+        into = [_direct(x, [*tensors, *(other for other in given_outs if other is not x)]) for x in outs]
         results = self.executable.run(arguments, into)
         for given, result, memory in zip(outs, results, into, strict=True):
             if given is not None and memory is None:
@@ -114,8 +103,8 @@ class Fused:
             if keyword == "out" and given is not None and len(self.names) > 1:
                 raise LaunchError(f"out must be a dict, since the outputs are {', '.join(self.names)}")
             return [given] * len(self.names)
-        for name in given.keys() - self.names:
-            raise LaunchError(f"{keyword} names {name!r}, but the outputs are {', '.join(self.names)}")
+        if unknown := [name for name in given if name not in self.names]:
+            raise LaunchError(f"{keyword} names {unknown[0]!r}, but the outputs are {', '.join(self.names)}")
         return [given.get(name) for name in self.names]
 
 
@@ -128,6 +117,27 @@ class _Device(Gpu):
 
     def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
         self._multiply(a, b, loop, self.arch, *args)
+
+
+def _evaluated(
+    recipe: Recipe, evaluation: Evaluation, call: Call, leaves: list[Node | None], device: _Device
+) -> Outputs:
+    """The epilogue on the product, with a leaf in the place of each of the call's values."""
+    values = [lazy(x, leaf, device) for x, leaf in zip(call.values, leaves, strict=True)]
+    (a, b, *scales), rest = values[: len(call.factors)], values[len(call.factors) :]
+    accum = a._scaled_product(b, *scales)
+    operands = {
+        name: evaluation.precision.entering(x) if isinstance(given, torch.Tensor) else x
+        for (name, given), x in zip(call.operands.items(), rest, strict=True)
+    }
+    return recipe.outputs(evaluation, accum, operands)
+
+
+def _direct(out: torch.Tensor | None, others: list[torch.Tensor]) -> torch.Tensor | None:
+    """Its memory, if a kernel can store to that with no copy."""
+    if out is None or not out.is_contiguous() or not is_aligned(out) or checks.overlaps(out, *others):
+        return None
+    return out.detach().view(-1)
 
 
 def _planned(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import functools
 import inspect
 import math
@@ -87,10 +86,6 @@ class Outside:
 
     def is_unchanged(self) -> bool:
         return all((now := get()) is seen or _same(now, seen) for get, seen in self._seen)
-
-
-def builtin(name: str) -> Any:
-    return getattr(builtins, name, MISSING)
 
 
 def _captured(function: FunctionType, name: str) -> Any:

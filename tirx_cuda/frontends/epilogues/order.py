@@ -28,7 +28,8 @@ def with_permutations_last(outputs: list[Node]) -> list[Node]:
             new[node] = build.typed("view", (moved,), layout)
         else:
             new[node] = _merged(_rebuilt(node, inputs))
-            in_order.update([new[node]] * _follows_product(new[node], in_order))
+            if _follows_product(new[node], in_order):
+                in_order.add(new[node])
     return [new[node] for node in outputs]
 
 
@@ -40,7 +41,8 @@ def with_partials(outputs: list[Node]) -> list[Node]:
     late: set[Node] = set()  # the reductions of the sums, and what comes of them
     parts: dict[Node, Node] = {}
     for node in nodes:
-        in_order.update([node] * _follows_product(node, in_order))
+        if _follows_product(node, in_order):
+            in_order.add(node)
         if not late.isdisjoint(node.inputs):
             late.add(node)
         elif OPS[node.op].kind == "reduce" and (found := _parts(node, shape, in_order)):
@@ -93,7 +95,8 @@ def _parts(reduction: Node, shape: Shape, in_order: set[Node]) -> Node | None:
         if size % left and left % size:
             return None
         reduced.insert(0, (min(size, left), stride))
-        runs += [(size // left, stride * left)] * (size > left)
+        if size > left:
+            runs.append((size // left, stride * left))
         left //= min(size, left)
     for axis, unit in ((2, 1), (1, shape[2])):
         extent, count = shape[axis], -(-shape[axis] // PART)

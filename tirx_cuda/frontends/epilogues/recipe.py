@@ -6,12 +6,10 @@ import ast
 import collections
 import functools
 import inspect
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from tirx_cuda.errors import GraphError, LaunchError
@@ -60,9 +58,9 @@ class Recipe:
                 returned, "an epilogue returns a tensor, or a tuple of them", GraphError
             )
         parts = returned.value.elts if isinstance(returned.value, ast.Tuple | ast.List) else [returned.value]
-        names = (
-            [getattr(part, "id", "") for part in parts] if len(parts) == len(values) else [""] * len(values)
-        )
+        names = [getattr(part, "id", "") for part in parts]
+        if len(names) != len(values):  # one expression gave the tuple
+            names = [""] * len(values)
         if not isinstance(result, tuple):
             return Outputs([names[0] or "_0"], values, lambda results: results[0])
         kind = _named_tuple(tuple(names))
@@ -73,11 +71,3 @@ class Recipe:
 def _named_tuple(names: tuple[str, ...]) -> Any:
     """An output with no name of its own is called by its place, such as `_1`."""
     return collections.namedtuple("Outputs", names, rename=True)
-
-
-def as_number(value: Any) -> bool | int | float | None:
-    if isinstance(value, int | float | np.bool_):
-        return bool(value) if isinstance(value, np.bool_) else value
-    if isinstance(value, torch.Tensor) or not isinstance(value, numbers.Real):
-        return None
-    return int(value) if isinstance(value, numbers.Integral) else float(value)

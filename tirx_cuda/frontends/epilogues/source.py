@@ -7,7 +7,7 @@ import functools
 import linecache
 import textwrap
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from tirx_cuda.errors import Error, TraceError
@@ -57,7 +57,7 @@ def of_text(text: str) -> tuple[Source, list[ast.stmt]]:
     """Constants and functions, of which the last is the epilogue."""
     text = textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
     source = Source(_TEXT, tuple(text.split("\n")))
-    statements = without_docstring(_parsed(source).body)
+    statements = _without_docstring(_parsed(source).body)
     if not statements or not isinstance(statements[-1], ast.FunctionDef):
         raise TraceError("an epilogue's source text must end with a `def`")
     for statement in statements:
@@ -69,8 +69,10 @@ def of_text(text: str) -> tuple[Source, list[ast.stmt]]:
 
 def of_function(function: FunctionType) -> tuple[Source, Definition]:
     code = function.__code__
-    lines = linecache.getlines(code.co_filename, function.__globals__)
-    source = Source(code.co_filename, tuple(line.rstrip("\n") for line in lines))
+    source = _file_of(function)
+    if code not in _compiled(source.file, source.lines):  # its module may have been edited and reloaded
+        linecache.checkcache(source.file)
+        source = _file_of(function)
     found = [node for node in _definitions(source.file, source.lines) if _compiles_to(node, code)]
     if not found:
         raise TraceError(
@@ -84,12 +86,30 @@ def of_function(function: FunctionType) -> tuple[Source, Definition]:
 def body_of(definition: Definition) -> list[ast.stmt]:
     if isinstance(definition, ast.Lambda):
         return [ast.copy_location(ast.Return(definition.body), definition.body)]
-    return without_docstring(definition.body)
+    return _without_docstring(definition.body)
 
 
-def without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
+def _without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
     first = body[0].value if body and isinstance(body[0], ast.Expr) else None
-    return body[isinstance(first, ast.Constant) and isinstance(first.value, str) :]
+    return body[1:] if isinstance(first, ast.Constant) and isinstance(first.value, str) else body
+
+
+def _file_of(function: FunctionType) -> Source:
+    """As it was when it was first read, so that an edit changes no function that is already defined."""
+    file = function.__code__.co_filename
+    return Source(file, tuple(line.rstrip("\n") for line in linecache.getlines(file, function.__globals__)))
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(file: str, lines: tuple[str, ...]) -> list[CodeType]:
+    """The code of each function in a file."""
+    try:
+        found = [compile("\n".join(lines), file, "exec", dont_inherit=True)]
+    except (SyntaxError, ValueError):
+        return []
+    for code in found:
+        found += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return found
 
 
 def _parsed(source: Source) -> ast.Module:

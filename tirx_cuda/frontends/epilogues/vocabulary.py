@@ -3,7 +3,7 @@
 import builtins
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.promotion import Fixed
 from tirx_cuda.frontends.tensor.tensor import Tensor
 
-Function = Callable[..., Any]
+Operation = Callable[..., Any]
 
 _METHODS = """
     abs acos add amax amin argmax argmin asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil
@@ -23,10 +23,9 @@ _METHODS = """
     size softmax softplus split sqrt square squeeze std sub sum t tan tanh transpose tril triu trunc
     unflatten unsqueeze var
 """.split()  # noqa: SIM905
-_OTHER_NAMES = {"fabs": "abs"}  # in `math`
 
 
-def _method(name: str) -> Function:
+def _method(name: str) -> Operation:
     def call(x: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(x, Tensor | int | float):
             raise GraphError(f"{name} takes a tensor or a number, not a {type(x).__name__}")
@@ -45,7 +44,7 @@ def _method(name: str) -> Function:
 METHODS = {name: _method(name) for name in _METHODS}
 
 
-def _extreme(name: str) -> Function:
+def _extreme(name: str) -> Operation:
     """Of several values, as in Python; or of one over a list of dimensions, as in CUTLASS."""
 
     def call(x: Any, *others: Any, **kwargs: Any) -> Any:
@@ -64,53 +63,63 @@ def where(condition: Any, input: Any, other: Any) -> Any:
     return input if condition else other
 
 
-def _reshape(x: Any, *shape: Any, new_shape: Any = None) -> Any:
-    return METHODS["reshape"](x, *shape, *[new_shape] * (new_shape is not None))
+def _with_keyword(name: str, keyword: str) -> Operation:
+    """CUTLASS has a name of its own for the last argument."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        last = [kwargs.pop(keyword)] if keyword in kwargs else []
+        return METHODS[name](*args, *last, **kwargs)
+
+    return call
 
 
-def _permute(x: Any, *dims: Any, indices: Any = None) -> Any:
-    return METHODS["permute"](x, *dims, *[indices] * (indices is not None))
+def _for_tensors(python: Operation, ours: Operation | None) -> Operation:
+    """One of Python's own functions, which numbers alone still go to."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+            return python(*args, **kwargs)
+        if ours is None:
+            raise GraphError(f"math.{python.__name__} takes only numbers")
+        return ours(*args, **kwargs)
+
+    return call
 
 
 METHODS["view"] = METHODS["reshape"]
 METHODS["where"] = lambda x, condition, other: where(condition, x, other)
-_COMMON: dict[str, Function] = {
+_QUALIFIED: dict[str, Operation] = {  # after `torch.`, `F.` or `math.`
+    **METHODS,
     "where": where,
     "identity": lambda x: x,
     "multiply_add": lambda x, y, z: x * y + z,
     "hardsigmoid": lambda x: METHODS["clamp"](x + 3, Fixed(0), Fixed(6)) / 6,
     "cat": Tensor.cat,
 }
-QUALIFIED = {**METHODS, **_COMMON}  # after `torch.` or `F.`
 BARE = {
-    **QUALIFIED,
+    **_QUALIFIED,
+    **{name: _for_tensors(getattr(builtins, name), METHODS[name]) for name in ("abs", "pow", "round")},
     "max": _extreme("max"),
     "min": _extreme("min"),
-    "reshape": _reshape,
-    "permute": _permute,
+    "reshape": _with_keyword("reshape", "new_shape"),
+    "permute": _with_keyword("permute", "indices"),
 }
 
-_KNOWN: dict[Any, Function] = {
-    getattr(module, name): table[_OTHER_NAMES.get(name, name)]
-    for module, table in ((math, QUALIFIED), (torch, QUALIFIED), (torch.nn.functional, QUALIFIED))
-    for name in (*table, *_OTHER_NAMES)
-    if callable(getattr(module, name, None)) and (module, name) not in ((math, "remainder"), (math, "prod"))
+_KNOWN: dict[Any, Operation] = {
+    getattr(module, name): ours
+    for module in (math, torch, torch.nn.functional)
+    for name, ours in _QUALIFIED.items()
+    if callable(getattr(module, name, None))
 }
+del _KNOWN[math.prod], _KNOWN[math.remainder]  # they mean other things than torch's
+_KNOWN[math.fabs] = METHODS["abs"]
 _KNOWN |= {getattr(builtins, name): BARE[name] for name in ("abs", "max", "min", "pow", "round", "sum")}
 
 
-def standing_for(function: Any) -> Function | None:
+def standing_for(function: Any) -> Operation | None:
     """Ours, for a function of torch, of `math` or of CUTLASS's epilogues, however it was imported."""
-    if str(getattr(function, "__module__", "")).partition(".")[0] in ("cutlass", "cutlass_cppgen"):
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    if package in ("cutlass", "cutlass_cppgen"):
         return BARE.get(getattr(function, "__name__", ""))
-    known = _KNOWN.get(function) if function.__hash__ else None
-    if getattr(function, "__module__", None) != "math":
-        return known
-
-    def either(*args: Any) -> Any:
-        on_tensors = any(isinstance(x, Tensor) for x in args)
-        if on_tensors and not known:
-            raise GraphError(f"math.{function.__name__} takes only numbers")
-        return known(*args) if on_tensors and known else function(*args)
-
-    return either
+    known = _KNOWN.get(function) if isinstance(function, Hashable) else None
+    return _for_tensors(function, known) if package == "math" else known

@@ -10,9 +10,9 @@ from tvm import ir, tirx
 
 from tirx_cuda.compiler.lower import as_module, entry_of
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.core import Core, storages_of
+from tirx_cuda.frontends.tensor.arguments import integer, integers
+from tirx_cuda.frontends.tensor.core import storages_of
 from tirx_cuda.frontends.tensor.promotion import DTypeLike, dtype_name, dtype_of
-from tirx_cuda.frontends.tensor.shapes import integers
 from tirx_cuda.frontends.tensor.storage import Storage, loop_body
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build
@@ -56,7 +56,7 @@ def kernel_call(kernel: Any, *args: Any) -> Any:
     else:
         raise GraphError(f"kernel_call takes a tc.Kernel or a @T.prim_func, not {type(kernel).__name__}")
     outputs = {place: arg for place, arg in enumerate(args) if isinstance(arg, Output)}
-    first = next((arg for arg in args if isinstance(arg, Core)), None)
+    first = next((arg for arg in args if isinstance(arg, Tensor)), None)
     if len(args) != count or not outputs or first is None:
         raise GraphError(f"{opaque.name} takes {count} arguments, among them a tc.Tensor and a tc.Output")
 
@@ -66,7 +66,7 @@ def kernel_call(kernel: Any, *args: Any) -> Any:
         node = first._lift(value)._node
         return _in_memory(node) if is_aligned(node) else build.typed("copy", (node,))
 
-    types = tuple((integers([x.shape], least=0), dtype_name(x.dtype)) for x in outputs.values())
+    types = tuple((integers(x.shape, least=0), dtype_name(x.dtype)) for x in outputs.values())
     inputs = tuple(operand(arg) for arg in args if not isinstance(arg, Output))
     return _results(first, build.typed("kernel_call", inputs, (types, opaque, tuple(outputs))))
 
@@ -81,7 +81,9 @@ def iterate(
     """
     if not storages_of(carried):
         raise GraphError("iterate needs at least one tensor to carry")
-    first, (most,) = carried[0], integers([steps], least=0)
+    if not callable(body) or not (until is None or callable(until)):
+        raise GraphError("the body of iterate, and until, must be functions of the carried tensors")
+    first, most = carried[0], integer(steps, least=0)
     starts = [_in_memory(first._lift(x)._node) for x in carried]
     holders = [build.source(x.shape, x.dtype, None, is_aligned(x)) for x in starts]
     token = loop_body.set(object())
@@ -104,8 +106,11 @@ def iterate(
     structure, arguments = structure_of(outputs)
     inputs, sources = [*starts, stop], []
     for argument in arguments:
-        sources.append(holders.index(argument) if argument in holders else len(inputs))
-        inputs += [] if argument in holders else [captured.get(argument, argument)]
+        if argument in holders:
+            sources.append(holders.index(argument))
+        else:
+            sources.append(len(inputs))
+            inputs.append(captured.get(argument, argument))
     types = tuple((x.shape, x.dtype) for x in starts)
     return _results(first, build.typed("iterate", tuple(inputs), (types, structure, tuple(sources), most)))
 
@@ -135,6 +140,6 @@ def _in_memory(node: Node) -> Node:
     return build.typed("copy", (node,)) if node.op in NUMBERS else node
 
 
-def _results(like: Core, call: Node) -> Any:
+def _results(like: Tensor, call: Node) -> Any:
     results = tuple(like._new(build.typed("result", (call,), number)) for number in range(len(call.attrs[0])))
     return results[0] if len(results) == 1 else results

@@ -1,38 +1,29 @@
-"""Data in and out, and elementwise ops in general."""
+"""A view of a storage: making one from data, and reading it."""
 
 from __future__ import annotations
 
 import functools
 import numbers
-import sys
 from collections.abc import Sequence
-from contextvars import ContextVar
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch as pt
 
-from tirx_cuda.devices.arrays import from_numpy, to_numpy
+from tirx_cuda.devices.arrays import to_numpy
 from tirx_cuda.devices.device import TORCH_TYPES, Device
 from tirx_cuda.devices.steps import viewing
-from tirx_cuda.devices.table import DEVICES, device_for
-from tirx_cuda.errors import Error, GraphError, IndexingError
+from tirx_cuda.devices.table import device_for
+from tirx_cuda.errors import GraphError, IndexingError
 from tirx_cuda.frontends.tensor import storage
-from tirx_cuda.frontends.tensor.promotion import DTypeLike, Fixed, Number, Unknown, dtype_name, result_type
+from tirx_cuda.frontends.tensor.arguments import flag
+from tirx_cuda.frontends.tensor.data import as_torch, input_of, layout_over_input
 from tirx_cuda.frontends.tensor.storage import Storage
 from tirx_cuda.graph import build
-from tirx_cuda.graph.elements import FLOATS, computed_in
+from tirx_cuda.graph.elements import FLOATS
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.plan.plan import Plan
-
-Operand = Any  # a lazy tensor, a number, or data for a tensor
-
-# Where to say that a run-time error comes from, if a front end is replaying a user's code.
-origin: ContextVar[str | None] = ContextVar("tirx_cuda_origin", default=None)
-
-_PACKAGE = str(Path(__file__).parents[2])
 
 
 class Core:
@@ -51,18 +42,13 @@ class Core:
         """
         if isinstance(data, Core):
             device, arch, data = device or data.device, arch or data._device.arch.name, data.torch()
-        memory = _as_torch(data)
+        memory = as_torch(data)
         chosen = device_for(memory.device if device is None else device, arch)
         is_writable = not isinstance(data, np.ndarray) or data.flags.writeable
         if memory.device != chosen.memory:
             memory, is_writable = chosen.copy(memory), True
-        layout = Layout(tuple(memory.shape), memory.stride())
-        if layout.is_dense:
-            layout = Layout.dense(layout.shape)
-        else:
-            memory = memory.as_strided((layout.reach[1] + 1,), (1,))
-        self._storage = Storage(storage.input_of(memory), chosen, True, is_writable)
-        self._layout, self._seen = layout, None
+        self._storage = Storage(input_of(memory), chosen, True, is_writable)
+        self._layout, self._seen = layout_over_input(memory), None
 
     @classmethod
     def _of(cls, held: Storage, layout: Layout | None = None) -> Self:
@@ -92,7 +78,7 @@ class Core:
 
     @property
     def _dtype(self) -> str:
-        return self._storage._node.dtype
+        return self._storage.dtype
 
     @property
     def shape(self) -> pt.Size:
@@ -114,9 +100,7 @@ class Core:
         return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
-        if dim is not None and not self.ndim:
-            raise IndexingError(f"a tensor of shape [] has no dimension {dim!r}")
-        return self.shape if dim is None else self.shape[self._axis(dim)]
+        return self.shape if dim is None else self._length(dim)
 
     def numel(self) -> int:
         return self._layout.size
@@ -126,12 +110,12 @@ class Core:
 
     def realize(self, *others: Core, fuse: bool = True) -> Self:
         """Compute it, and `others` in the same plan. With `fuse=False` each op is a launch of its own."""
-        storage.realise(storages_of([self, *others]), fuse)
+        storage.realise(storages_of([self, *others]), flag("fuse", fuse))
         return self
 
     def plan(self, *others: Core, fuse: bool = True) -> Plan:
         """What `realize` would run."""
-        return storage.prepare(storages_of([self, *others]), fuse)[1].plan
+        return storage.prepare(storages_of([self, *others]), flag("fuse", fuse))[1].plan
 
     def torch(self) -> pt.Tensor:
         """Its values, in its own memory."""
@@ -184,16 +168,10 @@ class Core:
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), arch=self._device.arch.name), (self.torch(), self.device)
 
-    def to(self, dtype: DTypeLike) -> Self:
-        """Cast to a dtype."""
-        if str(dtype).partition(":")[0] in DEVICES:
-            raise GraphError(f"to() takes a dtype; to change device, use tc.Tensor(tensor, {str(dtype)!r})")
-        name = dtype_name(dtype)
-        return self if name == self._dtype else self._new(build.cast(self._node, name))
-
-    def _widened(self) -> Self:
-        """In the type that torch's own kernels work in."""
-        return self.to(computed_in(self._dtype) if self.is_floating_point() else "float32")
+    def _length(self, dim: Any) -> int:
+        if not self.ndim:
+            raise IndexingError(f"a tensor of shape [] has no dimension {dim!r}")
+        return self._layout.shape[self._axis(dim)]
 
     def _axis(self, dim: Any, extra: int = 0) -> int:
         rank = max(self.ndim + extra, 1)
@@ -201,76 +179,11 @@ class Core:
             raise IndexingError(f"a tensor of shape {list(self.shape)} has no dimension {dim!r}")
         return int(dim) % rank
 
-    def _lift(self, value: Operand) -> Self:
-        """As a tensor on this one's device."""
-        if not isinstance(value, Core):
-            return type(self)(value, self.device, arch=self._device.arch.name)
-        if value._device is not self._device:
-            ours, theirs = (f"{x.device} ({x._device.arch})" for x in (self, value))
-            raise GraphError(f"one tensor is on {ours} and another on {theirs}")
-        return value  # type: ignore[return-value]
-
-    def _operand(self, value: Operand) -> Node | Number | Fixed | Unknown:
-        value = value.item() if isinstance(value, np.generic) else value
-        return value if isinstance(value, int | float | Fixed | Unknown) else self._lift(value)._node
-
-    def _as(self, value: Operand, dtype: str) -> Node:
-        return converted(self._operand(value), dtype)
-
-    def _apply(
-        self, op: str, *values: Operand, kind: Literal["exact", "arithmetic", "float"] = "exact"
-    ) -> Self:
-        """Promote and broadcast. Arithmetic uses a number in float32 where its tensors are narrower."""
-        operands = [self._operand(value) for value in values]
-        dtype = result_type(operands)
-        dtype = "float32" if kind == "float" and dtype not in FLOATS else dtype
-        held = dtype if kind == "exact" else computed_in(dtype)
-        nodes = [converted(x, dtype if isinstance(x, Node) else held) for x in operands]
-        return self._new(build.elementwise(op, *nodes))
-
-    def _checked(self, is_valid: Core, fallback: int, problem: str, is_index: bool = False) -> Self:
-        """Itself, but a run raises an error if it is not valid everywhere."""
-        operands = (is_valid._node, self._node, build.const(fallback, self._dtype))
-        return self._new(
-            build.elementwise("check", *operands, attrs=(is_index, f"{_user_line()}: {problem}"))
-        )
-
-
-def converted(operand: Node | Number | Fixed | Unknown, dtype: str) -> Node:
-    if isinstance(operand, Node | Unknown):
-        return build.cast(operand if isinstance(operand, Node) else operand.node, dtype)
-    if isinstance(operand, int) and not -(2**63) <= operand < 2**64:
-        raise GraphError(f"{operand} does not fit in 64 bits")
-    return build.const(operand.value, dtype) if isinstance(operand, Fixed) else build.scalar(operand, dtype)
-
 
 def storages_of(tensors: Sequence[Any]) -> list[Storage]:
+    if not isinstance(tensors, Sequence):
+        raise GraphError(f"expected a list of tensors, not {type(tensors).__name__}")
     for tensor in tensors:
         if not isinstance(tensor, Core):
             raise GraphError(f"expected a tc.Tensor, not {type(tensor).__name__}")
     return [tensor._storage for tensor in tensors]
-
-
-def _as_torch(data: Any) -> pt.Tensor:
-    try:
-        if isinstance(data, np.ndarray | np.generic):
-            array = np.asarray(data)
-            dtype_name(array.dtype.name)
-            is_plain = array.dtype.isnative and array.flags.aligned and min(array.strides, default=0) >= 0
-            return from_numpy(array if is_plain else array.astype(array.dtype.name, order="C"))
-        tensor = data.detach().resolve_neg() if isinstance(data, pt.Tensor) else pt.tensor(data)
-    except Error:
-        raise
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise GraphError(f"cannot make a tensor of {type(data).__name__}: {error}") from None
-    dtype_name(tensor.dtype)
-    if tensor.layout != pt.strided or tensor.device.type not in ("cpu", "cuda"):
-        raise GraphError("the data must be a dense tensor on the CPU or a CUDA GPU")
-    return tensor if tensor.data_ptr() % tensor.itemsize == 0 else tensor.clone()
-
-
-def _user_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return origin.get() or f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

@@ -23,7 +23,7 @@ def load_safetensors(
 
     Writing to a loaded tensor never changes the file.
     """
-    source = _entry(Path(path))
+    source = _entry(_path(path))
     shards = _shards(source) if source.suffix == ".json" else {source: None}
     tensors = {}
     for shard, names in shards.items():
@@ -40,6 +40,9 @@ def save_safetensors(
     tensors: Mapping[str, Tensor], path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
 ) -> None:
     """Realise the tensors and write one file, which appears whole or not at all."""
+    target = _path(path)
+    if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
+        raise GraphError("the tensors and the metadata must be dicts, by name")
     if not all(isinstance(text, str) for text in (*tensors, *(metadata or {}), *(metadata or {}).values())):
         raise GraphError("the names and the metadata must be strings")
     if "__metadata__" in tensors:
@@ -48,11 +51,9 @@ def save_safetensors(
     plain, seen = {}, set()
     for name, tensor in tensors.items():
         data = tensor.torch().cpu().contiguous()
-        plain[name] = (
-            data.clone() if data.untyped_storage().data_ptr() in seen else data
-        )  # it refuses shared memory
-        seen.add(data.untyped_storage().data_ptr())
-    target = Path(path)
+        address = data.untyped_storage().data_ptr()
+        plain[name] = data.clone() if address in seen else data  # the library refuses shared memory
+        seen.add(address)
     try:
         with replacing(target) as file:
             mode = Path(file.name).stat().st_mode
@@ -60,6 +61,12 @@ def save_safetensors(
             Path(file.name).chmod(mode)  # the library ignores the umask
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"cannot write {target}: {error}") from None
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f"expected a path, not {type(path).__name__}")
+    return Path(path)
 
 
 def _tensor(shard: Path, name: str, data: torch.Tensor, device: str, arch: str | None) -> Tensor:

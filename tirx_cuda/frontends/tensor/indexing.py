@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from tirx_cuda.errors import GraphError, IndexingError
-from tirx_cuda.frontends.tensor.core import Operand
+from tirx_cuda.frontends.tensor.arguments import Number, as_number, factor, flag, integer
+from tirx_cuda.frontends.tensor.elementwise import Operand
 from tirx_cuda.frontends.tensor.maths import ZERO
-from tirx_cuda.frontends.tensor.promotion import Fixed, category
-from tirx_cuda.frontends.tensor.shapes import Shapes, integers
+from tirx_cuda.frontends.tensor.promotion import category
+from tirx_cuda.frontends.tensor.shapes import Shapes
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import INTEGERS, computed_in
 from tirx_cuda.graph.ops import ACCUMULATORS
@@ -77,7 +78,10 @@ class Indexing(Shapes):
 
     def index_put(self, indices: Sequence[Operand], values: Operand, accumulate: bool = False) -> Self:
         """With `accumulate` false, an element that is named twice gets either value."""
-        return self._edited(accumulate, lambda x: x._put(tuple(indices), values, accumulate))
+        if not isinstance(indices, Sequence):
+            raise GraphError(f"indices must be a tuple of tensors, not {type(indices).__name__}")
+        adds = flag("accumulate", accumulate)
+        return self._edited(adds, lambda x: x._put(tuple(indices), values, adds))
 
     def index_select(self, dim: int, index: Operand) -> Self:
         x = self.movedim(dim, 0) if self.ndim else self.reshape(1)
@@ -105,7 +109,8 @@ class Indexing(Shapes):
     def index_copy(self, dim: int, index: Operand, source: Operand) -> Self:
         return self.clone().index_copy_(dim, index, source)
 
-    def index_add(self, dim: int, index: Operand, source: Operand) -> Self:
+    def index_add(self, dim: int, index: Operand, source: Operand, *, alpha: Number = 1) -> Self:
+        source = source if factor("alpha", alpha, self._dtype) == 1 else self._lift(source) * alpha
         return self._edited(True, lambda x: x._scatter_slices(dim, index, source, True))
 
     def _indexed(self, key: Any) -> tuple[Self, list[Self], int]:
@@ -128,8 +133,8 @@ class Indexing(Shapes):
             if part is None:
                 x = x.unsqueeze(axis)
             elif isinstance(part, slice):
-                start, stop = (None if n is None else integers([n])[0] for n in (part.start, part.stop))
-                (step,) = integers([1 if part.step is None else part.step], least=1)
+                start, stop = (None if n is None else integer(n) for n in (part.start, part.stop))
+                step = 1 if part.step is None else integer(part.step, least=1)
                 chosen = range(x.shape[axis])[start:stop:step]
                 x = x._view(x._layout.slice(axis, chosen.start, len(chosen), step))
             else:
@@ -207,7 +212,7 @@ class Indexing(Shapes):
 
     def _scatter_along(self, dim: int, index: Operand, src: Operand, adds: bool) -> None:
         x, places = self._places(dim, self._lift(index))
-        if not isinstance(src, int | float | Fixed) and (src := self._lift(src)).ndim == x.ndim:
+        if as_number(src) is None and (src := self._lift(src)).ndim == x.ndim:
             src = src[tuple(map(slice, places[0].shape))]
         if places[0].numel():
             x._scatter(

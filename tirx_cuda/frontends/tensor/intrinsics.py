@@ -1,15 +1,18 @@
 """Registered intrinsics as elementwise ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
 
 from tirx_cuda.errors import GraphError, OperandError
-from tirx_cuda.frontends.tensor.promotion import category, dtype_of, promote, result_type
+from tirx_cuda.frontends.tensor.promotion import category, converted, dtype_of, promote, result_type
+from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import ELEMENTS
 from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.ops import Opaque
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.intrinsic import Intrinsic
@@ -31,19 +34,18 @@ class Call:
         return self.intrinsic(*args)
 
 
-def bind(
-    intrinsic: Intrinsic, args: tuple[Any, ...], kwargs: dict[str, Any], operand: Callable[[Any], Any]
-) -> tuple[Call, list[tuple[Any, str]], str]:
-    """The call, each operand with the dtype that it is to have, and the result's dtype."""
+def apply(intrinsic: Intrinsic, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """At least one argument is a lazy tensor."""
+    first = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
     codegen, signature = intrinsic._codegen, intrinsic._codegen.signature
     with codegen.named_in_errors():
         if not signature.is_elementwise:
             raise OperandError(f"takes {signature}; on tensors it must take single values, and give one")
-        values = signature.order(args, kwargs)
+        values = signature.order(tuple(args), kwargs)
         types: list[Any] = [parameter.type for parameter in signature.parameters or ()]
         types = types or [None] * len(values)
         attributes = {at: value for at, value in enumerate(values) if isinstance(types[at], Attribute)}
-        given = [(operand(value), types[at]) for at, value in enumerate(values) if at not in attributes]
+        given = [(first._operand(x), types[at]) for at, x in enumerate(values) if at not in attributes]
         operands = [
             (x, _dtype(x, declared, [y for y, other in given if other is declared])) for x, declared in given
         ]
@@ -54,7 +56,8 @@ def bind(
             f"{intrinsic.name} cannot be applied to tensors: it must be pure, and give one value. If it "
             "depends on its operands alone, register it with pure=True"
         )
-    return call, operands, compat.dtype_of(example)
+    attrs = Opaque(intrinsic.name, call), compat.dtype_of(example)
+    return first._new(build.elementwise("intrinsic", *(converted(*x) for x in operands), attrs=attrs))
 
 
 def _dtype(operand: Any, declared: Any, alike: list[Any]) -> str:

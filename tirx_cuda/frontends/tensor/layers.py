@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Self
 
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.core import Operand
+from tirx_cuda.frontends.tensor.arguments import flag, integers, number
+from tirx_cuda.frontends.tensor.elementwise import Operand
 from tirx_cuda.frontends.tensor.maths import ONE, ZERO
 from tirx_cuda.frontends.tensor.promotion import DTypeLike, Fixed, dtype_name
 from tirx_cuda.frontends.tensor.reductions import Reductions
-from tirx_cuda.frontends.tensor.shapes import integers
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS, computed_in, itemsize
 from tirx_cuda.graph.node import Node
@@ -40,13 +40,20 @@ class Layers(Reductions):
         count, rows = math.prod(batch[:apart]), math.prod(batch[apart:]) * m
         left = build.reshape(a.expand(*batch, m, k)._node, (count, rows, k))
         right = build.reshape(b.expand(*batch[:apart], *b.shape[apart:])._node, (count, k, n))
-        product = _product(left, right, dtype_name(out_dtype or self._dtype))
+        product = _product(left, right, self._dtype if out_dtype is None else dtype_name(out_dtype))
         return self._new(product).reshape((*batch, *[m] * (self.ndim > 1), *[n] * (other.ndim > 1)))
 
     __matmul__ = mm = bmm = matmul
 
     def __rmatmul__(self, other: Operand) -> Self:
         return self._lift(other).matmul(self)
+
+    def _scaled_product(self, other: Self, *scales: Self | None) -> Self:
+        """As `kernels.gemm` has it before rounding."""
+        sums = self.matmul(other, out_dtype="float32" if self.is_floating_point() else "int32")
+        for scale in scales:
+            sums = sums if scale is None else sums.to("float32") * scale.to("float32")
+        return sums
 
     def linear(self, weight: Operand, bias: Operand = None) -> Self:
         weight = self._lift(weight).t()
@@ -63,14 +70,14 @@ class Layers(Reductions):
         return table._gather([table._index(self, 0)])
 
     def softmax(self, dim: int, dtype: DTypeLike | None = None) -> Self:
-        x = self.to(dtype or self._dtype)
+        x = self._in(dtype)
         if not x.numel():
             return x.clone()
         powers = x._shifted(dim, "softmax").exp()
         return (powers * powers.sum(dim, True).reciprocal()).to(x._dtype)
 
     def log_softmax(self, dim: int, dtype: DTypeLike | None = None) -> Self:
-        x = self.to(dtype or self._dtype)
+        x = self._in(dtype)
         if not x.numel():
             return x.clone()
         shifted = x._shifted(dim, "log_softmax")
@@ -99,7 +106,7 @@ class Layers(Reductions):
         return self._affine(centred * (centred.square().mean(dims, True) + eps).rsqrt(), weight, bias)
 
     def _last_axes(self, shape: int | Sequence[int]) -> list[int]:
-        sizes = integers([shape])
+        sizes = integers(shape)
         if not sizes or self._layout.shape[-len(sizes) :] != sizes:
             raise GraphError(f"shape {list(self.shape)} does not end in {list(sizes)}")
         return list(range(-len(sizes), 0))
@@ -140,13 +147,17 @@ class Layers(Reductions):
         key: Operand,
         value: Operand,
         attn_mask: Operand = None,
-        *,
+        dropout_p: float = 0.0,
         is_causal: bool = False,
+        *,
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Self:
         """This tensor is the query. A query that `attn_mask` leaves no key gives zeros."""
         key, value = self._lift(key), self._lift(value)
+        is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
+        if number("dropout_p", dropout_p):
+            raise GraphError("dropout is for training; pass dropout_p=0, or call eval() on the module")
         if min(self.ndim, key.ndim, value.ndim) < 2 + enable_gqa or not self.is_floating_point():
             raise GraphError(
                 "attention takes floats of shape [..., length, head_dim], with heads before for GQA"
@@ -183,9 +194,8 @@ def _product(a: Node, b: Node, dtype: str) -> Node:
     if a.shape[-1] == 0:
         return build.full((*a.shape[:2], b.shape[2]), build.const(0, dtype))
     narrow = [_before_widening(x) for x in (a, b)]
-    if (
-        narrow[0].dtype == narrow[1].dtype
-    ):  # the products of halves are exact in float32, so tensor cores can serve
+    # The products of halves are exact in float32, so tensor cores can serve.
+    if narrow[0].dtype == narrow[1].dtype:
         a, b = narrow
     is_direct = dtype in FLOATS and computed_in(dtype) == sums and itemsize(dtype) > 1
     return build.cast(build.make("matmul", a, b, attrs=dtype if is_direct else sums), dtype)
@@ -193,10 +203,6 @@ def _product(a: Node, b: Node, dtype: str) -> Node:
 
 def _before_widening(node: Node) -> Node:
     base, layout = build.viewed(node)
-    is_widened = (
-        base.op == "cast" and base.dtype == "float32" and base.inputs[0].dtype in ("float16", "bfloat16")
-    )
-    if not is_widened:
-        return node
-    source = base.inputs[0]
-    return build.view(source, layout)
+    if base.op == "cast" and base.dtype == "float32" and base.inputs[0].dtype in ("float16", "bfloat16"):
+        return build.view(base.inputs[0], layout)
+    return node

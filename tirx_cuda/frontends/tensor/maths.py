@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
 
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.core import Core, Operand, converted
-from tirx_cuda.frontends.tensor.promotion import Fixed, Unknown, result_type
+from tirx_cuda.frontends.tensor.arguments import factor, integer, number
+from tirx_cuda.frontends.tensor.elementwise import Elementwise, Operand
+from tirx_cuda.frontends.tensor.promotion import Fixed, converted
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS, computed_in
 from tirx_cuda.graph.node import Node
@@ -18,6 +19,7 @@ M = TypeVar("M", bound="Maths")
 
 ZERO, ONE = Fixed(0), Fixed(1)
 
+_COMPILED_EXPONENTS = (2, 3, -1, -2, 0.5, -0.5)
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 
 
@@ -48,7 +50,7 @@ def _swapped(name: str) -> Callable[[M, Operand], M]:
     return lambda self, other: getattr(self._beside(other), name)(self)
 
 
-class Maths(Core):
+class Maths(Elementwise):
     __slots__ = ()
 
     exp, exp2, expm1 = _function("exp"), _function("exp2"), _function("expm1")
@@ -57,10 +59,10 @@ class Maths(Core):
     asin, acos, atan = _function("asin"), _function("acos"), _function("atan")
     sinh, cosh, tanh = _function("sinh"), _function("cosh"), _function("tanh")
     sqrt, rsqrt, erf, sigmoid = _function("sqrt"), _function("rsqrt"), _function("erf"), _function("sigmoid")
-    floor, ceil, trunc, round = _rounding("floor"), _rounding("ceil"), _rounding("trunc"), _rounding("round")
+    floor, ceil, trunc = _rounding("floor"), _rounding("ceil"), _rounding("trunc")
 
-    add = __add__ = __radd__ = _binary("add", "arithmetic")
-    sub = __sub__ = _binary("sub", "arithmetic")
+    __add__ = __radd__ = _binary("add", "arithmetic")
+    __sub__ = _binary("sub", "arithmetic")
     mul = __mul__ = __rmul__ = _binary("mul", "arithmetic")
     true_divide = __truediv__ = _binary("div", "float")
     __rsub__, __rtruediv__ = _binary("sub", "arithmetic", swaps=True), _binary("div", "float", swaps=True)
@@ -72,7 +74,7 @@ class Maths(Core):
     le = __le__ = _binary("le")
     gt = __gt__ = _binary("lt", swaps=True)
     ge = __ge__ = _binary("le", swaps=True)
-    __hash__ = Core.__hash__
+    __hash__ = Elementwise.__hash__
 
     bitwise_and = __and__ = __rand__ = _binary("and")
     bitwise_or = __or__ = __ror__ = _binary("or")
@@ -83,12 +85,28 @@ class Maths(Core):
     logical_and, logical_or, logical_xor = _logical("and"), _logical("or"), _logical("xor")
     __rfloordiv__, __rmod__, __rpow__ = _swapped("floor_divide"), _swapped("remainder"), _swapped("pow")
 
-    def _common(self, *others: Operand) -> str:
-        return result_type([self._node, *map(self._operand, others)])
+    def add(self, other: Operand, *, alpha: float = 1) -> Self:
+        return self + other if number("alpha", alpha) == 1 else self._scaled("add", other, alpha)
 
-    def _beside(self, other: Operand) -> Self:
-        """A number or data as a tensor of the dtype that it has together with this one."""
-        return self._holding(self._as(other, self._common(other)))
+    def sub(self, other: Operand, *, alpha: float = 1) -> Self:
+        return self - other if number("alpha", alpha) == 1 else self._scaled("sub", other, alpha)
+
+    def _scaled(self, op: str, other: Operand, alpha: float) -> Self:
+        """Adds or subtracts `alpha * other`, and rounds a narrow float once."""
+        dtype = self._common(other)
+        operands = (self, other, factor("alpha", alpha, dtype))
+        a, b, scale = (self._holding(self._as(x, computed_in(dtype))) for x in operands)
+        return (a + b * scale if op == "add" else a - b * scale).to(dtype)
+
+    def round(self, *, decimals: int = 0) -> Self:
+        """Halves go to the even neighbour."""
+        if not integer(decimals):
+            return _rounding("round")(self)
+        if not self.is_floating_point():
+            raise GraphError(f"rounding to decimals needs floats, not {self._dtype}")
+        wide, scale = self._widened(), 10.0 ** abs(decimals)
+        rounded = (wide * scale).round() / scale if decimals > 0 else (wide / scale).round() * scale
+        return rounded.to(self._dtype)
 
     def neg(self) -> Self:
         return self._apply("neg", self)
@@ -131,11 +149,6 @@ class Maths(Core):
         """This where `condition` holds, and `other` elsewhere."""
         return self._lift(condition)._select(self, other)
 
-    def _select(self, if_true: Operand, if_false: Operand) -> Self:
-        operands = [self._operand(if_true), self._operand(if_false)]
-        dtype = result_type(operands)
-        return self._new(build.elementwise("where", self._node, *(converted(x, dtype) for x in operands)))
-
     def masked_fill(self, mask: Operand, value: Operand) -> Self:
         return self._new(
             build.elementwise("where", self._lift(mask)._node, self._as(value, self._dtype), self._node)
@@ -158,28 +171,24 @@ class Maths(Core):
     def pow(self, exponent: Operand) -> Self:
         """A few small exponents are compiled in, as products and roots."""
         dtype, value = self._common(exponent), self._operand(exponent)
-        number = (
-            None if isinstance(value, Node | Unknown) else value.value if isinstance(value, Fixed) else value
-        )
-        if dtype not in FLOATS and (number is None or number < 0):
+        known = None if isinstance(value, Node) else value.value if isinstance(value, Fixed) else value
+        if dtype not in FLOATS and (known is None or known < 0):
             raise GraphError(
                 "an integer's exponent must be a number that is not negative; cast it to a float"
             )
-        x = self.to(dtype).to(computed_in(dtype))
-        if number is None or (dtype in FLOATS and number not in (1, 2, 3, -1, -2, 0.5, -0.5)):
-            wide = self._new(self._as(exponent, dtype if isinstance(value, Node) else x._dtype))
+        if known in (0, 1):
+            ones = build.full(self._layout.shape, build.const(1, dtype))
+            return self._new(self._as(self, dtype) if known else ones)
+        x = self.to(dtype) if known == 2 else self.to(dtype).to(computed_in(dtype))
+        if known is None or (dtype in FLOATS and known not in _COMPILED_EXPONENTS):
+            wide = self._new(self._as(exponent, dtype if known is None else x._dtype))
             return self._apply("pow", x, wide.to(x._dtype)).to(dtype)
-        if number in (0.5, -0.5):
-            return (x.sqrt() if number > 0 else x.rsqrt()).to(dtype)
-        x = self.to(dtype) if number == 2 else x
-        if number in (0, 1):
-            return self._new(
-                x.to(dtype)._node if number else build.full(tuple(x.shape), build.const(1, dtype))
-            )
+        if known in (0.5, -0.5):
+            return (x.sqrt() if known > 0 else x.rsqrt()).to(dtype)
         power = x
-        for bit in bin(int(builtins.abs(number)))[3:]:
+        for bit in f"{int(builtins.abs(known)):b}"[1:]:  # by repeated squaring
             power = power * power * x if bit == "1" else power * power
-        return (power.reciprocal() if number < 0 else power).to(dtype)
+        return (power.reciprocal() if known < 0 else power).to(dtype)
 
     __pow__ = pow
 
@@ -213,8 +222,8 @@ class Maths(Core):
 
     def _division(self, other: Operand) -> tuple[Self, Self]:
         """Both in their common dtype, with an integer divisor checked."""
-        divisor = self._beside(other)
-        a, b = self.to(divisor._dtype), divisor
+        b = self._beside(other)
+        a = self.to(b._dtype)
         if a.is_floating_point():
             return a, b
         if isinstance(other, int) and converted(other, a._dtype).data == 0:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tirx_cuda.devices.arrays import NAMES
 from tirx_cuda.devices.device import TORCH_TYPES
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.arguments import Number
+from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS
 from tirx_cuda.graph.node import Node
 
-Number = bool | int | float
 DTypeLike = torch.dtype | str
 
 
@@ -22,14 +23,11 @@ class Fixed(NamedTuple):
     value: Number
 
 
-class Unknown(NamedTuple):
-    """A Python number that a traced function is given: a `scalar` of bool, int64 or float64."""
-
-    node: Node
+Value = Node | Number | Fixed  # an operand, once it is part of a graph
 
 
 def dtype_name(dtype: Any) -> str:
-    name = NAMES.get(dtype) if isinstance(dtype, torch.dtype) else str(dtype).removeprefix("torch.")
+    name = name_of(dtype)
     if name not in TORCH_TYPES:
         raise GraphError(f"tensors cannot hold {dtype}; the dtypes are {', '.join(TORCH_TYPES)}")
     return name
@@ -39,14 +37,12 @@ def category(dtype: str) -> int:
     return 2 if dtype in FLOATS else int(dtype != "bool")
 
 
-def dtype_of(number: Number | Fixed | Unknown) -> str:
-    if isinstance(number, Unknown):
-        return "float32" if number.node.dtype in FLOATS else number.node.dtype
+def dtype_of(number: Number | Fixed) -> str:
     value = number.value if isinstance(number, Fixed) else number
     return "bool" if isinstance(value, bool) else "int64" if isinstance(value, int) else "float32"
 
 
-def result_type(operands: Iterable[Node | Number | Fixed | Unknown]) -> str:
+def result_type(operands: Iterable[Value]) -> str:
     """Tensors decide before tensors with no dimensions, and those before numbers, within a category."""
     tiers: list[str | None] = [None, None, None]
     for x in operands:
@@ -58,6 +54,14 @@ def result_type(operands: Iterable[Node | Number | Fixed | Unknown]) -> str:
 @functools.cache
 def promote(a: str, b: str) -> str:
     try:
-        return NAMES[torch.promote_types(TORCH_TYPES[a], TORCH_TYPES[b])]
+        return name_of(torch.promote_types(TORCH_TYPES[a], TORCH_TYPES[b]))
     except RuntimeError:
         raise GraphError(f"{a} and {b} have no common dtype; cast one with .to()") from None
+
+
+def converted(value: Value, dtype: str) -> Node:
+    if isinstance(value, Node):
+        return build.cast(value, dtype)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise GraphError(f"{value} does not fit in 64 bits")
+    return build.const(value.value, dtype) if isinstance(value, Fixed) else build.scalar(value, dtype)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from tirx_cuda.errors import GraphError, IndexingError
+from tirx_cuda.frontends.tensor.arguments import flag, integer, number
 from tirx_cuda.frontends.tensor.core import Core
 from tirx_cuda.frontends.tensor.indexing import Indexing
 from tirx_cuda.frontends.tensor.maths import ZERO
 from tirx_cuda.frontends.tensor.promotion import DTypeLike, Fixed
-from tirx_cuda.frontends.tensor.shapes import integers
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import computed_in, itemsize, limits
 from tirx_cuda.graph.ops import ACCUMULATORS
@@ -50,21 +50,17 @@ class Reductions(Indexing):
             node = build.make(op, rows)
         elif length == 0 and op in ("max", "min"):
             raise GraphError(f"cannot take the {op} of an empty dimension of {list(self.shape)}")
+        elif length == 0:
+            node = build.full(outer, build.const(op == "prod", x._dtype))
         else:
-            node = (
-                build.reshape(rows, outer)
-                if length
-                else build.full(outer, build.const(op == "prod", x._dtype))
-            )
+            node = build.reshape(rows, outer)
         result = self._new(node).to(self._dtype)
-        return (
-            result.reshape([1 if a in axes else size for a, size in enumerate(self.shape)])
-            if keepdim
-            else result
-        )
+        if not flag("keepdim", keepdim):
+            return result
+        return result.reshape([1 if axis in axes else size for axis, size in enumerate(self.shape)])
 
     def _summand(self, dtype: DTypeLike | None) -> Self:
-        return self.to(dtype or (self._dtype if self.is_floating_point() else "int64"))
+        return self.to("int64") if dtype is None and not self.is_floating_point() else self._in(dtype)
 
     def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Self:
         return self._summand(dtype)._reduce("sum", dim, keepdim)
@@ -93,7 +89,7 @@ class Reductions(Indexing):
         return math.prod(self.shape[axis] for axis in self._reduced(dim))
 
     def mean(self, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Self:
-        x = self.to(dtype or self._dtype)
+        x = self._in(dtype)
         return (x._floats("mean").sum(dim, keepdim) / self._count(dim)).to(x._dtype)
 
     def var(
@@ -105,7 +101,8 @@ class Reductions(Indexing):
         correction: float | None = None,
     ) -> Self:
         x = self._floats("var")
-        freedom = max(self._count(dim) - (unbiased if correction is None else correction), 0)
+        lost = flag("unbiased", unbiased) if correction is None else number("correction", correction)
+        freedom = max(self._count(dim) - lost, 0)
         return ((x - x.mean(dim, True)).square().sum(dim, keepdim) / freedom).to(self._dtype)
 
     def std(
@@ -123,7 +120,7 @@ class Reductions(Indexing):
         top = x.amax(dim, True) if self._count(dim) else x.sum(dim, True)
         top = top.masked_fill(top.isinf(), ZERO)
         total = (x - top).exp().sum(dim, True).log() + top
-        total = total if keepdim else total.squeeze(self._reduced(dim))
+        total = total if flag("keepdim", keepdim) else total.squeeze(self._reduced(dim))
         return total.to(self._dtype) if self.is_floating_point() else total
 
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> Self:
@@ -135,8 +132,8 @@ class Reductions(Indexing):
 
     def _first(self, op: str, dim: int | None, keepdim: bool) -> Self:
         if dim is None or not self.ndim:
-            self._axis(dim or 0)
-            return self.flatten()._first(op, 0, False).reshape([1] * self.ndim * keepdim)
+            place = self.flatten()._first(op, 0 if dim is None else self._axis(dim), False)
+            return place.reshape([1] * self.ndim) if flag("keepdim", keepdim) else place
         x, axis = self._accumulator(), self._axis(dim)
         is_best = x.eq(x._reduce(op, axis, True)) | x.isnan()
         dtype = "int32" if self.shape[axis] < 2**31 else "int64"
@@ -168,14 +165,14 @@ class Reductions(Indexing):
 
     def sort(self, dim: int = -1, descending: bool = False, stable: bool = False) -> Ranked:
         """Always stable. NaN is larger than any number."""
-        return self.topk(self.size(dim) if self.ndim else 1, dim, largest=descending)
+        return self.topk(self._length(dim) if self.ndim else 1, dim, flag("descending", descending))
 
     def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
         """Always sorted, with the first of equal values first."""
         x = self.movedim(dim, -1) if self._axes(dim) else self.reshape(1)
-        if not 0 <= integers([k])[0] <= x.shape[-1]:
+        if not 0 <= integer(k) <= x.shape[-1]:
             raise IndexingError(f"dimension {dim} of {list(self.shape)} has no {k} elements")
-        keys = ~x._keys() if largest else x._keys()
+        keys = ~x._keys() if flag("largest", largest) else x._keys()
         indices = keys._smallest(k) if x.numel() else keys.narrow(-1, 0, k).to("int64")
         found = (x._taken(indices), indices)
         return Ranked(*(t.movedim(-1, dim).contiguous() if self.ndim else t.reshape(()) for t in found))

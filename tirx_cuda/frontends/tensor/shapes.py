@@ -5,33 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 
 from tirx_cuda.errors import GraphError, IndexingError
-from tirx_cuda.frontends.tensor.core import Operand, storages_of
+from tirx_cuda.frontends.tensor.arguments import Sizes, integer, integers
+from tirx_cuda.frontends.tensor.core import storages_of
+from tirx_cuda.frontends.tensor.elementwise import Operand
 from tirx_cuda.frontends.tensor.maths import Maths
 from tirx_cuda.frontends.tensor.promotion import Fixed, dtype_name, promote
 from tirx_cuda.graph import build
 from tirx_cuda.graph.layout import Layout
-from tirx_cuda.graph.node import Shape
-
-Sizes = int | Sequence[int]
-
-
-def integers(values: Sequence[Any], least: int | None = None) -> Shape:
-    """Given one by one, or as one sequence."""
-    try:
-        given = values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values
-        found = tuple(map(operator.index, given))
-    except TypeError:
-        raise GraphError(f"expected whole numbers, not {values!r}") from None
-    if least is not None and any(number < least for number in found):
-        raise GraphError(f"expected numbers of at least {least}, not {list(found)}")
-    return found
 
 
 class Shapes(Maths):
@@ -47,12 +33,12 @@ class Shapes(Maths):
         return axes if self.ndim else []
 
     def reshape(self, *shape: Sizes) -> Self:
-        sizes = integers(shape, least=-1)
+        sizes = integers(*shape, least=-1)
         known = math.prod(size for size in sizes if size != -1)
         if sizes.count(-1) == 1 and known:
             sizes = tuple(self.numel() // known if size == -1 else size for size in sizes)
         if -1 in sizes or math.prod(sizes) != self.numel():
-            raise GraphError(f"cannot reshape {list(self.shape)} to {list(integers(shape))}")
+            raise GraphError(f"cannot reshape {list(self.shape)} to {list(integers(*shape))}")
         layout = self._layout.reshape(sizes)
         return self._view(layout) if layout else self._new(build.reshape(self._node, sizes))
 
@@ -73,7 +59,7 @@ class Shapes(Maths):
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
         axis = self._axis(dim)
-        return self.reshape(*self.shape[:axis], *integers([sizes]), *self.shape[axis + 1 :])
+        return self.reshape(*self.shape[:axis], *integers(sizes), *self.shape[axis + 1 :])
 
     def unsqueeze(self, dim: int) -> Self:
         axis = self._axis(dim, extra=1)
@@ -84,18 +70,22 @@ class Shapes(Maths):
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
     def permute(self, *dims: Sizes) -> Self:
-        axes = self._axes(integers(dims))
+        axes = self._axes(integers(*dims))
         if len(axes) != self.ndim:
-            raise GraphError(f"permute needs all {self.ndim} dimensions, not {list(integers(dims))}")
+            raise GraphError(f"permute needs all {self.ndim} dimensions, not {list(integers(*dims))}")
         return self._view(self._layout.permute(axes))
 
     def transpose(self, dim0: int, dim1: int) -> Self:
         a, b = self._axis(dim0), self._axis(dim1)
         return self.permute([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
-    def movedim(self, source: int, destination: int) -> Self:
-        axes = [axis for axis in range(self.ndim) if axis != self._axis(source)]
-        axes[self._axis(destination) : self._axis(destination)] = self._axes(source)
+    def movedim(self, source: Sizes, destination: Sizes) -> Self:
+        moved, places = self._axes(source), self._axes(destination)
+        if len(moved) != len(places):
+            raise GraphError(f"movedim needs one destination for each of {moved}, not {places}")
+        axes = [axis for axis in range(self.ndim) if axis not in moved]
+        for place, axis in sorted(zip(places, moved, strict=True)):
+            axes.insert(place, axis)
         return self.permute(axes)
 
     @property
@@ -112,7 +102,7 @@ class Shapes(Maths):
         return self.T
 
     def expand(self, *sizes: Sizes) -> Self:
-        wanted = integers(sizes, least=-1)
+        wanted = integers(*sizes, least=-1)
         own = (-1,) * (len(wanted) - self.ndim) + self._layout.shape
         shape = tuple(size if to == -1 else to for to, size in zip(wanted, own, strict=False))
         if (
@@ -126,10 +116,12 @@ class Shapes(Maths):
     broadcast_to = expand
 
     def expand_as(self, other: Any) -> Self:
+        if not hasattr(other, "shape"):
+            raise GraphError(f"expand_as takes a tensor, not {type(other).__name__}")
         return self.expand(other.shape)
 
     def narrow(self, dim: int, start: int, length: int) -> Self:
-        axis, (start, length) = self._axis(dim), integers((start, length))
+        axis, (start, length) = self._axis(dim), integers(start, length)
         size = self._layout.shape[axis] if self.ndim else -1
         start += size * (start < 0)
         if not 0 <= start <= start + length <= size:
@@ -140,27 +132,27 @@ class Shapes(Maths):
 
     def select(self, dim: int, index: int) -> Self:
         size = self._layout.shape[self._axis(dim)] if self.ndim else 0
-        if not -size <= integers([[index]])[0] < size:
+        if not -size <= integer(index) < size:
             raise IndexingError(f"index {index} is outside dimension {dim} of {list(self.shape)}")
         return self.narrow(dim, index, 1).squeeze(dim)
 
     def split(self, split_size: Sizes, dim: int = 0) -> tuple[Self, ...]:
-        size = self.size(dim)
+        size = self._length(dim)
         if isinstance(split_size, Sequence):
-            sizes = integers([split_size], least=0)
+            sizes = integers(split_size, least=0)
         else:
-            (each,) = integers([split_size], least=min(size, 1))
+            each = integer(split_size, least=min(size, 1))
             sizes = tuple(min(each, size - start) for start in range(0, size or 1, each or 1))
         if sum(sizes) != size:
             raise GraphError(f"sizes {list(sizes)} do not add up to dimension {dim} of {list(self.shape)}")
         return tuple(map(functools.partial(self.narrow, dim), itertools.accumulate(sizes, initial=0), sizes))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
-        each = -(-self.size(dim) // integers([chunks], least=1)[0])
+        each = -(-self._length(dim) // integer(chunks, least=1))
         return self.split(each or [0] * chunks, dim)
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
-        return tuple(self.select(dim, index) for index in range(self.size(dim)))
+        return tuple(self.select(dim, index) for index in range(self._length(dim)))
 
     def contiguous(self) -> Self:
         return self if self._layout.is_dense else self.clone()
@@ -170,12 +162,12 @@ class Shapes(Maths):
 
     def flip(self, *dims: Sizes) -> Self:
         base, layout = build.viewed(self._node)
-        for axis in self._axes(integers(dims)):
+        for axis in self._axes(integers(*dims)):
             layout = layout.slice(axis, layout.shape[axis] - 1, layout.shape[axis], -1)
         return self._new(build.view(base, layout))
 
     def repeat(self, *repeats: Sizes) -> Self:
-        counts = integers(repeats, least=0)
+        counts = integers(*repeats, least=0)
         if len(counts) < self.ndim:
             raise GraphError(f"repeat needs a count for each of {self.ndim} dimensions")
         pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self._layout.shape, strict=True))
@@ -186,13 +178,13 @@ class Shapes(Maths):
 
     def repeat_interleave(self, repeats: int, dim: int | None = None) -> Self:
         x, axis = (self.flatten(), 0) if dim is None else (self, self._axis(dim))
-        (repeats,) = integers([[repeats]], least=0)
+        repeats = integer(repeats, least=0)
         wide = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
         return wide.clone().flatten(axis, axis + 1)
 
     @classmethod
     def cat(cls, tensors: Sequence[Self], dim: int = 0) -> Self:
-        if not isinstance(tensors, Sequence) or not storages_of(tensors) or min(x.ndim for x in tensors) == 0:
+        if not storages_of(tensors) or min(x.ndim for x in tensors) == 0:
             raise GraphError("cat takes a list of tensors, each with at least one dimension")
         dtype = functools.reduce(promote, (x._dtype for x in tensors))
         first, *rest = [x for x in tensors if x.shape != (0,)] or tensors  # torch ignores those
@@ -205,7 +197,7 @@ class Shapes(Maths):
 
     def pad(self, pad: Sequence[int], mode: str = "constant", value: Operand = None) -> Self:
         """As `torch.nn.functional.pad`: margins before and after, from the last dimension back."""
-        margins = integers([pad])
+        margins = integers(pad)
         if mode != "constant" or len(margins) % 2 or len(margins) > 2 * self.ndim:
             raise GraphError(
                 "pad takes two margins for each of the last dimensions, and only mode='constant'"
@@ -219,10 +211,10 @@ class Shapes(Maths):
         return x
 
     def tril(self, diagonal: int = 0) -> Self:
-        return self._diagonals().le(diagonal)._select(self, self._beside(Fixed(False)))
+        return self._diagonals().le(integer(diagonal))._select(self, self._beside(Fixed(False)))
 
     def triu(self, diagonal: int = 0) -> Self:
-        return self._diagonals().ge(diagonal)._select(self, self._beside(Fixed(False)))
+        return self._diagonals().ge(integer(diagonal))._select(self, self._beside(Fixed(False)))
 
     def _diagonals(self) -> Self:
         if self.ndim < 2:

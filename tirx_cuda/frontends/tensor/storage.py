@@ -9,10 +9,10 @@ from contextvars import ContextVar
 
 import torch
 
-from tirx_cuda.devices.arrays import NAMES
 from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.executable import Executable, error_of, executable_for
 from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.data import input_of
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
 from tirx_cuda.graph.node import Node
@@ -21,13 +21,6 @@ from tirx_cuda.graph.ops import OPS
 loop_body: ContextVar[object] = ContextVar("tirx_cuda_loop_body", default=None)  # the one being traced
 
 _pending: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
-
-
-def input_of(memory: torch.Tensor) -> Node:
-    """For contiguous memory."""
-    return build.source(
-        tuple(memory.shape), NAMES[memory.dtype], memory.view(-1), memory.data_ptr() % 16 == 0
-    )
 
 
 class Storage:
@@ -55,6 +48,11 @@ class Storage:
             _pending.pop(id(self), None)
         else:
             _pending[id(self)] = self
+
+    @property
+    def dtype(self) -> str:
+        """Known even if it has lost its value."""
+        return self._node.dtype
 
     @property
     def is_realised(self) -> bool:

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.core import Operand
+from tirx_cuda.frontends.tensor.elementwise import Operand
 from tirx_cuda.frontends.tensor.maths import ONE, ZERO
 from tirx_cuda.frontends.tensor.tensor import Tensor
-from tirx_cuda.frontends.tracing import windows
+from tirx_cuda.frontends.tracing import compat, windows
 from tirx_cuda.graph.elements import computed_in
 
 Lowering = Callable[..., Any]
 
 _METHODS = """
-    abs acos amax amin any all argmax argmin asin atan atan2 bitwise_not ceil clamp cos cosh cumsum
-    embedding eq erf exp exp2 expm1 flip floor ge gelu gt hardswish index_copy index_copy_ index_select
-    isfinite isinf isnan le leaky_relu linear log log10 log1p log2 log_softmax logical_and logical_not
-    logical_or logical_xor logsumexp lt masked_fill matmul maximum mean minimum ne neg prod reciprocal relu
-    repeat rms_norm rsqrt scatter_add sigmoid sign silu sin sinh softmax softplus sqrt sum tan tanh topk
-    tril triu trunc
+    abs acos amax amin any all argmax argmin asin atan atan2 bitwise_not cat ceil clamp clamp_max clamp_min
+    cos cosh cumsum eq erf exp exp2 expm1 flip floor ge gelu gt hardswish index_add index_copy index_copy_
+    index_select isfinite isinf isnan le leaky_relu linear log log10 log1p log2 log_softmax logical_and
+    logical_not logical_or logical_xor logsumexp lt masked_fill matmul max maximum mean min minimum ne neg
+    prod reciprocal relu repeat rms_norm round rsqrt scaled_dot_product_attention scatter_add sigmoid sign
+    silu sin sinh softmax softplus sqrt sum tan tanh topk tril triu trunc
 """
 _BINARY = """
     bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor div floor_divide fmod mul
@@ -50,14 +50,16 @@ def _binary(method: Lowering) -> Lowering:
     return lowering
 
 
-def _scaled(op: str) -> Lowering:
-    def lowering(a: Operand, b: Operand, scale: Any = 1, *, alpha: Any = 1) -> Any:
-        like, factor = a if isinstance(a, Tensor) else b, alpha if scale == 1 else scale
-        if factor != 1:
-            dtype = computed_in(like._common(a, b))
-            a, b = (like._new(like._as(x, dtype)) for x in (a, b))
-            b = b * like._new(like._as(factor, dtype))
-        return getattr(a, op)(b) if isinstance(a, Tensor) else getattr(b, f"__r{op}__")(a)
+def _scaled(name: str) -> Lowering:
+    """`add` or `sub`. Either operand may be a number, and `alpha` has no keyword after one."""
+
+    def lowering(a: Operand, b: Operand, alpha: Any = 1) -> Any:
+        if isinstance(a, Tensor):
+            return getattr(a, name)(b, alpha=alpha)
+        if alpha == 1:
+            return getattr(b, f"__r{name}__")(a)
+        dtype = computed_in(b._common(a))
+        return getattr(b._holding(b._as(a, dtype)), name)(b.to(dtype), alpha=alpha)
 
     return lowering
 
@@ -82,27 +84,15 @@ def _scaled_mm(
 ) -> Tensor:
     if scale_result is not None or scale_a.dtype != torch.float32:
         raise GraphError("only float32 scales for each tensor, row or column are supported")
-    sums = a.matmul(b, out_dtype="float32") * scale_a * scale_b
+    sums = a._scaled_product(b, scale_a, scale_b)
     return sums if bias is None else sums + bias.float()
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any = None, dropout: Any = 0, causal: bool = False, **options: Any
-) -> Tensor:
-    if dropout:
-        raise GraphError("dropout is for training; call eval() on the module")
-    if causal and mask is not None:
-        raise GraphError("it has both is_causal and attn_mask")
-    return q.scaled_dot_product_attention(k, v, mask, is_causal=causal, **options)
-
-
-def _variance(
-    x: Tensor, dim: Any = None, *flags: bool, correction: Any = None, keepdim: bool = False
-) -> Tensor:
-    dim, unbiased, keepdim = (
-        (None, dim, False) if isinstance(dim, bool) else (dim, *flags, *(True, keepdim)[len(flags) :])
-    )
-    return x._widened().var(dim, unbiased, keepdim, correction=correction)
+def _variance(x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """One overload takes `unbiased` alone."""
+    if args and isinstance(args[0], bool):
+        return x._widened().var(unbiased=args[0])
+    return x._widened().var(*args, **options)
 
 
 def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -119,7 +109,7 @@ def _index_put(
         value = values.reshape(())
         return x.set(mask._select(x + value if accumulate else value.to(x.dtype), x))
     if masks:
-        raise torch._subclasses.fake_tensor.DynamicOutputShapeException(torch.ops.aten.index_put.default)
+        raise compat.DependsOnValues(torch.ops.aten.index_put.default)
     if accumulate:
         return x.set(x.index_put(_key(indices), values, True))
     x._put(_key(indices), values, False)
@@ -139,17 +129,6 @@ def _power(base: Operand, exponent: Operand) -> Any:
     if type(base) is int and base == 2 and not exponent.is_floating_point():  # as in packing bits
         return 1 << exponent
     return _binary(Tensor.pow)(base, exponent)
-
-
-def _round(x: Tensor, *, decimals: int = 0) -> Tensor:
-    if not decimals:
-        return x.round()
-    wide, scale = x._widened(), 10.0 ** abs(decimals)
-    return (wide * scale).round() / scale if decimals > 0 else (wide / scale).round() * scale
-
-
-def _pad(x: Tensor, pad: Sequence[int], value: Operand = ZERO) -> Tensor:
-    return x.pad([max(size, 0) for size in pad], value=value).pad([min(size, 0) for size in pad])
 
 
 def _arange(blank: Tensor, *bounds: Any) -> Tensor:
@@ -177,23 +156,15 @@ LOWERINGS: dict[str, Lowering] = {
     "_softmax": lambda x, dim, to_float: x._widened().softmax(dim),
     "add": _scaled("add"),
     "avg_pool2d": windows.average_pool,
-    "cat": Tensor.cat,
-    "clamp_max": Tensor.minimum,
-    "clamp_min": Tensor.maximum,
-    "constant_pad_nd": _pad,
+    "constant_pad_nd": lambda x, pad, value=None: x.pad(pad, value=value),
     "convolution": windows.convolution,
     "copy": lambda x, source, *_: filled(x, source),
     "copy_": lambda x, source, *_: x.set(source),
     "embedding": lambda weight, indices, *_: indices.embedding(weight),
     "gather": lambda x, dim, index, **_: x.gather(dim, index),
-    "index_add": lambda x, dim, index, new, alpha=1: x.index_add(
-        dim, index, new if alpha == 1 else new * alpha
-    ),
     "index_put": lambda x, *args: _index_put(x.clone(), *args),
     "index_put_": _index_put,
     "layer_norm": lambda x, *args: x.layer_norm(*args[:4]),
-    "max": Tensor.max,
-    "min": Tensor.min,
     "pow": _power,
     "prims.convert_element_type": lambda x, dtype: x,
     "prims.copy_to": Tensor.set,
@@ -205,9 +176,7 @@ LOWERINGS: dict[str, Lowering] = {
     ),
     "prims.sum": lambda x, dims, **_: x.sum(dims) if dims else x,
     "prims.var": lambda x, dims, correction=1, **_: x.var(dims, correction=correction),
-    "round": _round,
     "rsub": lambda a, b, *scale, **alpha: _scaled("sub")(b, a, *scale, **alpha),
-    "scaled_dot_product_attention": _attention,
     "scatter": lambda x, *args, **options: _scatter(x.clone(), *args, **options),
     "scatter_": _scatter,
     "sort": lambda x, *args, stable=None, **options: x.sort(*args, **options),

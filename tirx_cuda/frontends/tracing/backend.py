@@ -1,10 +1,11 @@
-"""The backend of `torch.compile`. Each run of nodes that we can lower is one compiled function.
+"""The backend of `torch.compile`. Each run of nodes that we can lower is traced as one function.
 
 A graph starts as one run. Where tracing one fails it is split, and torch runs the node that failed.
 """
 
 from __future__ import annotations
 
+import operator
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,18 +13,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from tirx_cuda.devices.arrays import NAMES
 from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import GraphError, TraceError
-from tirx_cuda.frontends.tensor import core
-from tirx_cuda.frontends.tracing.function import CompiledFunction
-from tirx_cuda.frontends.tracing.refusals import LIBRARIES
+from tirx_cuda.frontends import origin
+from tirx_cuda.frontends.tracing import compat
+from tirx_cuda.frontends.tracing.cache import Traces
+from tirx_cuda.frontends.tracing.compat import pytree
 
 _OPTIONS = ("device", "arch")
 _MODES = re.compile("_(enter|exit)_(autocast|inference_mode)|_set_grad_enabled|_?set_autocast_.*|autocast_.*")
-_NO_GRADIENTS = b"the backend tirx_cuda is for inference, and has no gradients"
+_NO_GRADIENTS = "the backend tirx_cuda is for inference, and has no gradients"
 
 
 def backend(
@@ -47,7 +48,7 @@ class _Graph:
         numbers = [node for node in nodes if _is_given_number(node)]
         others = [node for node in nodes[:-1] if node.op != "placeholder" and node not in numbers]
         self._steps: list[_Run | fx.Node] = [*numbers, *self._runs(others)]
-        self._last_mode = [node for node in others if node.target is torch._C._set_grad_enabled][-1:]
+        self._last_mode = [node for node in others if node.target is compat.set_grad_enabled][-1:]
 
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self._inputs, args, strict=True))
@@ -88,13 +89,14 @@ class _Run:
         self._module, self.nodes, inside = module, nodes, set(nodes)
         self._inputs = list({x: None for node in nodes for x in node.all_input_nodes if x not in inside})
         self._outputs = [node for node in nodes if not inside.issuperset(node.users)]
-        self._compiled = CompiledFunction(self, **options)
+        device, arch = options.get("device"), options.get("arch")
+        self._traces = Traces(self, None if device is None else device_for(device, arch), arch)
 
     def run(self, values: dict[fx.Node, Any]) -> tuple[fx.Node, Exception] | None:
         """Adds its outputs to the values; or runs nothing, and says which node is in the way."""
         given = [values[node] for node in self._inputs]
         try:
-            trace, tensors = self._compiled._traced(given, {})
+            trace, tensors = self._traces.find(given, {})
         except _Failure as failure:
             return failure.args
         except TraceError as error:
@@ -112,16 +114,14 @@ class _Run:
         entered: list[fx.Node] = []
         is_grad_enabled = torch.is_grad_enabled()
         for node in self.nodes:
-            token = core.origin.set(_line(node))
             try:
-                values[node] = _evaluate(self._module, node, values)
+                with origin.replaying(_line(node)):
+                    values[node] = _evaluate(self._module, node, values)
             except Exception as error:  # if the error is the user's, torch will raise it again
                 for mode in reversed(entered):
                     values[mode].__exit__(None, None, None)
-                torch._C._set_grad_enabled(is_grad_enabled)
+                compat.set_grad_enabled(is_grad_enabled)
                 raise _Failure(node, error) from None
-            finally:
-                core.origin.reset(token)
             if _sets_mode(node):
                 entered = [x for x in (*entered, node) if x not in node.args and "_enter_" in _name(x)]
         return [values[node] for node in self._outputs]
@@ -137,30 +137,26 @@ def _evaluate(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any])
         return node.target(*args, **kwargs)  # type: ignore[operator]
     if node.op == "call_method":
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-    found = fx.graph_module._get_attr(module, str(node.target))
+    found = operator.attrgetter(str(node.target))(module)
     return found if node.op == "get_attr" else found(*args, **kwargs)
 
 
 def _without_gradient(value: Any, node: fx.Node) -> Any:
     """Where eager's result would have a gradient, asking for ours is an error, and not a silent zero."""
-    if isinstance(value, tuple | list):
-        examples = node.meta.get("example_value")
-        if not any(getattr(x, "requires_grad", False) for x in pytree.tree_leaves(examples)):
-            return value
-    elif not getattr(node.meta.get("example_value"), "requires_grad", False):
+    if not any(getattr(x, "requires_grad", False) for x in pytree.tree_leaves(compat.example_of(node))):
         return value
 
     def marked(x: torch.Tensor) -> Any:
         if x.requires_grad or not x.is_floating_point() or not torch.is_grad_enabled():
             return x
-        return torch._C._functions.DelayedError(_NO_GRADIENTS, 1)(x.detach().requires_grad_())
+        return compat.failing_backward(x, _NO_GRADIENTS)
 
     return pytree.tree_map_only(torch.Tensor, marked, value)
 
 
 def _is_given_number(node: fx.Node) -> bool:
     source = node.args[0] if node.op == "call_method" and node.target == "item" else None
-    return isinstance(source, fx.Node) and getattr(source.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return isinstance(source, fx.Node) and compat.is_number_as_tensor(source)
 
 
 def _is_usable(value: Any) -> bool:
@@ -179,5 +175,5 @@ def _name(node: fx.Node) -> str:
 
 def _line(node: fx.Node) -> str:
     places = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-    users = [place for place in places if not place[0].startswith(LIBRARIES)] or places
+    users = [place for place in places if not place[0].startswith(origin.LIBRARIES)] or places
     return ":".join(users[-1]) if users else node.name

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tirx_cuda.frontends.tracing.memory import span_of
+from tirx_cuda.frontends.tensor.data import flat, span_of
+from tirx_cuda.frontends.tracing import compat
+from tirx_cuda.frontends.tracing.compat import TorchDispatchMode, pytree
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.frontends.tracing.trace import Trace
 from tirx_cuda.loader.routine import Routine
@@ -38,10 +38,7 @@ def routine_of(name: str, trace: Trace, args: Sequence[Any]) -> Routine:
             f"cannot export {name}: it writes a tensor that it closes over; pass that as an argument"
         )
     constants = [
-        x.detach()
-        .as_strided((span_of(x),), (1,))
-        .to("cpu" if x.is_cuda else x.device)
-        .as_strided(x.shape, x.stride())
+        flat(x, span_of(x)).to("cpu" if x.is_cuda else x.device).as_strided(x.shape, x.stride())
         for x in trace.captured
     ]
 
@@ -56,12 +53,12 @@ class _Untouched(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._can_decompose():
+        if compat.is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
         if func.is_view or func.overloadpacket is torch.ops.aten._unsafe_view:
             return func(*args, **kwargs)
-        if func._schema.is_mutable:
+        if compat.schema_of(func).is_mutable:
             return args[0]
         device = kwargs.get("device") or args[0].device
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))

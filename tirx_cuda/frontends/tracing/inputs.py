@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 
 from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.data import ALIGNMENT, span_of
 from tirx_cuda.frontends.tensor.promotion import dtype_name
-from tirx_cuda.frontends.tracing.memory import Memory, span_of
+from tirx_cuda.frontends.tracing import compat
+from tirx_cuda.frontends.tracing.compat import FakeTensor
+from tirx_cuda.frontends.tracing.memory import Held, Memory, layout_of
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.graph import build
 from tirx_cuda.graph.layout import Layout
@@ -33,10 +35,11 @@ class Inputs:
 
     def __init__(self, memory: Memory, sharing: Mapping[int, Shared]) -> None:
         self.memory, self._sharing = memory, sharing
-        self.fake = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+        self.fake = compat.fake_mode()
         self.tensors: list[torch.Tensor] = []
         self.standins: list[torch.Tensor] = []
         self.sources: dict[Node, int] = {}  # the tensor at which each starts
+        self._places: list[tuple[Held, Layout]] = []  # where each stand-in started
         self._bases: dict[int, torch.Tensor] = {}
         self._captured: dict[int, torch.Tensor] = {}
 
@@ -46,8 +49,7 @@ class Inputs:
             raise GraphError("a tensor is sparse, nested or lazily negated; pass a plain one")
         number, dtype = len(self.tensors), dtype_name(tensor.dtype)
         first, offset, span = self._sharing.get(number) or (number, 0, span_of(tensor))
-        with torch._C.DisableTorchFunction():
-            is_aligned = (tensor.data_ptr() - offset * tensor.itemsize) % 16 == 0
+        is_aligned = (compat.address_of(tensor) - offset * tensor.itemsize) % ALIGNMENT == 0
         with torch.inference_mode(), self.fake:
             if first not in self._bases:
                 self._bases[first] = torch.empty(span, dtype=tensor.dtype, device=self.placed(tensor.device))
@@ -57,10 +59,11 @@ class Inputs:
                 self.memory.declare(self._bases[first], source)
             self.standins.append(self._bases[first].as_strided(tensor.shape, tensor.stride(), offset))
         self.tensors.append(tensor)
+        self._places.append(self._place_of(self.standins[-1]))
         return self.standins[-1]
 
     def standin(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, fake_tensor.FakeTensor):
+        if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._captured:
             self._captured[id(tensor)] = self.add(tensor)
@@ -69,9 +72,18 @@ class Inputs:
     def placed(self, device: torch.device) -> torch.device:
         return self.memory.device.memory if device.type == "meta" else device
 
+    def check_unmoved(self) -> None:
+        """A run can write an input's elements, but cannot change the tensor itself."""
+        if self._places != list(map(self._place_of, self.standins)):
+            raise GraphError("it changes an input's shape or strides in place, or replaces its .data")
+
+    def _place_of(self, standin: torch.Tensor) -> tuple[Held, Layout]:
+        return self.memory.held(standin), layout_of(standin)
+
     def check_restriding(self, func: Any, args: Any, kwargs: Any) -> None:
         """An input's stand-in has only the memory that the input spans, counted from its first element."""
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        names = (argument.name for argument in compat.schema_of(func).arguments)
+        given = dict(zip(names, args, strict=False)) | kwargs
         storage = self.memory.held(args[0]).storage
         reach = Layout(tuple(given["size"]), tuple(given["stride"]), args[0].storage_offset()).reach[1]
         is_outside = 0 not in given["size"] and reach >= storage.node.size
@@ -84,6 +96,6 @@ class NoReading(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _READERS and getattr(args[0], "constant", None) is None:
+        if name in _READERS and not compat.is_literal(args[0]):
             raise refusal(f"cannot compile {name}(): it reads a tensor's values", data_dependent=True)
         return func(*args, **kwargs or {})

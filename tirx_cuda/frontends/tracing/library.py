@@ -12,10 +12,11 @@ import torch
 from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.executable import executable_for
 from tirx_cuda.devices.table import emulator_for
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends import intrinsics
 from tirx_cuda.frontends.tensor.calls import Output, kernel_call
 from tirx_cuda.frontends.tensor.tensor import Tensor
-from tirx_cuda.frontends.tracing import intrinsics
 from tirx_cuda.frontends.tracing.memory import Memory
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import structure_of
@@ -24,11 +25,8 @@ from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import Kernel
 
 
-def scaled_product(a: Tensor, b: Tensor, scale_a: Any = None, scale_b: Any = None, *_: Any) -> Tensor:
-    sums = a.matmul(b, out_dtype="float32" if a.is_floating_point() else "int32")
-    for scale in (scale_a, scale_b):
-        sums = sums if scale is None else sums.float() * scale.float()
-    return sums
+def _gemm(a: Tensor, b: Tensor, scale_a: Any = None, scale_b: Any = None, *_: Any) -> Tensor:
+    return a._scaled_product(b, scale_a, scale_b)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: Any = None, *_: Any) -> Tensor:
@@ -37,7 +35,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: Any
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "tirx_cuda.attention": _attention,
-    "tirx_cuda.gemm": scaled_product,
+    "tirx_cuda.gemm": _gemm,
     "tirx_cuda.intrinsic": intrinsics.lowering,
     "tirx_cuda.rmsnorm": lambda x, weight, eps=1e-6, *_: x.rms_norm(x.shape[-1:], weight, eps),
     "tirx_cuda.silu_mul": lambda gate, up, *_: gate.float().silu() * up.float(),
@@ -76,8 +74,7 @@ class _Continuing(Kernel):
     def __call__(self, *args: Any) -> None:
         count = len(self._places)
         for place, start in zip(self._places, args[-count:], strict=True):
-            dtype = str(start.dtype).removeprefix("torch.")
-            _copier(start.numel(), dtype, self._device)([args[place].view(-1), start.view(-1)])
+            _copier(start.numel(), name_of(start.dtype), self._device)([args[place].view(-1), start.view(-1)])
         self._kernel(*args[:-count])
 
 

@@ -9,13 +9,13 @@ import functools
 from dataclasses import dataclass
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.storage import Storage, separate
 from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.frontends.tracing.compat import storage_key
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.graph.layout import Layout
@@ -24,11 +24,6 @@ from tirx_cuda.graph.node import Node
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-
-
-def span_of(tensor: torch.Tensor) -> int:
-    """Elements from its first to its last."""
-    return Layout(tuple(tensor.shape), tensor.stride()).reach[1] + 1 if tensor.numel() else 0
 
 
 @dataclass(eq=False)
@@ -59,10 +54,10 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.unwritten: set[Node] = set()  # what `torch.empty` gave
-        self._held: dict[StorageWeakRef, Held] = {}
+        self._held: dict[object, Held] = {}
 
     def held(self, standin: torch.Tensor) -> Held:
-        if (found := self._held.get(_key(standin))) is None:
+        if (found := self._held.get(storage_key(standin))) is None:
             raise GraphError("it uses a tensor that is left over from another trace")
         return found
 
@@ -71,7 +66,7 @@ class Memory:
 
     def declare(self, standin: torch.Tensor, source: Node) -> None:
         """Its storage is an input's memory."""
-        self._held[_key(standin)] = Held(Storage(source, self.device, is_bound=True))
+        self._held[storage_key(standin)] = Held(Storage(source, self.device, is_bound=True))
 
     def blank(self, standin: torch.Tensor) -> Tensor:
         """Zeros of its shape and dtype."""
@@ -87,13 +82,13 @@ class Memory:
         size = standin.untyped_storage().nbytes() // standin.itemsize
         if layout.size == size and layout.permute(axes).is_dense:
             order = None if layout.is_dense else Layout.dense(layout.shape).permute(axes)
-            self._held[_key(standin)] = Held(Storage(separate(value._node), self.device), order)
+            self._held[storage_key(standin)] = Held(Storage(separate(value._node), self.device), order)
         else:
             number = build.number_in(value._node)
             storage = Storage(build.full((size,), number or build.const(0, value._dtype)), self.device)
             if number is None:
                 Tensor._of(storage, layout).set(value)
-            self._held[_key(standin)] = Held(storage)
+            self._held[storage_key(standin)] = Held(storage)
 
     def read(self, standin: torch.Tensor) -> Tensor:
         held, layout = self.held(standin), layout_of(standin)
@@ -120,18 +115,11 @@ class Memory:
 def _regrouped(flat: Tensor, width: int) -> Tensor:
     """The same little-endian bytes, as unsigned integers of `width` bytes."""
     own, dtype = flat.dtype.itemsize, f"uint{8 * width}"
-    bits, count = (
-        flat.to("uint8") if flat.dtype == torch.bool else flat.view(f"uint{8 * own}"),
-        max(own // width, width // own),
-    )
+    bits = flat.to("uint8") if flat.dtype == torch.bool else flat.view(f"uint{8 * own}")
+    count = max(own, width) // min(own, width)
     shifts = flat._new(build.arange(count)) * (8 * min(own, width))
     if width < own:
         return (bits[:, None] >> shifts.to(bits.dtype)).to(dtype).flatten()
-    parts = bits[: len(bits) // count * count].reshape(len(bits) // count, count).to(dtype) << shifts.to(
-        dtype
-    )
+    groups = len(bits) // count
+    parts = bits[: groups * count].reshape(groups, count).to(dtype) << shifts.to(dtype)
     return functools.reduce(Tensor.bitwise_or, parts.unbind(1))
-
-
-def _key(standin: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(standin.untyped_storage())  # type: ignore[no-untyped-call]

@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.executable import executable_for
 from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor import data
 from tirx_cuda.frontends.tensor.storage import separate
+from tirx_cuda.frontends.tracing.compat import pytree
 from tirx_cuda.frontends.tracing.inputs import Inputs, Shared
-from tirx_cuda.frontends.tracing.memory import Held, layout_of, span_of
+from tirx_cuda.frontends.tracing.memory import Held, layout_of
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.frontends.tracing.tracer import Tracer
 from tirx_cuda.graph.graph import structure_of
@@ -39,10 +40,8 @@ PLAIN = (
 
 
 def signature(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """All that a trace assumes of a tensor."""
     try:
-        is_aligned = not tensor.data_ptr() % 16
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, is_aligned, tensor.is_neg()
+        return data.signature(tensor)
     except RuntimeError:
         raise refusal("a tensor is sparse, nested or has no memory; pass a plain one") from None
 
@@ -69,9 +68,9 @@ class Trace:
         self._outputs: dict[Held, tuple[int, torch.device]] = {}
         try:
             standins = [given.add(tensor) for tensor in tensors]
-            layouts = [layout_of(standin) for standin in standins]
             with tracer.running():
                 returned = function(*standins)
+            given.check_unmoved()
             leaves, self._spec = pytree.tree_flatten(returned)
             for leaf in leaves:
                 if not isinstance(leaf, (torch.Tensor, *PLAIN)):
@@ -81,8 +80,6 @@ class Trace:
             self._results = [self._result(given, x) if isinstance(x, torch.Tensor) else x for x in leaves]
         except GraphError as error:
             raise refusal(f"cannot compile this call: {error}") from None
-        if layouts != [layout_of(standin) for standin in standins]:
-            raise refusal("cannot compile a function that changes an argument's shape or strides in place")
         self.captured = given.tensors[len(tensors) :]
         self._signatures = list(map(signature, self.captured))
         inputs = [given.memory.held(standin).storage for standin in given.standins]
@@ -121,7 +118,7 @@ class Trace:
                 groups.append([])
                 ends.append(start)
             groups[-1].append(number)
-            ends[-1] = max(ends[-1], start + span_of(tensor) * tensor.itemsize)
+            ends[-1] = max(ends[-1], start + data.span_of(tensor) * tensor.itemsize)
         found = []
         for group, end in zip(groups, ends, strict=True):
             if len(group) > 1 and not set(group).isdisjoint(self.written):
@@ -138,11 +135,13 @@ class Trace:
         arguments, memory = self.numbers.copy(), self.device.memory
         moved: list[tuple[torch.Tensor, torch.Tensor]] = []
         for place, number, source in self.inputs:
-            tensor = tensors[number]
-            flat = (tensor.detach() if tensor.requires_grad else tensor).as_strided((source.size,), (1,))
+            flat = arguments[place] = data.flat(tensors[number], source.size)
             if flat.device != memory:
-                flat = self._moved(flat, moved if number in self.written else [])
-            arguments[place] = flat
+                if flat.is_meta:
+                    raise GraphError("a meta tensor has no values; only `plan` and `build` take one")
+                arguments[place] = self.device.copy(flat)
+                if number in self.written:
+                    moved.append((flat, arguments[place]))
         outputs = self.executable.run(arguments)
         for original, copy in moved:
             original.copy_(copy)
@@ -153,12 +152,6 @@ class Trace:
         known = [*tensors, *outputs]
         leaves = [_viewed(known[x.number], x) if type(x) is _Result else x for x in self._results]
         return leaves[0] if self._spec.is_leaf() else pytree.tree_unflatten(leaves, self._spec)
-
-    def _moved(self, flat: torch.Tensor, returning: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
-        if flat.is_meta:
-            raise GraphError("a meta tensor has no values; `plan` and `build` take one, but a call cannot")
-        returning.append((flat, self.device.copy(flat)))
-        return returning[-1][1]
 
 
 def _stored(held: Held) -> Node:
@@ -174,8 +167,8 @@ def _viewed(base: torch.Tensor, result: _Result) -> torch.Tensor:
         return base
     shape, strides, offset = result.layout
     if base.dtype != result.dtype:
-        count = span_of(base) * base.itemsize // result.dtype.itemsize * result.dtype.itemsize
-        base = base.as_strided((span_of(base),), (1,)).view(torch.uint8)[:count].view(result.dtype)
+        count = data.span_of(base) * base.itemsize // result.dtype.itemsize * result.dtype.itemsize
+        base = data.flat(base, data.span_of(base)).view(torch.uint8)[:count].view(result.dtype)
     return (base.detach() if base.requires_grad else base).as_strided(
         shape, strides, base.storage_offset() + offset
     )

@@ -8,28 +8,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._subclasses import fake_tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError, LaunchError
-from tirx_cuda.frontends.tensor import core
+from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.tensor.tensor import Tensor
-from tirx_cuda.frontends.tracing import aten, library
+from tirx_cuda.frontends.tracing import aten, compat, library
+from tirx_cuda.frontends.tracing.compat import FakeTensor, TorchDispatchMode, decomposition_table, pytree
 from tirx_cuda.frontends.tracing.inputs import Inputs, NoReading, Shared
 from tirx_cuda.frontends.tracing.memory import Memory
-from tirx_cuda.frontends.tracing.refusals import refusal, user_line
+from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.graph.node import Node
 from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import intercepting
 
 _LOWERINGS = aten.LOWERINGS | library.LOWERINGS
-_ON_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-
-# Torch would log an error in the user's shapes, with its own traceback, before raising it.
-fake_tensor.log.addFilter(lambda _: core.origin.get() is None)
 
 
 class Tracer(TorchDispatchMode):
@@ -49,46 +42,45 @@ class Tracer(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, compat.HigherOrderOperator):
             name = func.__name__
             raise refusal(f"cannot compile {name}: it holds functions", name in ("cond", "while_loop"))
         if func.namespace == "prim":  # a stand-in's own properties
             return func(*args, **kwargs or {})
         if self._outermost:
             return self._dispatch(func, args, kwargs or {})
-        token, self._outermost = core.origin.set(user_line()), func
+        self._outermost = func
         try:
-            return self._dispatch(func, args, kwargs or {})
+            with origin.replaying(origin.user_line()):
+                return self._dispatch(func, args, kwargs or {})
         except (GraphError, LaunchError) as error:
             raise refusal(f"cannot compile {_name(func)}: {error}") from None
-        except _ON_VALUES:
+        except compat.ON_VALUES:
             why = "it makes a shape, a branch or a Python number depend on a tensor's values"
             raise refusal(f"cannot compile {_name(func)}: {why}; try torch.where", True) from None
-        except (fake_tensor.UnsupportedOperatorException, NotImplementedError):
+        except compat.UNSUPPORTED:
             raise refusal(f"cannot compile {_name(func)}: there is no lowering for it") from None
         finally:
-            core.origin.reset(token)
             self._outermost = None
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = _name(func).removeprefix("aten.")
-        if name in ("lift_fresh", "lift_fresh_copy") and not isinstance(args[0], fake_tensor.FakeTensor):
+        if name in ("lift_fresh", "lift_fresh_copy") and not isinstance(args[0], FakeTensor):
             return self._literal(func, args[0])
         args, kwargs = pytree.tree_map_only(torch.Tensor, self.inputs.standin, (args, kwargs))
         args, kwargs = pytree.tree_map_only(torch.device, self.inputs.placed, (args, kwargs))
-        written = [argument for argument in func._schema.arguments if argument.is_write]
+        written = [argument for argument in compat.schema_of(func).arguments if argument.is_write]
         outs = [argument.name for argument in written if argument.is_out]
         if name == "tirx_cuda.launch":
             func(*args)
             return library.launch(self.memory, *args)
         if name == "_assert_async":
-            holds = self.memory.read(args[0]).bool()
-            return self.assertions.append(holds._checked(holds, 0, (*args, "an assertion failed")[1])._node)
+            return self._assert(*args)
         if name.startswith("as_strided") and func is self._outermost:
             self.inputs.check_restriding(func, args, kwargs)
         if not outs and (name in _LOWERINGS or name in aten.FACTORIES):
             return self._lower(func, name, args, kwargs, bool(written))
-        if func._can_decompose():
+        if compat.is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
         if func.is_view or name in aten.VIEWS:
@@ -104,6 +96,10 @@ class Tracer(TorchDispatchMode):
             return self._mutate(func, name, args, kwargs, outs)
         return self._decompose(func, args, kwargs)
 
+    def _assert(self, condition: torch.Tensor, message: str = "an assertion failed") -> None:
+        holds = self.memory.read(condition).bool()
+        self.assertions.append(holds._checked(holds, 0, message)._node)
+
     def _missing(self, func: Any) -> GraphError:
         part = "it" if func is self._outermost else f"{_name(func)}, which it needs"
         return GraphError(f"there is no lowering for {part}")
@@ -112,10 +108,10 @@ class Tracer(TorchDispatchMode):
         result = func(*args, **kwargs)
         if isinstance(result, int | float):  # such as a literal's item()
             return result
+        if func not in decomposition_table:
+            raise self._missing(func)
         with self:
-            parts = (
-                decomposition_table[func](*args, **kwargs) if func in decomposition_table else NotImplemented
-            )
+            parts = decomposition_table[func](*args, **kwargs)
         if parts is NotImplemented:
             raise self._missing(func)
         return self._bind(result, self._lazy(parts))
@@ -133,9 +129,10 @@ class Tracer(TorchDispatchMode):
 
     def _mutate(self, func: Any, name: str, args: Any, kwargs: Any, outs: list[str]) -> Any:
         """An op that works in place, or has `out=`, is the plain op and then a write."""
-        plain = getattr(torch.ops.aten, name if outs else name[:-1], None)
-        first = func._schema.arguments[0].name
-        if plain is None or all(x.arguments[0].name != first for x in plain._schemas.values() if x.arguments):
+        plain: Any = getattr(torch.ops.aten, name if outs else name[:-1], None)
+        first = compat.schema_of(func).arguments[0].name
+        schemas = compat.schemas_of(plain) if plain else ()
+        if not any(x.arguments and x.arguments[0].name == first for x in schemas):
             raise self._missing(func)
         with self:
             results = plain(*args, **{key: value for key, value in kwargs.items() if key not in outs})
@@ -154,7 +151,7 @@ class Tracer(TorchDispatchMode):
     def _literal(self, func: Any, data: torch.Tensor) -> Any:
         """What `torch.tensor` made."""
         result = func(data)
-        with _disable_current_modes():
+        with compat.outside_modes():
             number = data.item() if data.numel() == 1 and not data.is_meta else None
             data = data if data.is_meta else data.to(self.memory.device.memory)
         if number is None:

@@ -81,9 +81,7 @@ def _each(values: Ints, rank: int) -> list[int]:
 
 def _padded(x: Tensor, margins: Sequence[tuple[int, int]], value: Fixed) -> Tensor:
     flat = [size for pair in reversed(margins) for size in pair]
-    if not any(flat):
-        return x
-    return x.pad([max(size, 0) for size in flat], value=value).pad([min(size, 0) for size in flat])
+    return x.pad(flat, value=value) if any(flat) else x
 
 
 def _spread(x: Tensor, steps: Ints) -> Tensor:

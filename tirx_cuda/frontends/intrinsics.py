@@ -1,4 +1,4 @@
-"""A pure intrinsic applied to torch tensors. It is a custom op, so that tracers see it."""
+"""Calling an intrinsic on tensors. On torch's it is a custom op, so that tracers see it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import OperandError
+from tirx_cuda.frontends.tensor import intrinsics as lazily
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.storage import Storage
 from tirx_cuda.frontends.tensor.tensor import Tensor
@@ -21,24 +22,30 @@ _KINDS: dict[str, Any] = {"t": torch.Tensor, "s": str, "n": (int, float)}
 
 
 def apply(intrinsic: Intrinsic, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    groups: list[list[Any]] = [[] for _ in _KINDS]
-    kinds = ""
-    for value in (*args, *kwargs.values()):
-        found = [number for number, kind in enumerate(_KINDS.values()) if isinstance(value, kind)]
-        if not found:
-            raise OperandError(
-                f"{intrinsic.name}: with torch tensors it cannot take a {type(value).__name__}"
-            )
-        groups[found[0]].append(value)
-        kinds += "tsn"[found[0]]
+    """What calling an intrinsic does if it is given a tensor."""
+    values = (*args, *kwargs.values())
+    if any(isinstance(value, Tensor) for value in values):
+        return lazily.apply(intrinsic, args, kwargs)
+    kinds = "".join([_kind_of(intrinsic, value) for value in values])
+    groups = [[x for x, its in zip(values, kinds, strict=True) if its == kind] for kind in _KINDS]
     return torch.ops.tirx_cuda.intrinsic(intrinsic.name, list(kwargs), kinds, *groups)
+
+
+def _kind_of(intrinsic: Intrinsic, value: Any) -> str:
+    for kind, types in _KINDS.items():
+        if isinstance(value, types):
+            return kind
+    raise OperandError(
+        f"{intrinsic.name}: takes torch tensors or lazy ones, with Python's numbers and strings, "
+        f"not a {type(value).__name__}"
+    )
 
 
 def lowering(name: str, keywords: Sequence[str], kinds: str, *groups: Sequence[Any]) -> Tensor:
     """Takes the op's arguments, with lazy tensors."""
     values, count = in_order(kinds, dict(zip(_KINDS, groups, strict=True))), len(kinds) - len(keywords)
     named = dict(zip(keywords, values[count:], strict=True))
-    return groups[0][0]._call_intrinsic(restore(name, "cuda", __name__), tuple(values[:count]), named)  # type: ignore[no-any-return]
+    return lazily.apply(restore(name, "cuda", __name__), values[:count], named)
 
 
 def _real(
@@ -53,14 +60,14 @@ def _fake(
 ) -> torch.Tensor:
     """Sizes and floats may be symbolic, and the result's dtype depends on neither."""
     sources = [build.source((1,) * x.ndim, dtype_name(x.dtype)) for x in tensors]
-    lazy = [Tensor._of(Storage(source, device_for("interpreter"))) for source in sources]
+    operands = [Tensor._of(Storage(source, device_for("interpreter"))) for source in sources]
     known = [
         1.0 if isinstance(x, torch.SymFloat) else int(x) if isinstance(x, torch.SymInt) else x
         for x in numbers
     ]
     like = next((x for x in tensors if x.is_cuda), tensors[0])
     shape = torch.broadcast_tensors(*tensors)[0].shape  # type: ignore[no-untyped-call]
-    return like.new_empty(shape, dtype=lowering(name, keywords, kinds, lazy, words, known).dtype)
+    return like.new_empty(shape, dtype=lowering(name, keywords, kinds, operands, words, known).dtype)
 
 
 define(

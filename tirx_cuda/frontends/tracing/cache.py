@@ -1,0 +1,116 @@
+"""A function's traces, and which one a call needs."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tirx_cuda.devices.device import Device
+from tirx_cuda.devices.table import device_for
+from tirx_cuda.frontends.tracing import compat
+from tirx_cuda.frontends.tracing.compat import pytree
+from tirx_cuda.frontends.tracing.inputs import Shared
+from tirx_cuda.frontends.tracing.refusals import refusal
+from tirx_cuda.frontends.tracing.trace import PLAIN, Trace, signature
+from tirx_cuda.frontends.tracing.watching import Watch
+from tirx_cuda.registry import table
+
+_MOST_TRACES = 128
+
+_caches: weakref.WeakSet[Traces] = weakref.WeakSet()
+
+
+class Traces:
+    def __init__(self, function: Callable[..., Any], device: Device | None, arch: str | None) -> None:
+        """With no device, each trace is for where its tensors are."""
+        self._function, self._device, self._arch = function, device, arch
+        self._kept: dict[Any, Trace] = {}
+        self._watch, self._lock = Watch(None), threading.RLock()
+        _caches.add(self)
+
+    def find(
+        self, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None = None
+    ) -> tuple[Trace, list[torch.Tensor]]:
+        """The trace for this call, and the tensors to run it on."""
+        leaves, spec = args, None
+        if kwargs or any(isinstance(arg, tuple | list | dict) for arg in args):
+            leaves, spec = pytree.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        key = (*map(_key, leaves), spec, device, *_settings())
+        if not self._watch.is_current():
+            self.clear()
+
+        def call(*standins: torch.Tensor) -> Any:
+            given = iter(standins)
+            values = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            args, kwargs = (values, {}) if spec is None else pytree.tree_unflatten(values, spec)
+            return self._function(*args, **kwargs)
+
+        def traced(sharing: tuple[tuple[int, Shared], ...]) -> Trace:
+            trace = self._kept.get((key, sharing))
+            if trace is None or not trace.is_current():
+                target = device or self._device_for(tensors)
+                trace = self._add((key, sharing), lambda: Trace(call, tensors, target, dict(sharing)))
+            return trace
+
+        trace = traced(())
+        if trace.written and (sharing := trace.sharing([*tensors, *trace.captured])):
+            trace = traced(sharing)
+        return trace, tensors + trace.captured
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def _add(self, key: Any, make: Callable[[], Trace]) -> Trace:
+        with self._lock:
+            before = Watch(self._function)
+            try:
+                trace = make()
+            finally:
+                has_leaked = before.undo_leaks()
+            if has_leaked:
+                name = getattr(self._function, "__name__", type(self._function).__name__)
+                raise refusal(
+                    f"{name} keeps a tensor in an attribute or a variable; "
+                    "return the tensor, or write it to a buffer in place"
+                )
+            self._watch = before if before.is_current() else Watch(self._function)
+            self._kept[key] = trace
+            if len(self._kept) > _MOST_TRACES:
+                del self._kept[next(iter(self._kept))]
+        return trace
+
+    def _device_for(self, tensors: Sequence[torch.Tensor]) -> Device:
+        return self._device or device_for(next((x.device for x in tensors if x.is_cuda), "cpu"), self._arch)
+
+
+def _forget_traces() -> None:
+    for cache in list(_caches):
+        cache.clear()
+
+
+table.on_replacement(_forget_traces)
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return signature(value)
+    if not isinstance(value, PLAIN):
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise refusal(
+            "a compiled function takes torch tensors, numbers, strings and None, and lists and dicts of "
+            f"them, not {kind}; let the function close over it"
+        )
+    return type(value), repr(value)  # which tells 0.0 from -0.0, and finds NaN again
+
+
+def _settings() -> tuple[Any, ...]:
+    """What changes the ops that a function calls."""
+    if not compat.is_any_autocast_enabled():
+        return (torch.get_default_dtype(),)
+    casts = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+    return torch.get_default_dtype(), *casts
