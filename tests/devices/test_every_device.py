@@ -331,9 +331,8 @@ def test_scalars_offsets_and_the_batch_need_no_new_kernel(device, monkeypatch):
     chosen, seen = device_for(device), []
     if device == "interpreter":
         return run(3, 2.0, 1)
-    stock_compile, stock_matmul = chosen.compile, chosen.matmul
+    stock_compile = chosen.compile
     monkeypatch.setattr(chosen, "compile", lambda work: seen.append(work) or stock_compile(work))
-    monkeypatch.setattr(chosen, "matmul", lambda *args: seen.append(args[2]) or stock_matmul(*args))
     run(3, 2.0, 1)
     known = set(seen)
     for arguments in [(4, 0.5, 2), (17, 3.0, 0)]:

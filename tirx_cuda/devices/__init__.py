@@ -7,6 +7,7 @@ cpu/            TVM's LLVM target, and BLAS
 gpu.py          our CUDA kernels, on a GPU or in the emulator
 table.py        devices by name
 steps.py        turns a work item into a call of its device
+aliases.py      inputs that share memory
 executable.py   a plan, ready to run, and the cache of those
 """
 

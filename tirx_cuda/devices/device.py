@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.graph.elements import ELEMENTS
+from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.describe import Task
-from tirx_cuda.plan.fusion import Abilities
 from tirx_cuda.plan.loop import Loop
 
 TORCH_TYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}
@@ -31,7 +31,13 @@ class Flash(NamedTuple):
     scale: float
 
 
-Work = Loop | Scan | Flash | Task  # only the interpreter is given a `Task`
+class Product(NamedTuple):
+    """Its kernel takes strided [batch, m, k] and [batch, k, n], then the epilogue's arguments."""
+
+    epilogue: Loop
+
+
+Work = Loop | Product | Scan | Flash | Task  # only the interpreter is given a `Task`, and nothing else
 Compiled = Callable[..., Any]
 
 
@@ -55,14 +61,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, work: Work) -> Compiled:
-        """Equal work gives the same kernel, from a cache."""
-
-    def run(self, kernel: Compiled, args: Sequence[Any]) -> None:
-        kernel(*args)
-
-    @abc.abstractmethod
-    def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
-        """Multiply strided [batch, m, k] by [batch, k, n], and run `loop` on the sums."""
+        """Equal work is compiled once."""
 
     def synchronise(self) -> None:  # noqa: B027 - only a GPU runs behind its caller
         """Wait for everything that was run."""

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from tirx_cuda.devices.device import Device
+from tirx_cuda.devices.aliases import kept_apart
+from tirx_cuda.devices.device import Compiled, Device
 from tirx_cuda.devices.steps import Step, step_for
 from tirx_cuda.errors import GraphError, IndexingError
 from tirx_cuda.graph.graph import Graph, Structure
@@ -20,6 +21,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, stored_part
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.describe import Task
+from tirx_cuda.plan.lowering import Flag, Parameter
 from tirx_cuda.plan.planner import make_plan
 from tirx_cuda.registry import table
 
@@ -68,17 +70,17 @@ class Executable:
         graph, schedule = self.plan._graph, self.plan.schedule
         homes = {buffer.input: number for number, buffer in enumerate(schedule.buffers)}
         homes |= {write.value: write.buffer for item in schedule.work_items for write in item.writes}
-        self._slots = {
-            (graph.nodes[value], False): home for value, home in homes.items() if value is not None
+        self._slots: dict[Parameter, int] = {
+            graph.nodes[x]: home for x, home in homes.items() if x is not None
         }
-        scalars = [(node, False) for node in graph.arguments if node.op == "scalar"]
+        scalars = [node for node in graph.arguments if node.op == "scalar"]
         self._checks = [node for node in graph.nodes if node.op == "check"]
-        others = [*scalars, *((node, True) for node in self._checks)]
+        others: list[Parameter] = [*scalars, *map(Flag, self._checks)]
         self._slots |= {name: len(schedule.buffers) + number for number, name in enumerate(others)}
         self._count = len(schedule.buffers) + len(others)
         self._own = [(n, b.element_count, b.dtype) for n, b in enumerate(schedule.buffers) if b.input is None]
-        self._arguments = [self._slots[node, False] for node in graph.arguments]
-        self._outputs = [(self._slots[node, False], node.shape) for node in graph.outputs]
+        self._arguments = [self._slots[node] for node in graph.arguments]
+        self._outputs = [(self._slots[node], node.shape) for node in graph.outputs]
         updated = {node.inputs[0] for node in graph.nodes if OPS[node.op].kind == "update"}
         self.written = [number for number, node in enumerate(graph.arguments) if node in updated]
         flash = [task for task in self.plan._tasks if task.kind == "flash_attention"]
@@ -110,10 +112,10 @@ class Executable:
         """
         device, steps = self._device, self._steps
         slots: list[Any] = [None] * self._count
-        for slot, value in zip(
-            self._arguments, self._apart(arguments) if self.written else arguments, strict=True
-        ):
-            slots[slot] = value - 2**64 if type(value) is int and value >= 2**63 else value
+        if self.written:
+            arguments = kept_apart(arguments, set(self.written), device)
+        for slot, value in zip(self._arguments, arguments, strict=True):
+            slots[slot] = value - 2**64 if type(value) is int and value >= 2**63 else value  # as an int64
         for (slot, _), memory in zip(self._outputs, into, strict=False):
             slots[slot] = memory
         for slot, count, dtype in self._own:
@@ -126,42 +128,22 @@ class Executable:
         for run, parameters, writes_input in steps:
             if writes_input and on_write:
                 on_write()
-            run([slots[slot] for slot in parameters])
+            run(*[slots[slot] for slot in parameters])
         outputs = [slots[slot].view(shape) for slot, shape in self._outputs]
         if not self._checks or device.is_dry():
             return outputs, []
         device.synchronise()
         return outputs, [node.attrs for node, flag in zip(self._checks, flags.tolist(), strict=True) if flag]
 
-    def _apart(self, arguments: Sequence[Any]) -> list[Any]:
-        """A plan takes its inputs to be separate, so one that shares a written one's memory is copied."""
-        arguments = list(arguments)
-        spans = sorted(
-            (x.data_ptr(), n)
-            for n, x in enumerate(arguments)
-            if isinstance(x, torch.Tensor) and not x.is_meta
-        )
-        written, open_spans = set(self.written), list[tuple[int, int]]()
-        for start, number in spans:
-            open_spans = [(end, other) for end, other in open_spans if end > start]
-            for _, other in open_spans:
-                if {number, other} <= written:
-                    raise GraphError(
-                        "two tensors that share memory are both written; write through views of one"
-                    )
-                for read in {number, other} - written if {number, other} & written else ():
-                    arguments[read] = self._device.copy(arguments[read])
-            open_spans.append((start + arguments[number].nbytes, number))
-        return arguments
-
     @functools.cached_property
-    def _steps(self) -> list[tuple[Any, list[int], bool]]:
+    def _steps(self) -> list[tuple[Compiled, list[int], bool]]:
+        """Each one's function, its arguments' slots, and whether it writes an input."""
         graph = self.plan._graph
         tasks = [task for task in self.plan._tasks if task.kind == "kernel_call" or _has_elements(task)]
         steps = [self._iterate(t) if t.kind == "iterate" else step_for(graph, t, self._device) for t in tasks]
         slots, given = self._slots, set(self._arguments)
         return [
-            (run, [slots[name] for name in parameters], any(slots[x, False] in given for x in task.writes))
+            (run, [slots[name] for name in parameters], any(slots[x] in given for x in task.writes))
             for (run, parameters), task in zip(steps, tasks, strict=True)
         ]
 
@@ -170,8 +152,8 @@ class Executable:
         types, structure, sources, most = node.attrs
         body = Executable(Graph.of(structure), device, self._fuse)
 
-        def run(args: list[Any]) -> None:
-            values = args[: len(node.inputs)]
+        def run(*args: Any) -> None:
+            values = list(args[: len(node.inputs)])
             for _ in range(1 if device.is_dry() else most):
                 if not device.is_dry() and values[len(types)]:
                     break
@@ -179,7 +161,7 @@ class Executable:
             for result, memory in zip(task.writes, args[len(node.inputs) :], strict=True):
                 memory.copy_(values[result.attrs])
 
-        return Step(run, [(x, False) for x in (*node.inputs, *task.writes)])
+        return Step(run, [*node.inputs, *task.writes])
 
 
 def error_of(check: tuple[bool, str]) -> GraphError:

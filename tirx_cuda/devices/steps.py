@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tirx_cuda.devices import interpreter
-from tirx_cuda.devices.device import Device, Flash, Scan
+from tirx_cuda.devices.device import Compiled, Device, Flash, Product, Scan
 from tirx_cuda.devices.table import emulator_for
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.describe import Task
-from tirx_cuda.plan.lowering import lower
+from tirx_cuda.plan.lowering import Parameter, lower
 from tirx_cuda.plan.operands import strided
 from tirx_cuda.runtime.kernel import Kernel, build
 
 
 class Step(NamedTuple):
-    """`run` takes a list with one entry for each parameter: flat memory, a scalar's value, or a flag."""
+    """`run` takes one argument for each parameter: flat memory, or a scalar's value."""
 
-    run: Callable[[list[Any]], None]
-    parameters: list[tuple[Node, bool]]  # a value; or with True, the flag of a check
+    run: Compiled
+    parameters: Sequence[Parameter]
 
 
 def step_for(graph: Graph, task: Task, device: Device) -> Step:
@@ -39,48 +39,46 @@ def step_for(graph: Graph, task: Task, device: Device) -> Step:
     if task.kind == "kernel_call":
         return _kernel_call(task, device)
     if isinstance(device, interpreter.Interpreter):
-        return _launch(device, task, interpreter.parameters(task))
+        return Step(device.compile(task), interpreter.parameters(task))
     if task.kind == "flash_attention":
         return _attention(graph, task, device)
     if task.kind == "scan":
         (x,), width = task.root.inputs, task.root.shape[-1]
-        return _launch(device, Scan(task.root.op, x.dtype), _values(x, task.root), x.size // width, width)
-    call = lower(task)
-    parameters = [*call.buffers, *_values(*call.scalars)]
-    if task.kind != "dot_general":
-        return _launch(device, call.loop, parameters, *call.integers)
-    operands = [found for x in task.root.inputs if (found := strided(x, x.shape, task.reads))]
-    (a, a_layout), (b, b_layout) = operands
-
-    def multiply(args: list[Any]) -> None:
-        device.matmul(
-            viewing(args[0], a_layout), viewing(args[1], b_layout), call.loop, args[2:] + call.integers
+        return _step(
+            device.compile(Scan(task.root.op, x.dtype)), (), [x, task.root], [x.size // width, width]
         )
-
-    return Step(multiply, [*_values(a, b), *parameters])
+    call = lower(task)
+    parameters = [*call.buffers, *call.scalars]
+    if task.kind != "dot_general":
+        return _step(device.compile(call.loop), (), parameters, call.integers)
+    operands = [found for x in task.root.inputs if (found := strided(x, x.shape, task.reads))]
+    return _step(device.compile(Product(call.loop)), operands, parameters, call.integers)
 
 
 def viewing(memory: torch.Tensor, layout: Layout) -> torch.Tensor:
     return memory.as_strided(layout.shape, layout.strides, memory.storage_offset() + layout.offset)
 
 
-def _values(*nodes: Node) -> list[tuple[Node, bool]]:
-    return [(node, False) for node in nodes]
-
-
-def _launch(device: Device, work: Any, parameters: list[tuple[Node, bool]], *fixed: int) -> Step:
-    kernel, tail = device.compile(work), list(fixed)
-    return Step(lambda args: device.run(kernel, args + tail), parameters)
+def _step(
+    kernel: Compiled,
+    views: Sequence[tuple[Node, Layout]],
+    flat: Sequence[Parameter] = (),
+    integers: Sequence[int] = (),
+) -> Step:
+    """For a kernel that takes these, in this order."""
+    if not views:
+        return Step(lambda *args: kernel(*args, *integers), flat)
+    bases, layouts = zip(*views, strict=True)
+    return Step(
+        lambda *args: kernel(*map(viewing, args, layouts), *args[len(views) :], *integers), [*bases, *flat]
+    )
 
 
 def _attention(graph: Graph, task: Task, device: Device) -> Step:
     found = attention.match(graph, task.root)
     assert found is not None
-    bases, layouts = zip(*found.tensors(task.reads) or (), strict=True)
-    kernel = device.compile(Flash(bool(found.masks), found.scale))
-    return Step(
-        lambda args: device.run(kernel, [*map(viewing, args, layouts), args[3]]), _values(*bases, task.root)
-    )
+    views = found.tensors(task.reads) or ()  # the planner has seen to it that there are
+    return _step(device.compile(Flash(bool(found.masks), found.scale)), views, [task.root])
 
 
 def _kernel_call(task: Task, device: Device) -> Step:
@@ -93,7 +91,7 @@ def _kernel_call(task: Task, device: Device) -> Step:
     )
     wanted = [result.attrs for result in task.writes]
 
-    def run(args: list[Any]) -> None:
+    def run(*args: Any) -> None:
         given = [
             x if node.op == "scalar" else x.view(node.shape)
             for x, node in zip(args, call.inputs, strict=False)
@@ -102,6 +100,6 @@ def _kernel_call(task: Task, device: Device) -> Step:
         for number, (place, (shape, dtype)) in enumerate(zip(places, types, strict=True)):
             memory = results[number] if number in results else device.allocate(math.prod(shape), dtype)
             given.insert(place, memory.view(shape))
-        device.run(kernel, given)
+        kernel(*given)
 
-    return Step(run, _values(*call.inputs, *task.writes))
+    return Step(run, [*call.inputs, *task.writes])

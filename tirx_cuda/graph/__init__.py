@@ -8,4 +8,5 @@ ops.py        the op table: each op's type rule, meaning and cost
 build.py      makes nodes, folding constants and merging views as it goes
 graph.py      nodes in order, without common subexpressions or dead code
 rewrites.py   what makes a graph safe and parallel to run
+stored.py     a graph as JSON values
 """

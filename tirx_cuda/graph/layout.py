@@ -76,6 +76,13 @@ class Layout(NamedTuple):
         axes = sorted(range(len(sizes)), key=lambda axis: -strides[axis])
         return Layout.dense(sizes).permute(axes) if Layout(sizes, strides).permute(axes).is_dense else None
 
+    def has_rows_in_chunks(self, chunk: int) -> bool:
+        """Whether its rows are contiguous, do not run into each other, and are whole, aligned chunks."""
+        *outer, (length, step) = zip(self.shape, self.strides, strict=True)
+        strides = [stride for size, stride in outer if size > 1]
+        is_whole = not any(count % chunk for count in (self.offset, length, *strides))
+        return step == 1 and is_whole and all(stride >= length for stride in strides)
+
     def is_aligned_with(self, size: int) -> bool:
         """Whether it is all of `size` elements in order, each perhaps repeated."""
         runs = self.runs

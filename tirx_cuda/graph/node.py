@@ -29,5 +29,10 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def type(self) -> str:
+        """For people to read, as `float32[2, 3]`."""
+        return f"{self.dtype}{list(self.shape)}"
+
     def __repr__(self) -> str:
-        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+        return f"<{self.op} {self.type}>"

@@ -44,6 +44,7 @@ ACCUMULATORS = frozenset({"float32", "float64", "int32", "int64", "uint64"})
 
 _NUMERIC = FLOATS | INTEGERS
 _BITS = INTEGERS | {"bool"}
+_COMBINING: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,12 @@ def evaluate(node: Node, operands: list[Array]) -> Array:
 def work(node: Node) -> int:
     """How much arithmetic it is, in additions."""
     op = OPS[node.op]
-    if op.kind == "dot":
-        return op.cost * node.size * node.inputs[0].shape[-1]
-    if op.kind in ("reduce", "partial", "update"):
-        return op.cost * node.inputs[op.kind == "update"].size
-    return op.cost * node.size
+    return op.cost * elements_met(node) * (node.inputs[0].shape[-1] if op.kind == "dot" else 1)
+
+
+def elements_met(node: Node) -> int:
+    """By a loop that computes it: a reduction's terms, and otherwise the elements that it would store."""
+    return node.inputs[0].size if OPS[node.op].kind in ("reduce", "partial") else stored_part(node).size
 
 
 def stored_part(node: Node) -> Node:
@@ -113,14 +115,13 @@ def _each(
     return Op("elementwise", rule, lambda _, *operands: function(*operands), cost, exact)
 
 
-def _reduction(function: Any) -> Op:
-    return Op("reduce", rules.along_last_axis(ACCUMULATORS), lambda _, x: function.reduce(_wide(x), -1))
+def _reduce(node: Node, x: Array) -> Any:
+    return _COMBINING[node.op].reduce(_wide(x), -1)
 
 
-def _partial(node: Node, x: Array) -> Array:
+def _partial(node: Node, x: Array) -> Any:
     op, axis = node.attrs
-    function = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[op]
-    return function.reduceat(_wide(x), np.arange(0, x.shape[axis], rules.PART), axis)
+    return _COMBINING[op].reduceat(_wide(x), np.arange(0, x.shape[axis], rules.PART), axis)
 
 
 def _wide(x: Array) -> Array:
@@ -216,10 +217,7 @@ OPS: dict[str, Op] = {
     "xor": _each(np.bitwise_xor, _BITS, 2),
     "shift_left": _each(_shift(np.left_shift), INTEGERS, 2),
     "shift_right": _each(_shift(np.right_shift), INTEGERS, 2),
-    "sum": _reduction(np.add),
-    "prod": _reduction(np.multiply),
-    "max": _reduction(np.maximum),
-    "min": _reduction(np.minimum),
+    **{name: Op("reduce", rules.along_last_axis(ACCUMULATORS), _reduce) for name in rules.REDUCTIONS},
     "partial": Op("partial", rules.partial(ACCUMULATORS), _partial),  # only a GEMM's epilogue has a kernel
     "matmul": Op("dot", rules.matmul, _matmul, cost=2),
     "cumsum": Op("scan", rules.along_last_axis(ACCUMULATORS, True), lambda _, x: np.cumsum(_wide(x), -1)),

@@ -1,7 +1,6 @@
 """What makes a graph safe and parallel to run."""
 
 import math
-from collections import Counter
 from collections.abc import Collection
 
 from tirx_cuda.graph import build
@@ -115,12 +114,11 @@ def _copy_before_updates(graph: Graph) -> Graph:
 
 def _separate_outputs(graph: Graph) -> Graph:
     """Each output gets memory of its own, unless it is an input that was updated."""
-    seen: Counter[Node] = Counter()
-    outputs, copies = [], []
+    outputs: dict[Node, None] = {}
+    copies = []
     for node in graph.outputs:
-        seen[node] += 1
-        if seen[node] > 1 or OPS[node.op].kind == "leaf":
+        if node in outputs or OPS[node.op].kind == "leaf":
             node = build.typed("copy", (node,))
             copies.append(node)
-        outputs.append(node)
+        outputs[node] = None
     return Graph((*graph.nodes, *copies), tuple(outputs)) if copies else graph

@@ -16,12 +16,13 @@ Type = tuple[Shape, str]
 Rule = Callable[[Inputs, Any], Type]
 
 NUMBERS = ("scalar", "const")  # ops that elementwise ops take as they are, with no broadcast
+REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}  # and the op that each repeats
 PART = 16  # rows or columns that a `partial` reduces: one warp holds them, whatever a GEMM's tiles
 
 
 def require(condition: object, problem: str, inputs: Inputs) -> None:
     if not condition:
-        raise GraphError(f"{problem}; got {', '.join(f'{x.dtype}{list(x.shape)}' for x in inputs) or 'none'}")
+        raise GraphError(f"{problem}; got {', '.join(x.type for x in inputs) or 'none'}")
 
 
 def declared(inputs: Inputs, attrs: Any) -> Type:
@@ -109,7 +110,7 @@ def along_last_axis(dtypes: Collection[str], keeps: bool = False, result: str | 
 def partial(dtypes: Collection[str]) -> Rule:
     def rule(inputs: Inputs, attrs: tuple[str, int]) -> Type:
         (x,), (op, axis) = inputs, attrs
-        is_known = op in ("sum", "prod", "max", "min") and axis in (1, 2)
+        is_known = op in REDUCTIONS and axis in (1, 2)
         require(is_known and len(x.shape) == 3 and x.dtype in dtypes, "cannot take this operand", inputs)
         return tuple(-(-size // PART) if at == axis else size for at, size in enumerate(x.shape)), x.dtype
 

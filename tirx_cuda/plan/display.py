@@ -26,10 +26,6 @@ def _name(node: Node) -> str:
     return next((part.name.removeprefix("tirx.") for part in attrs if isinstance(part, Opaque)), node.op)
 
 
-def _type(node: Node) -> str:
-    return f"{node.dtype}{list(node.shape)}"
-
-
 def table(graph: Graph, schedule: Schedule) -> str:
     from rich import box
     from rich.console import Console
@@ -49,7 +45,7 @@ def table(graph: Graph, schedule: Schedule) -> str:
             str(item.id),
             item.kind,
             " ".join(names[:_MOST_NAMES]) + f" ... ({len(item.ops)} ops)" * (len(names) > _MOST_NAMES),
-            "\n".join(_type(graph.nodes[write.value]) for write in item.writes),
+            "\n".join(graph.nodes[write.value].type for write in item.writes),
             f"{about}{used.static_read_bytes:,}",
             f"{about}{used.static_write_bytes:,}",
             f"{used.element_ops_per_kib:,.0f}",
@@ -79,7 +75,7 @@ def dot(graph: Graph, items: Sequence[WorkItem], tasks: Sequence[Task]) -> str:
 
     def add(to: "graphviz.Digraph", number: int, **look: str) -> None:
         node = graph.nodes[number]
-        to.node(str(number), graphviz.nohtml(f"{graphviz.escape(_name(node))}\\n{_type(node)}"), **look)
+        to.node(str(number), graphviz.nohtml(f"{graphviz.escape(_name(node))}\\n{node.type}"), **look)
         unplaced.remove(number)
 
     uses = Counter(node for task in tasks for node in task.computed)

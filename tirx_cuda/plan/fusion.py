@@ -3,70 +3,39 @@
 An op joins the earliest group that uses it. If later groups use it too, that group also stores it. A group
 runs where its last op stands, so groups never depend on each other in a circle.
 
-A group loops over `count` elements, in rows of `width` if it reduces. An op is *aligned* with that loop if
-the loop meets its elements in order: once each, or once for each row. Only then can it be stored or be a
-reduction. Any other op is computed again for each way in which the group reaches it.
+An op is *aligned* with a group if the group's loop meets its elements in order: once each, or once for each
+row. Only then can it be stored or be a reduction. Any other op is computed again for each *path* by which
+the group reaches it.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Container
-from dataclasses import dataclass, field
 
 from tirx_cuda.graph.build import number_in
 from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.ops import OPS, elements_met
 from tirx_cuda.graph.rewrites import runs_down_columns
 from tirx_cuda.plan import attention
+from tirx_cuda.plan.abilities import Abilities
+from tirx_cuda.plan.groups import MOST_STEPS, Group
 from tirx_cuda.plan.operands import keeps_order, reorders, strided
+from tirx_cuda.plan.traits import Traits
 
-_MOST_STEPS = 160  # in one kernel, which bounds its arguments and the time to compile it
-_MOST_ELIDED = 8  # in a chain, since every group that uses them repeats them
 _MOST_TERMS = 64  # in an index, which each view on the way may multiply
 
-# How a group reaches a value. Numbers above these tell its other paths apart.
+# Paths. Numbers above these tell a group's other paths apart.
 _ALIGNED = 0
 _MEMORY = -1  # it must be stored
 _STRIDED = -2  # it, or what it views, must be stored
 _UNREAD = -3  # the kernel does without it
 
 
-@dataclass(eq=False)
-class Group:
-    position: int
-    count: int
-    is_open: bool  # whether more ops may join
-    ops: list[Node] = field(default_factory=list)
-    stored: list[Node] = field(default_factory=list)
-    width: int = 0
-    steps: int = 0
-    anchor: Node | None = None  # a matmul or an update, which excludes reductions
-    deadline: float = math.inf  # it must run before this position
-    merged: Group | None = None
-
-    @property
-    def final(self) -> Group:
-        group = self
-        while group.merged:
-            group = group.merged
-        return group
-
-
-Use = tuple[Group | None, int]
-
-
-@dataclass(frozen=True)
-class Abilities:
-    """What a device has kernels for, as far as that shapes a plan."""
-
-    matmul_dtypes: frozenset[str]  # any other product is a sum of products
-    has_attention: bool
-    has_intrinsics: bool  # otherwise each is a launch of its own, which the emulator takes
+Use = tuple[Group | None, int]  # a group and a path; with no group, it is an output
 
 
 def groups_of(graph: Graph, abilities: Abilities, fuse: bool, plain: Container[Node]) -> list[Group]:
@@ -83,41 +52,10 @@ class _Fusion:
         self.groups: list[Group] = []
         self.placed: set[Node] = set()
         self.terms = [1]  # at most how many each path's index has
-        self.uses: defaultdict[Node, set[Use]] = defaultdict(
-            set, {x: {(None, _MEMORY)} for x in graph.outputs}
-        )
-        self.overwritten = {x.inputs[0]: graph.ids[x] for x in graph.nodes if OPS[x.op].kind == "update"}
-        self.cheap: dict[Node, int] = {}  # ops worth repeating, and how long a chain of them each ends
-        self.widths: dict[Node, int] = {}  # for a reduction and what follows at its size
-        self.after_dot: set[Node] = set()
-        sourceless: set[Node] = set()
-        for node in graph.nodes:
-            is_simple = OPS[node.op].kind in ("leaf", "elementwise", "movement")
-            if (
-                is_simple
-                and node.op not in ("input", "check", "intrinsic")
-                and sourceless.issuperset(node.inputs)
-            ):
-                sourceless.add(node)
-            self._note(node, node in sourceless)
-
-    def _note(self, node: Node, is_sourceless: bool) -> None:
-        kind = OPS[node.op].kind
-        widens = node.op == "cast" and itemsize(node.dtype) > itemsize(node.inputs[0].dtype)
-        if node.op == "view" or (self.fuse and kind != "leaf" and (widens or is_sourceless)):
-            depth = 1 + sum(self.cheap.get(x, 0) for x in node.inputs)
-            if depth <= _MOST_ELIDED:
-                self.cheap[node] = depth
-        if kind == "reduce":
-            self.widths[node] = node.inputs[0].shape[-1]
-        if kind == "dot":
-            self.after_dot.add(node)
-        for x in node.inputs:
-            if x.size == node.size and keeps_order(node):
-                if x in self.widths:
-                    self.widths[node] = self.widths[x]
-                if x in self.after_dot and itemsize(x.dtype) == 4:
-                    self.after_dot.add(node)
+        self.uses: defaultdict[Node, set[Use]] = defaultdict(set)
+        for output in graph.outputs:
+            self.uses[output].add((None, _MEMORY))
+        self.traits = Traits(graph, fuse)
 
     def place(self, node: Node) -> None:
         uses = {(group and group.final, path) for group, path in self.uses.pop(node, ())}
@@ -127,10 +65,10 @@ class _Fusion:
                 (group for group, path in uses if group and path == _ALIGNED), key=lambda g: g.position
             )
             for early, late in itertools.pairwise(alike):
-                _merge(early, late, node.size)
+                early.merge_into(late, node.size)
         if kind in ("leaf", "result") or node in self.placed:
             return
-        deadline = min((self.overwritten.get(x, math.inf) for x in node.inputs), default=math.inf)
+        deadline = self.traits.deadline(node.inputs)
         if not self._elide(node, uses, deadline) and not self._join(node, uses, deadline):
             self._start(node, uses, deadline)
 
@@ -142,12 +80,8 @@ class _Fusion:
     def _attention(self, node: Node) -> attention.Attention | None:
         if not (node.op == "matmul" and self.fuse and self.abilities.has_attention) or node in self.plain:
             return None
-        found, position = attention.match(self.graph, node), self.graph.ids[node]
-        return (
-            found
-            if found and all(self.overwritten.get(x, math.inf) > position for x in found.operands)
-            else None
-        )
+        found = attention.match(self.graph, node)
+        return found if found and self.traits.deadline(found.operands) > self.graph.ids[node] else None
 
     def _elide(self, node: Node, uses: set[Use], deadline: float) -> bool:
         paths = {path for _, path in uses}
@@ -156,7 +90,7 @@ class _Fusion:
         if paths <= {_UNREAD}:
             if OPS[node.op].kind not in ("elementwise", "movement"):
                 return False
-        elif node not in self.cheap or _MEMORY in paths or (node.op != "view" and not is_shared):
+        elif node not in self.traits.cheap or _MEMORY in paths or (node.op != "view" and not is_shared):
             return False
         if not all(group and self._is_in_time(node, group, path, deadline) for group, path in uses):
             return False
@@ -177,7 +111,7 @@ class _Fusion:
             and path == _ALIGNED
             and keeps_order(node)
             and node.size == group.count
-            and all(x.size == node.size for x in node.inputs if x in self.overwritten)
+            and all(x.size == node.size for x in node.inputs if x in self.traits.overwritten)
         )
 
     def _join(self, node: Node, uses: set[Use], deadline: float) -> bool:
@@ -193,12 +127,12 @@ class _Fusion:
         group = users[0]
         for other in users[1:]:
             is_alike = paths_of[group] == paths_of[other] == {_ALIGNED}
-            if is_alike and other.position < deadline and _merge(group, other, node.size):
+            if is_alike and other.position < deadline and group.merge_into(other, node.size):
                 group = other
         others = [user for user in users if user.final is not group]
         paths = paths_of[group]
         is_stored = bool(others) or (None, _MEMORY) in uses
-        if not group.is_open or min(paths) < 0 or group.steps + len(paths) > _MOST_STEPS:
+        if not group.is_open or min(paths) < 0 or group.steps + len(paths) > MOST_STEPS:
             return False
         if any(other.position < group.position for other in others):
             return False
@@ -220,11 +154,11 @@ class _Fusion:
         if kind == "dot":
             group.anchor = node if is_epilogue else group.anchor
             return is_epilogue
-        if node in self.after_dot and itemsize(node.dtype) < 4 and not is_epilogue:
+        if node in self.traits.after_dot and itemsize(node.dtype) < 4 and not is_epilogue:
             return False  # let the product's own kernel round it, and store half as much
         if kind != "reduce" and (not is_stored or (_ALIGNED in paths and node.size == group.count)):
             return True
-        width = self.widths.get(node, 0)
+        width = self.traits.widths.get(node, 0)
         if not width or paths != {_ALIGNED} or group.anchor or group.width not in (0, width):
             return False
         if kind == "reduce" and not group.width and group.count == node.size:
@@ -236,8 +170,7 @@ class _Fusion:
 
     def _start(self, node: Node, uses: set[Use], deadline: float) -> None:
         kind = OPS[node.op].kind
-        count = node.inputs[kind == "update"].size if kind in ("reduce", "partial", "update") else node.size
-        group = Group(self.graph.ids[node], count, not self._stands_alone(node), [node], [node])
+        group = Group(self.graph.ids[node], elements_met(node), not self._stands_alone(node), [node], [node])
         self.groups.append(group)
         group.width = node.inputs[0].shape[-1] if kind == "reduce" else 0
         group.anchor = node if kind in ("dot", "update") else None
@@ -250,7 +183,7 @@ class _Fusion:
             self.placed.update(found.ops)
             for x in (*found.operands, *found.masks):
                 self.uses[x].add((group, _UNREAD if x in found.masks else _STRIDED))
-        elif kind == "partial" or (reorders(node) and node.inputs[0] in self.after_dot):
+        elif kind == "partial" or (reorders(node) and node.inputs[0] in self.traits.after_dot):
             self.uses[node.inputs[0]].add((group, _ALIGNED))  # the loop follows the sums; its store does not
         else:
             self._pass_on(node, group, _ALIGNED)
@@ -276,19 +209,3 @@ class _Fusion:
         parts = sum(stride != 0 for _, stride in node.attrs.runs) if node.op == "view" else 2
         self.terms.append(self.terms[path] * parts)
         return len(self.terms) - 1 if self.terms[-1] <= _MOST_TERMS or number_in(operand) else _MEMORY
-
-
-def _merge(early: Group, late: Group, size: int) -> bool:
-    """Move a group into a later one that has the same loop, if nothing between them needs it."""
-    is_alike = early.count == late.count == size and 0 in (early.width, late.width, early.width - late.width)
-    is_free = early.is_open and late.is_open and not (early.anchor or late.anchor)
-    if not (
-        is_alike and is_free and late.position < early.deadline and early.steps + late.steps <= _MOST_STEPS
-    ):
-        return False
-    early.merged = late
-    late.ops += early.ops
-    late.stored += early.stored
-    late.width, late.steps = early.width or late.width, early.steps + late.steps
-    late.deadline = min(early.deadline, late.deadline)
-    return True

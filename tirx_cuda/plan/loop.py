@@ -31,13 +31,14 @@ An `Index` may use `row`, `column`, parameters, and `v7` for the value of step 7
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.plan.index import Index
 
 ROW, COLUMN = "row", "column"
-REDUCTIONS = ("sum", "prod", "max", "min")
 
 
 class Buffer(NamedTuple):
@@ -65,6 +66,10 @@ class Step(NamedTuple):
     def needs(self) -> list[int]:
         """The steps that it uses, as operands or in its index."""
         return [*self.args, *steps_in(self.place)]
+
+    def moves_with(self, variable: str) -> bool:
+        """By itself, whatever its operands do."""
+        return self.op == "accum" or (self.place is not None and variable in self.place.variables)
 
 
 class Store(NamedTuple):
@@ -101,33 +106,64 @@ class Loop:
     def _hash(self) -> int:
         return hash((self.buffers, self.steps, self.stores, self.width))
 
+    def following(self, starts: Callable[[Step], bool], stops: Container[str] = ()) -> list[bool]:
+        """Whether each step starts something, or needs one that has it. The ops in `stops` never have it."""
+        has: list[bool] = []
+        for step in self.steps:
+            has.append(step.op not in stops and (starts(step) or any(has[i] for i in step.needs)))
+        return has
+
     @functools.cached_property
     def by_column(self) -> list[bool]:
         """Whether each step varies along a row."""
-        varies: list[bool] = []
-        for step in self.steps:
-            own = step.op == "accum" or (step.place is not None and COLUMN in step.place.variables)
-            varies.append(step.op not in REDUCTIONS and (own or any(varies[i] for i in step.needs)))
-        return varies
+        return self.following(lambda step: step.moves_with(COLUMN), stops=REDUCTIONS)
 
-    def stores_by_column(self, store: Store) -> bool:
-        return COLUMN in store.access.element.variables or any(self.by_column[i] for i in store.needs)
-
-    def cone(self, steps: list[int]) -> list[int]:
-        """These steps and those that they need, in order, as far as they vary by column."""
-        wanted = set(steps)
-        for number in range(max(steps, default=-1), -1, -1):
-            if number in wanted and self.by_column[number]:
-                wanted.update(self.steps[number].needs)
-        return sorted(number for number in wanted if self.by_column[number])
+    @functools.cached_property
+    def by_row(self) -> list[bool]:
+        """Whether each step varies from row to row."""
+        return self.following(lambda step: step.moves_with(ROW))
 
     @functools.cached_property
     def waits(self) -> list[bool]:
         """Whether each step is a reduction, or comes of one."""
-        waits: list[bool] = []
-        for step in self.steps:
-            waits.append(step.op in REDUCTIONS or any(waits[i] for i in step.needs))
-        return waits
+        return self.following(lambda step: step.op in REDUCTIONS)
+
+    @functools.cached_property
+    def shared(self) -> list[int]:
+        """The steps that are the same all along a row."""
+        return [number for number, varies in enumerate(self.by_column) if not varies]
+
+    @property
+    def early(self) -> list[int]:
+        """The shared steps that need no reduction."""
+        return [number for number in self.shared if not self.waits[number]]
+
+    @functools.cached_property
+    def loads(self) -> list[Access]:
+        return [step.attr for step in self.steps if step.op == "load"]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.loads, *(store.access for store in self.stores)]
+
+    @property
+    def reductions(self) -> dict[int, Step]:
+        return {number: step for number, step in enumerate(self.steps) if step.op in REDUCTIONS}
+
+    def stores_by_column(self, store: Store) -> bool:
+        return COLUMN in store.access.element.variables or any(self.by_column[i] for i in store.needs)
+
+    def missing(self, wanted: Iterable[int], known: Container[int]) -> list[int]:
+        """These steps and those that they need, in order, as far as they are not known."""
+        needed = set(wanted)
+        for number in range(max(needed, default=-1), -1, -1):
+            if number in needed and number not in known:
+                needed.update(self.steps[number].needs)
+        return sorted(number for number in needed if number not in known)
+
+    def cone(self, wanted: Iterable[int]) -> list[int]:
+        """What they take for each column."""
+        return self.missing(wanted, set(self.shared))
 
     @property
     def is_flat(self) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS, NARROW, computed_in
@@ -24,12 +26,21 @@ _NOT_REFLEXIVE = ("eq", "ne", "le", "sub", "div")
 _LARGE = 2**31 - 2**20  # leaves room for a tile past the end
 
 
+class Flag(NamedTuple):
+    """An int32 that a `check` sets if it fails."""
+
+    check: Node
+
+
+Parameter = Node | Flag
+
+
 @dataclass(frozen=True)
 class Call:
     """A loop, and what to run it on."""
 
     loop: Loop
-    buffers: list[tuple[Node, bool]]  # a value; or with True, a `check`'s flag: an int32 that a failure sets
+    buffers: list[Parameter]
     scalars: list[Node]
     integers: list[int]  # the parameters, the rows and the width
 
@@ -44,7 +55,7 @@ class _Lowering:
         self.steps: dict[Step, int] = {}
         self.listed: list[Step] = []
         self.stores: list[Store] = []
-        self.buffers: dict[tuple[Node, bool], int] = {}  # a value, or its flag
+        self.buffers: dict[Parameter, int] = {}
         self.scalars: dict[Node, int] = {}
         self.parameters: list[int] = []
         self.known: dict[tuple[Node, Index, Guard], int] = {}
@@ -65,8 +76,10 @@ class _Lowering:
             self.write(node)
         written = {store.access.buffer for store in self.stores}
         buffers = [
-            Buffer("int32", False, True) if is_flag else Buffer(x.dtype, is_aligned(x), number in written)
-            for (x, is_flag), number in self.buffers.items()
+            Buffer("int32", False, True)
+            if isinstance(x, Flag)
+            else Buffer(x.dtype, is_aligned(x), n in written)
+            for x, n in self.buffers.items()
         ]
         loop = Loop(
             tuple(buffers),
@@ -85,7 +98,7 @@ class _Lowering:
 
     def suits_lanes_by_row(self, loop: Loop) -> bool:
         """Whether more of what it reads is contiguous from row to row than along a row."""
-        loads = [step.attr.element for step in loop.steps if step.op == "load"]
+        loads = [load.element for load in loop.loads]
         across = sum(COLUMN in x.variables and _is_contiguous(x, ROW) for x in loads)
         along = sum(_is_contiguous(x, COLUMN) for x in loads)
         is_plain = loop.is_flat and not any(COLUMN in store.access.element.variables for store in loop.stores)
@@ -96,18 +109,19 @@ class _Lowering:
         return self.element if node.size == self.count else self.row
 
     def write(self, node: Node) -> None:
-        if node.op == "partial":
+        if OPS[node.op].kind == "update":
+            self.update(node)
+        elif node.op == "partial":
             value = self.value(node.inputs[0], self.element)
             self.stores.append(Store(Access(self.buffer(node), Index()), value, partial=node.attrs))
-            return
-        if reorders(node) and not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
-            access = Access(self.buffer(node), _general(located(self.place(node), *node.attrs.inverse)))
-            self.stores.append(Store(access, self.value(node.inputs[0], self.place(node))))
-            return
-        if OPS[node.op].kind != "update":
-            place = self.place(node)
-            self.stores.append(Store(Access(self.buffer(node), _general(place)), self.value(node, place)))
-            return
+        else:
+            source, element = node, self.place(node)
+            place = element
+            if reorders(node) and not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
+                source, place = node.inputs[0], located(element, *node.attrs.inverse)  # the store moves
+            self.stores.append(Store(Access(self.buffer(node), _general(place)), self.value(source, element)))
+
+    def update(self, node: Node) -> None:
         base, source, *indices = node.inputs
         element = self.place(source)
         value, guard = self.value(source, element), None
@@ -164,7 +178,7 @@ class _Lowering:
             return self.converted(operands[0], node.dtype)
         if node.op == "check":
             failed = self.both(guard, self.step("not", "bool", operands[0]))
-            flag = Access(self.buffer(node, is_flag=True), Index())
+            flag = Access(self.buffers.setdefault(Flag(node), len(self.buffers)), Index())
             self.stores.append(Store(flag, self.step("const", "int32", attr="1"), failed))
             return self.step("where", node.dtype, *operands)
         if node.op in _NOT_REFLEXIVE and operands[0] == operands[1] and node.inputs[0].dtype in FLOATS:
@@ -213,16 +227,8 @@ class _Lowering:
         return self.step("negative", "bool", attr=self.movable(index, (64, 32, 16, 8, 1)))  # a CPU's lanes
 
     def both(self, *guards: Guard) -> Guard:
-        result = None
-        for guard in guards:
-            result = (
-                result
-                if guard is None
-                else guard
-                if result is None
-                else self.step("and", "bool", result, guard)
-            )
-        return result
+        given = [guard for guard in guards if guard is not None]
+        return functools.reduce(lambda a, b: self.step("and", "bool", a, b), given) if given else None
 
     def movable(self, index: Index, alignments: tuple[int, ...] = (16, 8, 1)) -> Index:
         """With its constant as a parameter, and only its alignment compiled in."""
@@ -231,9 +237,9 @@ class _Lowering:
         parameter = Index.variable(f"p{len(self.parameters) - 1}")
         return _general(Index(index.terms)) + parameter * factor
 
-    def buffer(self, node: Node, is_flag: bool = False) -> int:
+    def buffer(self, node: Node) -> int:
         self.reach = max(self.reach, node.size)
-        return self.buffers.setdefault((node, is_flag), len(self.buffers))
+        return self.buffers.setdefault(node, len(self.buffers))
 
     def step(self, op: str, dtype: str, *args: int, attr: object = None) -> int:
         step = Step(op, dtype, args, attr)

@@ -8,8 +8,9 @@ from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
 from tirx_cuda.plan import attention, describe
+from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.describe import Task
-from tirx_cuda.plan.fusion import Abilities, groups_of
+from tirx_cuda.plan.fusion import groups_of
 from tirx_cuda.plan.plan import Plan
 from tirx_cuda.plan.records import Buffer
 

@@ -2,8 +2,9 @@
 
 import functools
 
+from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.plan.index import Index
-from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, Loop, steps_in
+from tirx_cuda.plan.loop import COLUMN, Loop, Step, steps_in
 
 VECTOR, LANE = "q", "lane"
 
@@ -30,13 +31,12 @@ class Vectors:
     @functools.cached_property
     def varies(self) -> list[bool]:
         """Whether each step may differ from lane to lane."""
-        varies: list[bool] = []
-        for step in self._loop.steps:
+
+        def moves(step: Step) -> bool:
             place = step.place and (self.sign_of if step.op == "negative" else self.split)(step.place)
-            own = step.op == "accum" or bool(place and LANE in place.variables)
-            is_shared = step.op in REDUCTIONS and self._along == COLUMN
-            varies.append(not is_shared and (own or any(varies[number] for number in step.needs)))
-        return varies
+            return step.op == "accum" or bool(place and LANE in place.variables)
+
+        return self._loop.following(moves, stops=REDUCTIONS if self._along == COLUMN else ())
 
     def stride(self, index: Index, guard: int | None = None) -> int | None:
         """How far an access moves from lane to lane. None if that varies, or if its guard does."""

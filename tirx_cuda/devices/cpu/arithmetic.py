@@ -9,9 +9,10 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.devices.cpu import facts, functions
 from tirx_cuda.devices.cpu.lanes import by_lane, element_of, from_lanes, lanes_of, let, llvm
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, number, rough_steps
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, number
 from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.plan.loop import Loop, Step
+from tirx_cuda.plan.precision import rough_steps
 
 _INSTRUCTIONS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 _SINGLE = ml_dtypes.finfo("float32")

@@ -2,9 +2,6 @@
 
 import ctypes
 import mmap
-import weakref
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -12,9 +9,9 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.devices.cpu.host import this_host
 from tirx_cuda.devices.cpu.kernels import kernel_for
 from tirx_cuda.devices.cpu.products import Multiplier
-from tirx_cuda.devices.device import Compiled, Device, Scan, Work
+from tirx_cuda.devices.device import Compiled, Device, Product, Scan, Work
 from tirx_cuda.graph.elements import FLOATS
-from tirx_cuda.plan.fusion import Abilities
+from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.loop import Loop
 
 _HUGE_PAGE = 2**21
@@ -29,7 +26,6 @@ class Cpu(Device):
     def __init__(self, arch: Arch) -> None:
         super().__init__(arch)
         self.host = this_host()
-        self._multipliers: dict[int, Multiplier] = {}  # by a loop's identity, since comparing two is slow
 
     def allocate(self, count: int, dtype: str) -> torch.Tensor:
         """With huge pages if it is large, as in NumPy: faulting in small ones takes longer than a loop."""
@@ -45,14 +41,10 @@ class Cpu(Device):
     def compile(self, work: Work) -> Compiled:
         if isinstance(work, Scan):
             return _cumsum if work.op == "cumsum" else _argsort
+        if isinstance(work, Product):
+            return Multiplier(work.epilogue, self.host)
         assert isinstance(work, Loop)
         return kernel_for(work, self.host)
-
-    def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
-        if (multiply := self._multipliers.get(id(loop))) is None:
-            multiply = self._multipliers[id(loop)] = Multiplier(loop, self.host)
-            weakref.finalize(loop, self._multipliers.pop, id(loop), None)
-        multiply(a, b, args)
 
 
 def _rows(memory: torch.Tensor, rows: int, width: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ from tirx_cuda.devices.cpu.host import Host
 from tirx_cuda.devices.cpu.passes import cost
 from tirx_cuda.devices.cpu.threads import Launcher
 from tirx_cuda.devices.device import Compiled
-from tirx_cuda.plan.loop import REDUCTIONS, Loop, steps_in
+from tirx_cuda.plan.loop import Loop, steps_in
 
 _RUN = 256  # neighbouring rows that a thread takes at least, if it reads them column by column
 
@@ -35,4 +35,4 @@ def _multiple(loop: Loop, host: Host) -> int | None:
         return None
     if not loops.spans_rows(loop):
         return 1
-    return _RUN if any(step.op in REDUCTIONS for step in loop.steps) else host.lanes
+    return _RUN if loop.reductions else host.lanes

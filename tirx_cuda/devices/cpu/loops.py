@@ -17,14 +17,14 @@ from tirx_cuda.devices.cpu.scope import Scope
 from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
 from tirx_cuda.graph.build import identity
 from tirx_cuda.graph.elements import computed_in, itemsize
+from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.kernels.fused.arithmetic import cast, scalar
 from tirx_cuda.kernels.parts.language import Expr, assign, divide
-from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, ROW, Loop, Step, Store
+from tirx_cuda.plan.loop import COLUMN, ROW, Loop, Step, Store
 from tirx_cuda.plan.vectors import VECTOR, Vectors
 
 BLOCK = 1024  # neighbouring rows that go down their columns together
 
-_COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _MOST_TERMS = 256  # that one float32 lane may add up
 _FEWEST_LANES, _AVX512 = 8, 64
 _WIDE = 1024  # columns
@@ -38,7 +38,7 @@ def emit(loop: Loop, most_lanes: int, arguments: Any, begin: Expr, end: Expr) ->
     begin, end = (let(cast(frame.index_type, x)) for x in (begin, end))
     if not spans_rows(loop):
         _along_rows(frame, _lanes(loop, COLUMN, most_lanes), begin, end)
-    elif any(step.op in REDUCTIONS for step in loop.steps):
+    elif loop.reductions:
         _down_columns(frame, _lanes(loop, ROW, most_lanes), begin, end)
     else:
         for scope in _sweep(frame, ROW, _lanes(loop, ROW, most_lanes), begin, end):
@@ -52,24 +52,19 @@ def spans_rows(loop: Loop) -> bool:
 
 def _lanes(loop: Loop, along: str, most: int) -> int:
     """The longest vector among those that leave the fewest accesses to go lane by lane."""
+    width = loop.width if along == COLUMN and loop.width else 0
     if len(loop.steps) > _LONG or any(itemsize(step.dtype) == 8 for step in loop.steps):
         most //= 2
-    elif (
-        along == COLUMN
-        and most == _AVX512
-        and (loop.width or 0) >= _WIDE
-        and any(x.op in FUNCTIONS for x in loop.steps)
-    ):
+    elif most == _AVX512 and width >= _WIDE and any(step.op in FUNCTIONS for step in loop.steps):
         most *= 2  # a polynomial is one long chain, and there are registers for more of them
-    while (width := along == COLUMN and loop.width) and width % most > width // (16 if most > 8 else 2):
+    while width % most > width // (16 if most > 8 else 2):
         most //= 2  # since too many elements would be left over
-    loads = [step for step in loop.steps if step.op == "load"]
-    places = [step.attr.element for step in loads] + [store.access.element for store in loop.stores]
-    uniform = [n for step in loads for n in step.needs]  # guards and indices, which lanes had better share
+    # Guards and indices, which lanes had better share.
+    uniform = [n for step in loop.steps if step.op == "load" for n in step.needs]
 
     def irregular(size: int) -> int:
         vectors = Vectors(loop, along, size)
-        jumps = sum(usual_stride(vectors.split(place), size) not in WHOLE for place in places)
+        jumps = sum(usual_stride(vectors.split(x.element), size) not in WHOLE for x in loop.accesses)
         return jumps + sum(vectors.varies[n] for n in uniform)
 
     shorter = (most >> n for n in range(1, (most // _FEWEST_LANES).bit_length()))
@@ -111,7 +106,7 @@ class _Total:
         self.identity = scalar(identity(step.op, step.dtype), self.dtype)
 
     def combine(self, a: Expr, b: Expr) -> Expr:
-        return self.arithmetic.apply(Step(_COMBINERS[self.step.op], self.dtype), [self.dtype] * 2, [a, b])
+        return self.arithmetic.apply(Step(REDUCTIONS[self.step.op], self.dtype), [self.dtype] * 2, [a, b])
 
     def add(self, total: Expr, scope: Scope) -> Expr:
         return self.combine(total, cast(self.dtype, spread(scope.values[self.step.args[0]], scope.size)))
@@ -125,7 +120,7 @@ def _along_rows(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
     }
     with T.serial(begin, end) as row:
         own = Scope(frame, {ROW: row})
-        own.compute(n for n in range(len(loop.steps)) if not (loop.by_column[n] or loop.waits[n]))
+        own.compute(loop.early)
         for each in passes:
             own.compute(each.shared)
             _pass(own, each, size, kept)
@@ -158,7 +153,7 @@ def _pass(own: Scope, work: Pass, size: int, kept: Mapping[int, Any]) -> None:
 def _down_columns(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
     """A block of rows at a time, so that memory is read in long runs."""
     loop = frame.loop
-    totals = {n: _Total(frame, step, None) for n, step in enumerate(loop.steps) if step.op in REDUCTIONS}
+    totals = {n: _Total(frame, step, None) for n, step in loop.reductions.items()}
     sums = {n: lanes.array(total.dtype, BLOCK) for n, total in totals.items()}
     with T.serial(divide(end - begin + (BLOCK - 1), BLOCK)[0]) as block:
         start = let(begin + block * BLOCK)

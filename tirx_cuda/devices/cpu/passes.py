@@ -1,11 +1,12 @@
 """Divides the work along a row into passes, each of which may need the reductions of those before it."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.graph.ops import OPS
-from tirx_cuda.plan.loop import REDUCTIONS, ROW, Access, Loop, Store
+from tirx_cuda.graph.rules import REDUCTIONS
+from tirx_cuda.plan.loop import ROW, Access, Loop, Store
 
 _SCRATCH_BYTES = 2**18  # of a thread's stack
 _PREFETCHED_WIDTH = 2**15
@@ -27,7 +28,7 @@ class Pass:
 def passes_of(loop: Loop) -> list[Pass]:
     passes, room = _divided(loop), _SCRATCH_BYTES
     makers: dict[int, Pass] = {}
-    shared = {number for number, varies in enumerate(loop.by_column) if not varies}
+    shared = set(loop.shared)
     for each in passes:
         needed = {loop.steps[n].args[0] for n in each.reductions} | {n for x in each.stores for n in x.needs}
         for number in reversed(range(len(loop.steps))):
@@ -36,7 +37,7 @@ def passes_of(loop: Loop) -> list[Pass]:
             step, maker = loop.steps[number], makers.get(number)
             if maker and number not in maker.keeps and loop.width and step.dtype != "bool":
                 size = loop.width * itemsize(computed_in(step.dtype))
-                if size <= room and cost(loop, missing(loop, [number], shared)) >= _WORTH_KEEPING:
+                if size <= room and cost(loop, loop.cone([number])) >= _WORTH_KEEPING:
                     maker.keeps.append(number)
                     room -= size
             if number in shared:
@@ -60,25 +61,16 @@ def _divided(loop: Loop) -> list[Pass]:
     after: list[int] = []  # how many passes each step waits for
     for step in loop.steps:
         after.append(max((after[n] for n in step.needs), default=0) + (step.op in REDUCTIONS))
-    read = {step.attr.buffer for step in loop.steps if step.op == "load"}
+    read = {load.buffer for load in loop.loads}
     stores = [(x, max(after[n] for n in x.needs)) for x in loop.stores if loop.stores_by_column(x)]
     last = max([max(after) - 1, *(turn for _, turn in stores)])
     return [
         Pass(
-            [n for n, step in enumerate(loop.steps) if step.op in REDUCTIONS and after[n] == number + 1],
+            [n for n in loop.reductions if after[n] == number + 1],
             [x for x, turn in stores if number == (last if x.access.buffer in read else turn)],
         )
         for number in range(last + 1)
     ]
-
-
-def missing(loop: Loop, wanted: Iterable[int], known: Container[int]) -> list[int]:
-    """The steps to compute, in order."""
-    needed = set(wanted)
-    for number in range(max(needed, default=-1), -1, -1):
-        if number in needed and number not in known:
-            needed.update(loop.steps[number].needs)
-    return sorted(number for number in needed if number not in known)
 
 
 def cost(loop: Loop, steps: Iterable[int]) -> int:

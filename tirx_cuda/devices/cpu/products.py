@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from tirx_cuda.devices.arrays import NAMES
 from tirx_cuda.devices.cpu.dots import dots_for
 from tirx_cuda.devices.cpu.host import Host
 from tirx_cuda.devices.cpu.kernels import kernel_for
 from tirx_cuda.devices.device import TORCH_TYPES, Compiled
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.graph.elements import computed_in
 from tirx_cuda.plan.index import Index
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step
@@ -26,10 +25,10 @@ _HALF_FEATURES = {torch.bfloat16: {"+avx512bf16", "+amx-bf16"}, torch.float16: {
 
 
 class Multiplier:
-    """Runs products with one epilogue. It keeps no reference to that loop."""
+    """Runs products with one epilogue."""
 
     def __init__(self, loop: Loop, host: Host) -> None:
-        self._loop, self._host, self._is_plain = dataclasses.replace(loop), host, loop.only_stores_accum
+        self._loop, self._host, self._is_plain = loop, host, loop.only_stores_accum
         self._epilogues: dict[torch.dtype, Compiled] = {}
         (accum,) = (number for number, step in enumerate(loop.steps) if step.op == "accum")
         self._wide = self._rounded = TORCH_TYPES[loop.steps[accum].dtype]
@@ -37,11 +36,11 @@ class Multiplier:
         if [step.op for step in users] == ["round_to"] and not any(accum in x.needs for x in loop.stores):
             self._rounded = TORCH_TYPES[users[0].dtype]
 
-    def __call__(self, a: torch.Tensor, b: torch.Tensor, args: Sequence[Any]) -> None:
+    def __call__(self, a: torch.Tensor, b: torch.Tensor, *args: Any) -> None:
         (batch, m, k), n, dtype = a.shape, b.shape[2], a.dtype
         if batch > 1 and b.stride(0) == 0 and (m == 1 or a.stride(0) == m * a.stride(1)):
             a, b, batch, m = a.view(1, batch * m, k), b[:1], 1, batch * m
-        is_alike = b.dtype == dtype and TORCH_TYPES[computed_in(NAMES[dtype])] == self._wide
+        is_alike = b.dtype == dtype and TORCH_TYPES[computed_in(name_of(dtype))] == self._wide
         is_half = is_alike and dtype == self._rounded and batch * m * k * n >= _SMALL
         is_half = is_half and _has_half_products(dtype, self._host)
         is_few = (
@@ -51,12 +50,12 @@ class Multiplier:
         is_direct = self._is_plain and args[0].dtype == kind
         sums = args[0] if is_direct else torch.empty(batch * m * n, dtype=kind, device="cpu")
         if is_few:
-            dots_for(NAMES[dtype], NAMES[kind], self._host)(a, b, sums)
+            dots_for(name_of(dtype), name_of(kind), self._host)(a, b, sums)
         else:
             _blas(a, b, sums.view(batch, m, n))
         if not is_direct:
             if kind not in self._epilogues:
-                self._epilogues[kind] = kernel_for(_loading_sums(self._loop, NAMES[kind]), self._host)
+                self._epilogues[kind] = kernel_for(_loading_sums(self._loop, name_of(kind)), self._host)
             self._epilogues[kind](sums, *args)
 
 

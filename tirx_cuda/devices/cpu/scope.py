@@ -13,7 +13,6 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.devices.cpu import lanes
 from tirx_cuda.devices.cpu.frame import PackedFrame
 from tirx_cuda.devices.cpu.lanes import lanes_of, let, run_of, spread
-from tirx_cuda.devices.cpu.passes import missing
 from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.kernels.fused.arithmetic import cast, number, scalar, word_of
@@ -49,7 +48,7 @@ class Scope:
 
     def compute(self, wanted: Iterable[int]) -> None:
         """These steps, and what they need."""
-        for place in missing(self.loop, wanted, self.values):
+        for place in self.loop.missing(wanted, self.values):
             self.values[place] = let(self._step(self.loop.steps[place]))
 
     def _step(self, step: Step) -> Expr:
@@ -183,7 +182,7 @@ class Scope:
 
         def together() -> None:
             start, size = let(self._start(access)), itemsize(dtype)
-            is_read = any(x.op == "load" and x.attr.buffer == access.buffer for x in self.loop.steps)
+            is_read = any(load.buffer == access.buffer for load in self.loop.loads)
             if store.adds or is_read or self.size * size < _LINE:
                 write(run_of(start, self.size), value)
                 return

@@ -60,7 +60,7 @@ class Accesses(Registers):
 
     def _load_words(self, words: list[Expr], pointer: Expr, access: Access) -> None:
         """What is read once bypasses L1, which then keeps what is read often."""
-        loads = sum(step.op == "load" and step.attr.buffer == access.buffer for step in self.loop.steps)
+        loads = sum(load.buffer == access.buffer for load in self.loop.loads)
         is_read_only = not self.loop.buffers[access.buffer].is_written
         hint = (
             "no_allocate"

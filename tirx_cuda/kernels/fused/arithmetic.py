@@ -11,13 +11,12 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW, computed_in
 from tirx_cuda.kernels.parts.language import Expr, constant
-from tirx_cuda.plan.loop import Loop, Step, Store
+from tirx_cuda.plan.loop import Step
 from tirx_cuda.registry.compat import dtype_of, split_lanes
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 # On LLVM, TVM's own NE is false of NaN.
 _COMPARISONS = {"eq": tirx.EQ, "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)), "lt": tirx.LT, "le": tirx.LE}
-_SMOOTH = ("add", "sub", "mul", "div", "neg", "sum", "exp", "sigmoid")
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": lambda a, b: tirx.NE(cast("uint8", a), cast("uint8", b))}
 
@@ -107,24 +106,6 @@ class Arithmetic(abc.ABC):
             sign = 1 << ELEMENTS[kind].bits - 1
             return bitcast(kind, bits ^ number(sign, bits) if op == "neg" else bits & number(sign - 1, bits))
         return _ARITHMETIC[op](*operands) if op in _ARITHMETIC else self.function(step, operands)
-
-
-def rough_steps(loop: Loop) -> set[Step]:
-    """The float32 steps on which only narrow floats depend, so that they can do without their last bits."""
-    precise = {s.value for s in loop.stores if loop.buffers[s.access.buffer].dtype not in NARROW}
-    for number, step in reversed(list(enumerate(loop.steps))):
-        if step.op != "round_to" and (number in precise or step.op not in _SMOOTH):
-            precise.update(step.args)
-    ones = {i for i, step in enumerate(loop.steps) if step.op == "const" and step.attr == "1.0"}
-    # Beside 1, as in GELU, only an erf's absolute error matters.
-    parts: list[Step | Store] = [*loop.steps, *loop.stores]
-    uses = [part.needs for part in parts if not _adds(part, ones)]
-    precise.update(i for needs in uses for i in needs if loop.steps[i].op == "erf")
-    return {step for i, step in enumerate(loop.steps) if i not in precise and step.dtype == "float32"}
-
-
-def _adds(part: Step | Store, terms: set[int]) -> bool:
-    return isinstance(part, Step) and part.op == "add" and not terms.isdisjoint(part.args)
 
 
 def _converted(value: Expr, source: str, dtype: str) -> Expr:

@@ -7,9 +7,10 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import NARROW
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, max_nan, min_nan, rcp_approx
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, rough_steps, word_of
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, word_of
 from tirx_cuda.kernels.parts.language import Expr, constant
 from tirx_cuda.plan.loop import Loop, Step
+from tirx_cuda.plan.precision import rough_steps
 from tirx_cuda.registry.compat import dtype_of
 
 _E5M2_OVERFLOW = 61440.0  # halfway from its largest number to the next power of two

@@ -47,10 +47,7 @@ class LoopSlot:
 class _Panel:
     def __init__(self, frame: Frame, handed_over: Store | None, m: Expr, n: Expr) -> None:
         self.frame, self.loop, self.handed_over, self.m, self.n = frame, frame.loop, handed_over, m, n
-        self.arithmetic, self.by_row = CudaArithmetic(self.loop), list[bool]()
-        for step in self.loop.steps:
-            own = step.op == "accum" or (step.place is not None and ROW in step.place.variables)
-            self.by_row.append(own or any(self.by_row[number] for number in step.needs))
+        self.arithmetic = CudaArithmetic(self.loop)
 
     def finish(self, strips: Sequence[Strip]) -> list[Held]:
         loop, last = self.loop, self.handed_over
@@ -58,9 +55,9 @@ class _Panel:
         wanted = [number for number, varies in enumerate(loop.by_column) if varies]
         half = -(-len(strips) // 2)
         for upper in scopes[:half]:  # such as a bias, which the row below shares
-            upper.compute([number for number in wanted if not self.by_row[number]])
+            upper.compute([number for number in wanted if not loop.by_row[number]])
         for upper, lower in zip(scopes, scopes[half:], strict=False):
-            lower.held |= {number: held for number, held in upper.held.items() if not self.by_row[number]}
+            lower.held |= {number: held for number, held in upper.held.items() if not loop.by_row[number]}
         for scope in scopes:  # every strip's loads are in flight before any arithmetic waits for one
             scope.compute([n for n in wanted if loop.steps[n].op == "load" and not loop.steps[n].needs])
         for strip, scope in zip(strips, scopes, strict=True):
@@ -87,7 +84,7 @@ class _Panel:
         first = cast(frame.index_type, strip.batch) * cast(frame.index_type, self.m)
         fixed = {ROW: keep("line", first + tirx.min(strip.row, self.m - 1))}
         row = _StripScope(frame, self.arithmetic, one_element(), fixed)
-        row.compute([number for number, varies in enumerate(loop.by_column) if not varies])
+        row.compute(loop.shared)
         scope = _StripScope(frame, self.arithmetic, strip.tile, fixed, COLUMN, outer=row)
         for number, step in enumerate(loop.steps):
             if step.op == "accum":

@@ -9,6 +9,7 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.kernels.fused.cuda import CudaArithmetic
 from tirx_cuda.kernels.fused.frame import Frame
 from tirx_cuda.kernels.fused.scope import Scope, one_element
@@ -18,7 +19,7 @@ from tirx_cuda.kernels.parts.reduction import Reduction
 from tirx_cuda.kernels.parts.tile import Layout, Tile
 from tirx_cuda.kernels.pointwise import PER_THREAD, element_tiles, launch_elements
 from tirx_cuda.kernels.rows import Row, launch_rows, row_layout
-from tirx_cuda.plan.loop import COLUMN, REDUCTIONS, ROW, Loop
+from tirx_cuda.plan.loop import COLUMN, ROW, Loop
 
 _LONG = 48  # steps, from which a thread holds fewer elements of a row
 _COSTLY = 32  # additions for each element, from which a thread takes only one vector of them
@@ -34,13 +35,8 @@ def fused(loop: Loop) -> tirx.PrimFunc:
 
 def _itemsizes(loop: Loop) -> list[int]:
     """Of what it moves in bulk."""
-    accesses = [
-        *(step.attr for step in loop.steps if step.op == "load"),
-        *(store.access for store in loop.stores),
-    ]
-    return [
-        itemsize(loop.buffers[a.buffer].dtype) for a in accesses if loop.lanes in a.element.variables
-    ] or [4]
+    moving = [access for access in loop.accesses if loop.lanes in access.element.variables]
+    return [itemsize(loop.buffers[access.buffer].dtype) for access in moving] or [4]
 
 
 def _vector(loop: Loop) -> int:
@@ -95,18 +91,15 @@ def _along_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
 def _across_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
     """Each thread takes a few neighbouring rows, and goes through their columns, if there are any."""
     loop, vector = frame.loop, _vector(frame.loop)
-    reductions = {
-        n: Reduction(step.op, step.dtype) for n, step in enumerate(loop.steps) if step.op in REDUCTIONS
-    }
+    reductions = {number: Reduction(step.op, step.dtype) for number, step in loop.reductions.items()}
     inner_stores = [store for store in loop.stores if loop.stores_by_column(store)]
     terms = {number: loop.steps[number].args[0] for number in reductions}
-    before = [n for n in range(len(loop.steps)) if not (loop.by_column[n] or loop.waits[n])]
     cost = sum(OPS[step.op].cost if step.op in OPS else 1 for step in loop.steps)
     per_thread = vector if reductions or cost > _COSTLY else min(PER_THREAD, 4 * vector)
     first, thread = launch_elements(frame.rows, per_thread)
     for tile in element_tiles(frame.rows - first, thread, vector, per_thread):
         own = Scope(frame, arithmetic, tile, {}, ROW, first)
-        own.compute(before)
+        own.compute(loop.early)
         for number, reduction in reductions.items():
             own.held[number] = own.allocate(number)
             with own.each() as place:

@@ -1,0 +1,24 @@
+"""Which of a loop's steps may be approximate."""
+
+from tirx_cuda.graph.elements import NARROW
+from tirx_cuda.plan.loop import Loop, Step, Store
+
+_SMOOTH = ("add", "sub", "mul", "div", "neg", "sum", "exp", "sigmoid")  # a small error stays small
+
+
+def rough_steps(loop: Loop) -> set[Step]:
+    """The float32 steps on which only narrow floats depend, so that they can do without their last bits."""
+    precise = {s.value for s in loop.stores if loop.buffers[s.access.buffer].dtype not in NARROW}
+    for number, step in reversed(list(enumerate(loop.steps))):
+        if step.op != "round_to" and (number in precise or step.op not in _SMOOTH):
+            precise.update(step.args)
+    ones = {i for i, step in enumerate(loop.steps) if step.op == "const" and step.attr == "1.0"}
+    # Beside 1, as in GELU, only an erf's absolute error matters.
+    parts: list[Step | Store] = [*loop.steps, *loop.stores]
+    uses = [part.needs for part in parts if not _adds(part, ones)]
+    precise.update(i for needs in uses for i in needs if loop.steps[i].op == "erf")
+    return {step for i, step in enumerate(loop.steps) if i not in precise and step.dtype == "float32"}
+
+
+def _adds(part: Step | Store, terms: set[int]) -> bool:
+    return isinstance(part, Step) and part.op == "add" and not terms.isdisjoint(part.args)
