@@ -263,7 +263,7 @@ A = torch.ones(8, 8).half()
         (A, A, {"bias": A}, "no argument 'bias', and no epilogue"),
         (A, A, {"epilogue": lambda accum: accum}, "must come from tc.epilogue"),
         (A, A, {"out_dtype": {"D": torch.float32}}, "must be one of float32"),
-        (A, A, {"config": "fast"}, "not a GemmConfig"),
+        (A, A, {"config": "fast"}, "not of type GemmConfig"),
         (A, A, {"config": GemmConfig("wgmma", 128, 128, 4), "arch": "sm_80"}, "template must be mma"),
         (A, A, {"config": GemmConfig("mma", 128, 256, 3), "arch": "sm_89"}, "bytes of shared memory"),
         (A, A, {"config": GemmConfig("mma", 100, 128, 3)}, "block_m must be"),

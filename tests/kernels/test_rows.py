@@ -14,8 +14,8 @@ from tests.support import dtype_name, global_accesses, is_128_bits
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels.launching import kernels_used
-from tirx_cuda.kernels.parts.tile import Argument, apply
-from tirx_cuda.kernels.rows import RowSpec, row_kernel
+from tirx_cuda.kernels.rowwise.kernels import RowSpec, kernel_of
+from tirx_cuda.kernels.rowwise.values import Argument, apply
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 REFERENCES = {
@@ -157,7 +157,7 @@ def test_the_templates_row_max_keeps_nan(arch):
 
     x = torch.tensor([[math.nan, 1, 2], [1, math.nan, 2], [1, 2, math.nan], [-5, -3, -4]])
     out = torch.zeros_like(x)
-    tc.build(row_kernel("row_max", RowSpec((Argument("x", "full"),), "float32", 3, 1), row_max), arch)(x, out)
+    tc.build(kernel_of("row_max", RowSpec((Argument("x", "full"),), "float32", 3, 1), row_max), arch)(x, out)
     torch.testing.assert_close(out, x.amax(-1, keepdim=True).expand(4, 3), equal_nan=True)
 
 

@@ -2,6 +2,7 @@
 
 api.py        `rmsnorm`, `softmax` and `silu_mul`, and the arithmetic of each
 dispatch.py   picks and remembers their specialisations
+rowwise/      their kernels
 rows.py       the template for reductions along the last axis
 pointwise.py  the template for elementwise work on contiguous tensors
 fused/        the kernels of a plan, on those templates

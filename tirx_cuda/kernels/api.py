@@ -5,7 +5,6 @@ leaves out; on any failure the call goes through `Operation.run`, which explains
 """
 
 import math
-from typing import Any
 
 import torch
 from tvm.tirx.script import builder as T
@@ -13,8 +12,8 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, rcp_approx
 from tirx_cuda.kernels.dispatch import Operation, empty_like
 from tirx_cuda.kernels.parts.language import Expr, keep
-from tirx_cuda.kernels.parts.tile import Values, apply
-from tirx_cuda.kernels.rows import Row
+from tirx_cuda.kernels.rowwise.kernels import PointwiseSpec, Reductions
+from tirx_cuda.kernels.rowwise.values import Values, apply
 
 
 def _exp(x: Expr, dtype: str) -> Expr:
@@ -26,18 +25,18 @@ def _reciprocal(x: Expr, dtype: str) -> Expr:
     return 1.0 / x if dtype == "float32" else rcp_approx(x)
 
 
-def _rmsnorm(row: Row, x: Values, weight: Values, eps: Expr) -> Values:
+def _rmsnorm(row: Reductions, x: Values, weight: Values, eps: Expr) -> Values:
     scale = keep("scale", T.rsqrt(row.sum(apply(lambda v: v * v, x)) * (1 / row.width) + eps))
     return apply(lambda v, w: v * scale * w, x, weight)
 
 
-def _softmax(row: Row, x: Values) -> Values:
+def _softmax(row: Reductions, x: Values) -> Values:
     weights, total = row.exponentials(x, lambda v: _exp(v, row.dtype))
     scale = keep("scale", _reciprocal(total, row.dtype))
     return apply(lambda v: v * scale, weights)
 
 
-def _silu_mul(spec: Any, gate: Values, up: Values) -> Values:
+def _silu_mul(spec: PointwiseSpec, gate: Values, up: Values) -> Values:
     return apply(lambda g, u: g * _reciprocal(1.0 + _exp(-g, spec.dtype), spec.dtype) * u, gate, up)
 
 

@@ -1,14 +1,18 @@
 """Checks that the library's functions share. Each runs before any launch."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 
 from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import ArchError, LaunchError
+from tirx_cuda.graph.layout import Layout
 from tirx_cuda.runtime import gpu
+
+Config = TypeVar("Config")
 
 MAX_EXTENT = 2**30  # an index along one axis is an int32, with room for a tile past the end
 
@@ -20,10 +24,6 @@ def naming(function: str) -> Iterator[None]:
     except (ArchError, LaunchError) as error:
         error.args = (f"{function}: {str(error).removeprefix(f'{function}: ')}",)
         raise
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def target(inputs: Mapping[str, Any], out: Any, arch: str | None, oldest: str = "sm_75") -> Arch:
@@ -59,14 +59,32 @@ def shape_is(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
 def output(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     dtype_among("out", out, [dtype])
     shape_is("out", out, shape)
-    reach = 1  # of the axes with smaller strides
-    for stride, size in sorted(zip(out.stride(), shape, strict=True)) if out.numel() else ():
-        if size > 1 and stride < reach:
-            raise LaunchError("out's elements overlap, as in a broadcast view")
-        reach += (size - 1) * stride
+    if Layout(tuple(shape), out.stride()).overlaps:
+        raise LaunchError("out's elements overlap, as in a broadcast view")
     return out
 
 
 def overlaps(out: torch.Tensor, *inputs: torch.Tensor) -> bool:
-    """Whether `out` might share memory with an input."""
-    return any(out.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr() for tensor in inputs)
+    """Whether `out` might share memory with an input. Two storages can, if they came from NumPy or DLPack."""
+    own = out.untyped_storage()
+    return any(
+        -other.nbytes() < other.data_ptr() - own.data_ptr() < own.nbytes()
+        for other in map(torch.Tensor.untyped_storage, inputs)
+    )
+
+
+@contextlib.contextmanager
+def writing(out: torch.Tensor, is_direct: bool) -> Iterator[torch.Tensor]:
+    """What a kernel is to write: `out` itself, or contiguous memory that is then copied to it."""
+    written = out if is_direct else out.new_empty(out.shape)
+    yield written
+    if not is_direct:
+        out.detach().copy_(written)
+
+
+def config(given: Any, kind: type[Config], why_not: Callable[[Config], str | None]) -> None:
+    """`given` may be None, for the default."""
+    if given is not None:
+        reason = why_not(given) if isinstance(given, kind) else f"it is not of type {kind.__name__}"
+        if reason:
+            raise LaunchError(f"cannot use {given}: {reason}")

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import checks, launching
-from tirx_cuda.kernels.checks import name_of
-from tirx_cuda.kernels.parts.tile import Argument, Values
-from tirx_cuda.kernels.pointwise import PointwiseSpec, pointwise_kernel
-from tirx_cuda.kernels.rows import RowSpec, row_kernel
+from tirx_cuda.kernels.rowwise.kernels import Compute, PointwiseSpec, RowSpec, kernel_of
+from tirx_cuda.kernels.rowwise.values import Argument
 from tirx_cuda.runtime.custom_op import is_tracing
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,7 +26,7 @@ class Operation:
 
     name: str
     kinds: dict[str, Any]  # each input's `Argument.kind`, in the order of the kernel's parameters
-    compute: Callable[..., Values]
+    compute: Compute
     reduces: bool
     # GPU launchers, by a key that the caller can build from its tensors in under a microsecond.
     launchers: dict[Hashable, Callable[..., Any]] = field(default_factory=launching.Shortcuts)
@@ -36,9 +35,7 @@ class Operation:
         self.__name__ = self.name
 
     def __call__(self, spec: RowSpec | PointwiseSpec) -> Any:
-        if isinstance(spec, RowSpec):
-            return row_kernel(self.name, spec, self.compute)
-        return pointwise_kernel(self.name, spec, self.compute)
+        return kernel_of(self.name, spec, self.compute)
 
     def run(self, inputs: tuple[Any, ...], out: Any, arch: str | None, key: Hashable = None) -> torch.Tensor:
         """Check everything, launch, and keep the launcher under `key` if it can serve again."""

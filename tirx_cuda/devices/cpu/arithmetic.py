@@ -9,7 +9,8 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.devices.cpu import facts, functions
 from tirx_cuda.devices.cpu.lanes import by_lane, element_of, from_lanes, lanes_of, let, llvm
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, number
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic
+from tirx_cuda.kernels.fused.casts import bitcast, cast, number
 from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.plan.loop import Loop, Step
 from tirx_cuda.plan.precision import rough_steps

@@ -18,7 +18,7 @@ from tirx_cuda.devices.cpu.host import REGISTERS, Host
 from tirx_cuda.devices.cpu.lanes import let, run_of, spread
 from tirx_cuda.devices.cpu.threads import Launcher
 from tirx_cuda.graph.elements import computed_in
-from tirx_cuda.kernels.fused.arithmetic import scalar, word_of
+from tirx_cuda.kernels.fused.casts import scalar, word_of
 from tirx_cuda.kernels.parts.language import Expr, assign, ceil_div, divide
 
 _GROUP = 4  # columns of b, which share each load of a
@@ -34,12 +34,8 @@ def dots_for(
     launch = Launcher(jit.compiled(f"dots {dtype} {result}", emit, host), _SIGNATURE, 1)
 
     def dots(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-        (batch, m, k), n, (a_batch, a_row, _), (b_batch, _, b_column) = (
-            a.shape,
-            b.shape[2],
-            a.stride(),
-            b.stride(),
-        )
+        (batch, m, k), n = a.shape, b.shape[2]
+        (a_batch, a_row, _), (b_batch, _, b_column) = a.stride(), b.stride()
         arguments = (a.data_ptr(), b.data_ptr(), out.data_ptr(), m, k, n, a_batch, a_row, b_batch, b_column)
         launch(arguments, batch * -(-n // _GROUP), 4 * batch * m * k * n)
 

@@ -9,8 +9,8 @@ from tirx_cuda.devices.cpu import lanes
 from tirx_cuda.devices.cpu.arithmetic import CpuArithmetic
 from tirx_cuda.devices.cpu.lanes import let
 from tirx_cuda.graph.elements import FLOATS
-from tirx_cuda.kernels.fused.arithmetic import bitcast, cast, number, word_of
-from tirx_cuda.kernels.fused.frame import Frame
+from tirx_cuda.kernels.fused.casts import bitcast, cast, number, word_of
+from tirx_cuda.kernels.fused.frame import Frame, index_type
 from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.plan.loop import Loop
 
@@ -19,18 +19,14 @@ class PackedFrame(Frame):
     """Each argument is a word of 64 bits: an address, a float64 or an integer. Buffers hold bits."""
 
     def __init__(self, loop: Loop, arguments: Any) -> None:
-        self.loop, self.index_type = loop, "int64" if loop.is_large else "int32"
         self.arithmetic = CpuArithmetic(loop)
         words = (arguments[place] for place in range(len(signature(loop))))
         self.addresses = [let(next(words)) for _ in loop.buffers]
-        self.buffers = {
+        buffers = {
             n: lanes.memory_at(self.addresses[n], word_of(x.dtype)) for n, x in enumerate(loop.buffers)
         }
-        self._scalars = [
-            let(bitcast("float64" if x in FLOATS else "int64", next(words))) for x in loop.scalars
-        ]
-        *parameters, self.rows, self.width = (let(cast(self.index_type, word)) for word in words)
-        self.parameters = {f"p{n}": value for n, value in enumerate(parameters)}
+        scalars = [let(bitcast("float64" if x in FLOATS else "int64", next(words))) for x in loop.scalars]
+        super().__init__(loop, buffers, scalars, [let(cast(index_type(loop), word)) for word in words])
 
     def floor_divmod(self, value: Expr, by: int) -> tuple[Expr, Expr]:
         """TVM's code generator has only the division that truncates."""

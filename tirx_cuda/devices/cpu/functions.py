@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.devices.cpu.lanes import let, llvm
-from tirx_cuda.kernels.fused.arithmetic import bitcast, cast, number
+from tirx_cuda.kernels.fused.casts import bitcast, cast, number
 from tirx_cuda.kernels.parts.language import Expr
 
 # exp(r), for |r| <= ln(2) / 2

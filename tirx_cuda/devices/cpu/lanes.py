@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import itemsize
-from tirx_cuda.kernels.fused.arithmetic import cast, number
-from tirx_cuda.kernels.parts.language import Expr, assign
+from tirx_cuda.kernels.fused.casts import cast, number
+from tirx_cuda.kernels.parts.language import Expr, assign, pointing_to
 from tirx_cuda.registry.compat import dtype_of, split_lanes
 
 _STREAM = """
@@ -43,7 +43,7 @@ def array(dtype: str, length: int) -> Any:
 
 
 def memory_at(address: Expr, dtype: str) -> Any:
-    pointer = T.bind(T.reinterpret(ir.PointerType(ir.PrimType(dtype), "global"), address))
+    pointer = T.bind(pointing_to(dtype, address))
     return T.decl_buffer((T.int64(2**62),), dtype, data=pointer, align=itemsize(dtype), layout=None)
 
 

@@ -18,7 +18,7 @@ from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
 from tirx_cuda.graph.build import identity
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.graph.rules import REDUCTIONS
-from tirx_cuda.kernels.fused.arithmetic import cast, scalar
+from tirx_cuda.kernels.fused.casts import cast, scalar
 from tirx_cuda.kernels.parts.language import Expr, assign, divide
 from tirx_cuda.plan.loop import COLUMN, ROW, Loop, Step, Store
 from tirx_cuda.plan.vectors import VECTOR, Vectors

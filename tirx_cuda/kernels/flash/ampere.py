@@ -28,7 +28,7 @@ from tirx_cuda.kernels.parts.language import (
     unrolled,
     variable,
     when,
-)  # fmt: skip
+)
 from tirx_cuda.kernels.parts.matrices import Matrices
 from tirx_cuda.kernels.parts.shared_tile import Copier, SharedTile
 from tirx_cuda.kernels.parts.sums import Sums

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from tirx_cuda.arch import Arch
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import checks, replay, tuning
-from tirx_cuda.kernels.checks import name_of
 from tirx_cuda.kernels.flash import config as configs
 from tirx_cuda.kernels.flash.ampere import MergeSpec, attention_merge, attention_mma
 from tirx_cuda.kernels.flash.config import AttentionConfig, Problem
@@ -19,8 +19,7 @@ from tirx_cuda.kernels.flash.hopper import attention_wgmma
 from tirx_cuda.kernels.flash.spec import AttentionSpec
 from tirx_cuda.kernels.launching import processors, run
 from tirx_cuda.kernels.parts.matrices import arguments, is_in_chunks
-
-_HEAD_DIMS = (64, 128)
+from tirx_cuda.plan.abilities import ATTENTION_DTYPES, HEAD_DIMS, LEAST_SCALE, MOST_SCALE
 
 
 @replay.replayed
@@ -53,39 +52,32 @@ def attention(
 
         if causal:  # no query sees the rest, which may be a cache's unwritten part: 0 * NaN is NaN
             k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-        direct = result.is_contiguous() and is_in_chunks(result) and not checks.overlaps(result, q, k, v)
-        written = result if direct else q.new_empty(q.shape)
-        if (
-            q.shape[2] == 1 and not causal
-        ):  # a group's heads become the rows of one tile, which reads its keys once
+        is_direct = result.is_contiguous() and is_in_chunks(result) and not checks.overlaps(result, q, k, v)
+        if q.shape[2] == 1 and not causal:
+            # A group's heads become the rows of one tile, which reads its keys once.
             q = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-        q, k, v = (
-            t if is_in_chunks(t) else t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)
-        )
+        q, k, v = map(_in_chunks, (q, k, v))
         call = _Call(q, k, v, bool(causal), q.shape[3] ** -0.5 if scale is None else float(scale), target)
-        if config is not None:
-            is_config = isinstance(config, AttentionConfig)
-            if (
-                reason := configs.why_not(config, call.problem())
-                if is_config
-                else "it is not an AttentionConfig"
-            ):
-                raise LaunchError(f"cannot use {config}: {reason}")
-        call.launch(config or tuning.choose(call.task(written.view(q.shape))), written.view(q.shape))
-        if not direct:
-            result.detach().copy_(written)
+        checks.config(config, AttentionConfig, lambda given: configs.why_not(given, call.problem()))
+        with checks.writing(result, is_direct) as written:
+            written = written.view(q.shape)
+            call.launch(config or tuning.choose(call.task(written)), written)
         return result
 
 
+def _in_chunks(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_in_chunks(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: object, scale: object) -> None:
-    checks.dtype_among("q", q, [torch.float16, torch.bfloat16])
+    checks.dtype_among("q", q, [getattr(torch, name) for name in ATTENTION_DTYPES])
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         checks.dtype_among(name, tensor, [q.dtype])
         if tensor.ndim != 4 or max(tensor.shape) > checks.MAX_EXTENT:
             raise LaunchError(
                 f"{name} has shape {tuple(tensor.shape)}; it must be [batch, heads, length, head_dim]"
             )
-    if q.shape[3] not in _HEAD_DIMS:
+    if q.shape[3] not in HEAD_DIMS:
         raise LaunchError(f"head_dim is {q.shape[3]}; it must be 64 or 128")
     checks.shape_is("k", k, (len(q), *k.shape[1:3], q.shape[3]))
     checks.shape_is("v", v, k.shape)
@@ -95,8 +87,12 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: object, sc
         raise LaunchError(
             f"causal must be True or False, not {type(causal).__name__}; there are no other masks"
         )
-    if scale is not None and not (isinstance(scale, numbers.Real) and 1e-30 < float(scale) < 1e30):
-        raise LaunchError(f"scale must be a positive number from 1e-30 to 1e30, not {scale!r}")
+    if scale is not None and not (
+        isinstance(scale, numbers.Real) and LEAST_SCALE < float(scale) < MOST_SCALE
+    ):
+        raise LaunchError(
+            f"scale must be a positive number from {LEAST_SCALE} to {MOST_SCALE}, not {scale!r}"
+        )
 
 
 @dataclass(frozen=True)
@@ -110,15 +106,8 @@ class _Call:
 
     def problem(self) -> Problem:
         batch, heads, queries, head_dim = self.q.shape
-        return Problem(
-            batch * heads,
-            queries,
-            self.k.shape[2],
-            head_dim,
-            self.causal,
-            self.arch,
-            processors(self.q.device),
-        )
+        keys, sms = self.k.shape[2], processors(self.q.device)
+        return Problem(batch * heads, queries, keys, head_dim, self.causal, self.arch, sms)
 
     def task(self, out: torch.Tensor) -> tuning.Task[AttentionConfig]:
         def expected() -> torch.Tensor:
@@ -131,16 +120,8 @@ class _Call:
         problem = self.problem()
         queries, keys = (1 << (length - 1).bit_length() for length in (problem.queries, problem.keys))
         bucket = replace(problem, queries=queries, keys=keys)  # its candidates serve every length in it
-        key = (
-            "attention",
-            problem.heads,
-            queries,
-            keys,
-            problem.head_dim,
-            self.causal,
-            name_of(out.dtype),
-            self.arch.name,
-        )
+        sizes = (problem.heads, queries, keys, problem.head_dim)
+        key = ("attention", *sizes, self.causal, name_of(out.dtype), self.arch.name)
         return tuning.Task(
             key, out, configs.default(problem), lambda: configs.candidates(bucket), self.launch, expected
         )
@@ -158,10 +139,8 @@ class _Call:
             run(attention_mma, spec, self.arch, *inputs, *arguments(out), span)
         else:
             parts = replay.empty((splits * batch, heads, queries, head_dim), torch.float32, out.device)
-            partial = [
-                *arguments(parts),
-                *arguments(replay.empty(parts.shape[:3], torch.float32, out.device)),
-            ]
+            log_totals = replay.empty(parts.shape[:3], torch.float32, out.device)
+            partial = [*arguments(parts), *arguments(log_totals)]
             run(attention_mma, replace(spec, is_split=True), self.arch, *inputs, *partial, span)
             merge = MergeSpec(spec.dtype, head_dim)
             run(attention_merge, merge, self.arch, batch, heads, queries, splits, *partial, *arguments(out))

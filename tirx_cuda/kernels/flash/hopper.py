@@ -23,7 +23,7 @@ from tirx_cuda.kernels.parts.language import (
     template,
     unrolled,
     when,
-)  # fmt: skip
+)
 from tirx_cuda.kernels.parts.pipeline import (
     BARRIER_BYTES,
     CONSUMER_WARPS,

@@ -1,5 +1,6 @@
 """The kernels of a plan.
 
+casts.py       constants and changes of type, for any target
 arithmetic.py  a loop's elementwise steps in TIR, for any target
 cuda.py        those steps on a GPU
 pairs.py       halves, two to a register

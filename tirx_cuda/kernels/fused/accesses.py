@@ -5,14 +5,14 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.intrinsics.memory import load_vector, store_floats, store_vector
-from tirx_cuda.kernels.fused.arithmetic import cast, word_of
+from tirx_cuda.kernels.fused.casts import cast, word_of
 from tirx_cuda.kernels.fused.registers import Registers, repeated
-from tirx_cuda.kernels.parts.language import Expr, assign, constant, do, registers, when, wide
+from tirx_cuda.kernels.parts.language import Expr, assign, constant, do, pointing_to, registers, when, wide
 from tirx_cuda.kernels.parts.matrices import CHUNK
 from tirx_cuda.plan.index import Index
 from tirx_cuda.plan.loop import ROW, Access, Step, Store
@@ -67,7 +67,7 @@ class Accesses(Registers):
             if self.bypasses_l1 and loads == 1 and is_read_only and access.element.stride(ROW)
             else "evict_normal"
         )
-        do(load_vector(words, _pointing_to(str(words[0].ty.dtype), pointer), hint, readonly=is_read_only))
+        do(load_vector(words, pointing_to(str(words[0].ty.dtype), pointer), hint, readonly=is_read_only))
 
     def _load_piece(self, targets: list[Expr], pointer: Expr, step: Step) -> None:
         dtype, (word, each) = step.dtype, _words(step.dtype)
@@ -101,7 +101,7 @@ class Accesses(Registers):
                     pointer = T.address_of(self._element(access, chunk, lanes[0]))
                     if is_paired:
                         words = [self._words[store.value][chunk, lane // 2] for lane in lanes[::2]]
-                        do(store_vector(_pointing_to("uint32", pointer), words))
+                        do(store_vector(pointing_to("uint32", pointer), words))
                     else:
                         self._store_piece([self.value(source, chunk, lane) for lane in lanes], pointer, dtype)
 
@@ -116,18 +116,14 @@ class Accesses(Registers):
                 cast(word, low | high << tirx.const(8, word))
                 for low, high in zip(bits[::2], bits[1::2], strict=True)
             ]
-        do(store_vector(_pointing_to(word, pointer), bits))
+        do(store_vector(pointing_to(word, pointer), bits))
 
 
 def _add_atomically(pointer: Expr, value: Expr, dtype: str) -> None:
     word = "uint64" if dtype == "int64" else dtype  # CUDA has no signed one
-    do(T.call_extern(word, "atomicAdd", _pointing_to(word, pointer), cast(word, value)))
+    do(T.call_extern(word, "atomicAdd", pointing_to(word, pointer), cast(word, value)))
 
 
 def _words(dtype: str) -> tuple[str, int]:
     """What a wide access moves, and how many elements that holds. PTX has no registers of 8 bits."""
     return ("uint16", 2) if itemsize(dtype) == 1 else (word_of(dtype), 1)
-
-
-def _pointing_to(dtype: str, pointer: Expr) -> Expr:
-    return T.reinterpret(ir.PointerType(ir.PrimType(dtype), "global"), pointer)

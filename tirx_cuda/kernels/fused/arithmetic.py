@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import math
 import operator
 from collections.abc import Callable
 
@@ -10,45 +9,15 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW, computed_in
-from tirx_cuda.kernels.parts.language import Expr, constant
+from tirx_cuda.kernels.fused.casts import bitcast, cast, number, word_of
+from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.plan.loop import Step
-from tirx_cuda.registry.compat import dtype_of, split_lanes
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 # On LLVM, TVM's own NE is false of NaN.
 _COMPARISONS = {"eq": tirx.EQ, "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)), "lt": tirx.LT, "le": tirx.LE}
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": lambda a, b: tirx.NE(cast("uint8", a), cast("uint8", b))}
-
-
-def like(value: Expr, dtype: str) -> str:
-    """`dtype`, with as many lanes as `value`."""
-    lanes = split_lanes(dtype_of(value))[1]
-    return dtype if lanes == 1 else f"{dtype}x{lanes}"
-
-
-def cast(dtype: str, value: Expr) -> Expr:
-    return value if dtype_of(value) == like(value, dtype) else T.Cast(like(value, dtype), value)
-
-
-def bitcast(dtype: str, value: Expr) -> Expr:
-    return value if dtype_of(value) == like(value, dtype) else T.reinterpret(like(value, dtype), value)
-
-
-def scalar(value: bool | int | float, dtype: str) -> Expr:
-    """As `constant`. TVM's LLVM target takes a reinterpreted 0 for a null pointer."""
-    return tirx.const(0, dtype) if value == 0 and math.copysign(1, value) > 0 else constant(value, dtype)
-
-
-def number(value: bool | int | float, beside: Expr) -> Expr:
-    """A constant of the type and lanes of `beside`."""
-    dtype, lanes = split_lanes(dtype_of(beside))
-    return scalar(value, dtype) if lanes == 1 else tirx.Broadcast(scalar(value, dtype), lanes)
-
-
-def word_of(dtype: str) -> str:
-    """The unsigned integer of the same width."""
-    return f"uint{ELEMENTS[dtype].bits}"
 
 
 class Arithmetic(abc.ABC):

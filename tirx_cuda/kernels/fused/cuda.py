@@ -7,7 +7,8 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import NARROW
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, max_nan, min_nan, rcp_approx
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic, bitcast, cast, word_of
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic
+from tirx_cuda.kernels.fused.casts import bitcast, cast, word_of
 from tirx_cuda.kernels.parts.language import Expr, constant
 from tirx_cuda.plan.loop import Loop, Step
 from tirx_cuda.plan.precision import rough_steps

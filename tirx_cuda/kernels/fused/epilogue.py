@@ -12,17 +12,18 @@ from tvm import tirx
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.kernels import replay, tuning
-from tirx_cuda.kernels.fused.arithmetic import cast
+from tirx_cuda.kernels.fused.casts import cast
 from tirx_cuda.kernels.fused.cuda import CudaArithmetic
 from tirx_cuda.kernels.fused.frame import Frame
 from tirx_cuda.kernels.fused.partials import store_partial
-from tirx_cuda.kernels.fused.scope import Scope, one_element
+from tirx_cuda.kernels.fused.scope import Scope
 from tirx_cuda.kernels.matmul.config import GemmConfig
 from tirx_cuda.kernels.matmul.product import Product
 from tirx_cuda.kernels.matmul.slot import Finish, Held, Strip
 from tirx_cuda.kernels.parts.language import Expr, assign, keep, when
 from tirx_cuda.kernels.parts.reduction import Reduction
 from tirx_cuda.kernels.parts.sums import PANEL_COLUMNS, STORED_DTYPES
+from tirx_cuda.kernels.parts.tile import Tile
 from tirx_cuda.plan.index import Index
 from tirx_cuda.plan.loop import COLUMN, ROW, Loop, Store
 
@@ -41,7 +42,7 @@ class LoopSlot:
 
     def declare(self, m: Expr, n: Expr) -> Finish:
         without = self.handed_over.access.buffer if self.handed_over else None
-        return _Panel(Frame(self.loop, without), self.handed_over, m, n).finish
+        return _Panel(Frame.declared(self.loop, without), self.handed_over, m, n).finish
 
 
 class _Panel:
@@ -83,7 +84,7 @@ class _Panel:
         # Past the last row it reads that row again, so that no load needs a predicate.
         first = cast(frame.index_type, strip.batch) * cast(frame.index_type, self.m)
         fixed = {ROW: keep("line", first + tirx.min(strip.row, self.m - 1))}
-        row = _StripScope(frame, self.arithmetic, one_element(), fixed)
+        row = _StripScope(frame, self.arithmetic, Tile.single(), fixed)
         row.compute(loop.shared)
         scope = _StripScope(frame, self.arithmetic, strip.tile, fixed, COLUMN, outer=row)
         for number, step in enumerate(loop.steps):

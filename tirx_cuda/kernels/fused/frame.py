@@ -4,37 +4,41 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import FLOATS, computed_in
-from tirx_cuda.kernels.fused.arithmetic import cast
-from tirx_cuda.kernels.parts.language import Expr
+from tirx_cuda.kernels.fused.casts import cast
+from tirx_cuda.kernels.parts.language import Expr, flat_parameter
 from tirx_cuda.plan.index import Atom, Index
 from tirx_cuda.plan.loop import Loop
 
 
-def flat_parameter(name: str, dtype: str) -> Any:
-    """Declare a contiguous tensor of one dimension and any length."""
-    buffer = T.match_buffer(T.arg(name, T.handle()), (tirx.Var(f"{name}_size", "int64"),), dtype, layout=None)
-    IRBuilder.name(name, buffer)
-    return buffer
+def index_type(loop: Loop) -> str:
+    return "int64" if loop.is_large else "int32"
 
 
 class Frame:
-    """Declares the arguments that `plan/loop.py` lists, except a buffer that the template declares itself."""
+    """The arguments that `plan/loop.py` lists. `integers` are the parameters, the rows and the width."""
 
-    def __init__(self, loop: Loop, without: int | None = None) -> None:
-        self.loop, self.index_type = loop, "int64" if loop.is_large else "int32"
-        self.buffers = {
+    def __init__(
+        self, loop: Loop, buffers: dict[int, Any], scalars: list[Expr], integers: list[Expr]
+    ) -> None:
+        self.loop, self.index_type, self.buffers, self._scalars = loop, index_type(loop), buffers, scalars
+        *parameters, self.rows, self.width = integers
+        self.parameters = {f"p{number}": value for number, value in enumerate(parameters)}
+
+    @staticmethod
+    def declared(loop: Loop, without: int | None = None) -> "Frame":
+        """As a GPU kernel's parameters, except a buffer that the template declares itself."""
+        buffers = {
             number: flat_parameter(f"tensor{number}", buffer.dtype)
             for number, buffer in enumerate(loop.buffers)
             if number != without
         }
         held = [computed_in(dtype) if dtype in FLOATS else "int64" for dtype in loop.scalars]
-        self._scalars = [_argument(f"scalar{number}", dtype) for number, dtype in enumerate(held)]
-        self.parameters = {f"p{n}": _argument(f"p{n}", self.index_type) for n in range(loop.parameters)}
-        self.rows, self.width = _argument("rows", self.index_type), _argument("width", self.index_type)
+        scalars = [_argument(f"scalar{number}", dtype) for number, dtype in enumerate(held)]
+        names = [*(f"p{number}" for number in range(loop.parameters)), "rows", "width"]
+        return Frame(loop, buffers, scalars, [_argument(name, index_type(loop)) for name in names])
 
     def scalar(self, number: int) -> Expr:
         dtype, value = self.loop.scalars[number], self._scalars[number]

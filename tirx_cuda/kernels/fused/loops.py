@@ -4,7 +4,6 @@ import functools
 import math
 
 from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import itemsize
@@ -12,8 +11,8 @@ from tirx_cuda.graph.ops import OPS
 from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.kernels.fused.cuda import CudaArithmetic
 from tirx_cuda.kernels.fused.frame import Frame
-from tirx_cuda.kernels.fused.scope import Scope, one_element
-from tirx_cuda.kernels.parts.language import assign
+from tirx_cuda.kernels.fused.scope import Scope
+from tirx_cuda.kernels.parts.language import assign, traced
 from tirx_cuda.kernels.parts.matrices import CHUNK
 from tirx_cuda.kernels.parts.reduction import Reduction
 from tirx_cuda.kernels.parts.tile import Layout, Tile
@@ -27,10 +26,9 @@ _ONE_ROW_THREADS = 512
 
 
 def fused(loop: Loop) -> tirx.PrimFunc:
-    with IRBuilder() as builder, T.prim_func():
-        T.func_name("fused_rows" if loop.lanes == COLUMN else "fused_elements")
-        (_along_rows if loop.lanes == COLUMN else _across_rows)(Frame(loop), CudaArithmetic(loop))
-    return builder.get()
+    if loop.lanes == COLUMN:
+        return traced("fused_rows", _along_rows, loop)
+    return traced("fused_elements", _across_rows, loop)
 
 
 def _itemsizes(loop: Loop) -> list[int]:
@@ -43,9 +41,9 @@ def _vector(loop: Loop) -> int:
     return CHUNK // max(min(_itemsizes(loop)), 2)
 
 
-def _along_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
+def _along_rows(loop: Loop) -> None:
     """A group of threads takes each row."""
-    loop = frame.loop
+    frame, arithmetic = Frame.declared(loop), CudaArithmetic(loop)
     if loop.width is None:
         layout = Layout(_ONE_ROW_THREADS, _vector(loop), 2)
     else:
@@ -54,7 +52,7 @@ def _along_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
         layout = row_layout(loop.width, math.gcd(_vector(loop), loop.width), size)
     index, lane, active = launch_rows(layout, frame.rows)
     row, fixed = Row(layout, loop.width or frame.width, lane, active), {ROW: index}
-    own = Scope(frame, arithmetic, one_element(active), fixed)
+    own = Scope(frame, arithmetic, Tile.single(active=active), fixed)
 
     @functools.cache
     def scope(tile: Tile) -> Scope:
@@ -76,21 +74,16 @@ def _along_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
         scope(tile).compute(loop.cone([step for store in stores for step in store.needs]))
         for store in stores:
             scope(tile).store(store)
-    first = Scope(
-        frame,
-        arithmetic,
-        one_element(tirx.all(lane == 0, True if active is None else active)),
-        fixed,
-        outer=own,
-    )
+    is_first = tirx.all(lane == 0, True if active is None else active)
+    first = Scope(frame, arithmetic, Tile.single(active=is_first), fixed, outer=own)
     for store in loop.stores:
         if store not in stores:
             first.store(store)
 
 
-def _across_rows(frame: Frame, arithmetic: CudaArithmetic) -> None:
+def _across_rows(loop: Loop) -> None:
     """Each thread takes a few neighbouring rows, and goes through their columns, if there are any."""
-    loop, vector = frame.loop, _vector(frame.loop)
+    frame, arithmetic, vector = Frame.declared(loop), CudaArithmetic(loop), _vector(loop)
     reductions = {number: Reduction(step.op, step.dtype) for number, step in loop.reductions.items()}
     inner_stores = [store for store in loop.stores if loop.stores_by_column(store)]
     terms = {number: loop.steps[number].args[0] for number in reductions}

@@ -3,7 +3,7 @@
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.halves import half_add, half_mul, half_sub, pack_bf16x2, pack_f16x2
-from tirx_cuda.kernels.fused.arithmetic import bitcast, cast
+from tirx_cuda.kernels.fused.casts import bitcast, cast
 from tirx_cuda.kernels.parts.language import Expr
 
 HALVES = ("float16", "bfloat16")

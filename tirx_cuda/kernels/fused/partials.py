@@ -22,16 +22,12 @@ def store_partial(
     upper, lower = strips[: len(strips) // 2], strips[len(strips) // 2 :]
     layout = strips[0].tile.layout
 
-    def total(places: list[tuple[Strip, Expr, Expr]], distances: Sequence[int]) -> Expr:
+    def total(places: list[tuple[Strip, Expr, Expr]], masks: Sequence[int]) -> Expr:
         terms = [
             T.Select(s.row < m if axis == 1 else s.column(*at) < n, s.sums(*at), reduction.identity)
             for s, *at in places
         ]
-        value = keep("partial", functools.reduce(reduction.combine, terms))
-        for distance in distances:
-            other = T.call_extern(reduction.dtype, "__shfl_xor_sync", T.uint32(0xFFFFFFFF), value, distance)
-            assign(value, reduction.combine(value, keep("other", other)))
-        return value
+        return reduction.with_lanes(keep("partial", functools.reduce(reduction.combine, terms)), masks)
 
     def put(row: Expr, column: Expr, batch: Expr, value: Expr) -> None:
         """From the one lane that holds the part's first element."""

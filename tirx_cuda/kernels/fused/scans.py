@@ -8,13 +8,13 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, WARP_SIZE
 from tirx_cuda.intrinsics.block import block_scan
-from tirx_cuda.kernels.fused.frame import flat_parameter
 from tirx_cuda.kernels.parts.language import (
     Expr,
     assign,
     ceil_div,
     constant,
     do,
+    flat_parameter,
     integers,
     keep,
     launch,
@@ -25,7 +25,7 @@ from tirx_cuda.kernels.parts.language import (
     variable,
     when,
     wide,
-)  # fmt: skip
+)
 
 _PER_THREAD = 4
 _MOST_SHARED = 2048  # keys; a longer row is sorted in its output

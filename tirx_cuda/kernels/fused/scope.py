@@ -10,15 +10,10 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.graph.elements import computed_in
 from tirx_cuda.kernels.fused import pairs
 from tirx_cuda.kernels.fused.accesses import Accesses
-from tirx_cuda.kernels.fused.arithmetic import cast
+from tirx_cuda.kernels.fused.casts import cast
 from tirx_cuda.kernels.fused.registers import repeated
 from tirx_cuda.kernels.parts.language import Expr, assign, constant, registers
-from tirx_cuda.kernels.parts.tile import Layout, Tile
 from tirx_cuda.plan.loop import Step
-
-
-def one_element(active: Expr = None) -> Tile:
-    return Tile(Layout(1, 1, 1), 0, None, 0, 1, active)
 
 
 class Scope(Accesses):

@@ -20,7 +20,7 @@ from tirx_cuda.kernels.parts.language import (
     shared_memory,
     template,
     variable,
-)  # fmt: skip
+)
 from tirx_cuda.kernels.parts.shared_tile import Copier
 from tirx_cuda.kernels.parts.sums import Sums
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import checks, replay, tuning
-from tirx_cuda.kernels.checks import name_of
 from tirx_cuda.kernels.matmul import config as configs
 from tirx_cuda.kernels.matmul.config import GemmConfig, Problem
 from tirx_cuda.kernels.matmul.product import FP8, KINDS, Product
@@ -89,11 +89,8 @@ def _plain(
             a, b, bool(scales), getattr(out, "dtype", None) if out_dtype is None else out_dtype
         )
         result = replay.empty(shape, dtype, a.device) if out is None else checks.output(out, shape, dtype)
-        full_shape = (
-            *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
-            left.shape[-2],
-            right.shape[-1],
-        )
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        full_shape = (*batch, left.shape[-2], right.shape[-1])
         factors = [broadcast_scale(name, s, shape, full_shape) for name, s in scales.items()]
         if result.numel() == 0 or a.shape[-1] == 0:
             result.detach().zero_()
@@ -102,20 +99,15 @@ def _plain(
         call = Product.of(left, right, full_shape, factors, tf32, target)
         problem = call.problem()
         check_config(config, problem)
-        direct = result.is_contiguous() and not checks.overlaps(result, a, b, *tensors.values())
-        written = result if direct else torch.empty(shape, dtype=dtype, device=a.device)
-        matrices = written.view(problem.batch, problem.m, problem.n)
-        config = config or tuning.choose(call.task(problem, matrices))
-        call.launch(config, matrices)
-        if not direct:
-            result.detach().copy_(written)
+        is_direct = result.is_contiguous() and not checks.overlaps(result, a, b, *tensors.values())
+        with checks.writing(result, is_direct) as written:
+            matrices = written.view(problem.batch, problem.m, problem.n)
+            call.launch(config or tuning.choose(call.task(problem, matrices)), matrices)
         return result
 
 
 def check_config(config: Any, problem: Problem) -> None:
-    reason = configs.why_not(config, problem) if isinstance(config, GemmConfig) else "it is not a GemmConfig"
-    if config is not None and reason:
-        raise LaunchError(f"cannot use {config}: {reason}")
+    checks.config(config, GemmConfig, lambda given: configs.why_not(given, problem))
 
 
 def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[tuple[int, ...], torch.Tensor, torch.Tensor]:

@@ -20,7 +20,7 @@ from tirx_cuda.kernels.parts.language import (
     template,
     variable,
     when,
-)  # fmt: skip
+)
 from tirx_cuda.kernels.parts.matrices import PANEL
 from tirx_cuda.kernels.parts.pipeline import CONSUMER_WARPS, GROUP_ROWS, GROUP_WARPS, Cursor, Pipeline
 from tirx_cuda.kernels.parts.shared_tile import STEP

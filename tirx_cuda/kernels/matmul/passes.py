@@ -22,9 +22,9 @@ from tirx_cuda.kernels.parts.language import (
     unrolled,
     variable,
     when,
-)  # fmt: skip
+)
 from tirx_cuda.kernels.parts.matrices import Matrices
-from tirx_cuda.kernels.parts.tile import Layout, Tile
+from tirx_cuda.kernels.parts.tile import Tile
 
 _TILE, _WARPS = 64, 8
 
@@ -89,7 +89,7 @@ def gemm_add_splits(spec: AddSpec) -> None:
         total = variable("total", tirx.const(0, spec.sum_dtype))
         with T.serial(splits, unroll=4) as split:
             assign(total, total + parts[split * batches + batch, row, column])
-        strip = Strip(batch, row, Tile(Layout(1, 1, 1), 0, None, column, 1), lambda *_: total)
+        strip = Strip(batch, row, Tile.single(column), lambda *_: total)
         values = results.finish([strip]) if results.finish else [strip.sums]
         if results.out:
             assign(results.out[batch, row, column], T.Cast(spec.out_dtype, values[0](0, 0)))

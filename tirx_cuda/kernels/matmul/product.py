@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from tirx_cuda.arch import Arch
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import checks, replay, tuning
-from tirx_cuda.kernels.checks import name_of
 from tirx_cuda.kernels.launching import processors, run
 from tirx_cuda.kernels.matmul import config as configs
 from tirx_cuda.kernels.matmul.ampere import gemm_mma
@@ -88,16 +88,7 @@ class Product:
 
         majors = [operand.stride(-1) == 1 for operand in (self.a, self.b)]
         bucket = replace(problem, m=1 << (problem.m - 1).bit_length())
-        key = (
-            "gemm",
-            bucket.batch,
-            bucket.m,
-            bucket.n,
-            bucket.k_tiles,
-            bucket.kind,
-            bucket.arch.name,
-            *majors,
-        )
+        key = ("gemm", bucket.batch, bucket.m, bucket.n, bucket.k_tiles, bucket.kind, self.arch.name, *majors)
         return tuning.Task(
             key, out, configs.default(problem), lambda: configs.candidates(bucket), self.launch, expected
         )

@@ -74,7 +74,7 @@ class Results:
 
         def strip(i: int, odd: int) -> Strip:
             row, first = corner.row + sums.row(i), across * panel.own_columns + odd
-            tile = Tile(layout, sums.lane % 4 * (2 // lanes) + odd, None, corner.column, count)
+            tile = Tile(layout, sums.lane % 4 * (2 // lanes) + odd, corner.column, count)
             return Strip(
                 corner.batch, row, tile, lambda chunk, lane: sums[down * 2 + i, first + chunk * 2 + lane]
             )

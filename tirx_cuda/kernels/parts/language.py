@@ -7,10 +7,10 @@ and `loop` run on the GPU. That lets them share parts, and costs a tenth of TVMS
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec
+from typing import Any, TypeVar
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
@@ -18,24 +18,31 @@ from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.intrinsics.mma import shared_address
 
 Expr = Any
-P = ParamSpec("P")
+Spec = TypeVar("Spec")
 
 SWIZZLE_ALIGNMENT = 1024  # bytes: TMA and wgmma repeat their swizzle every 8 rows of 128
 
 do = T.evaluate
 
 
-def template(trace: Callable[P, None]) -> Callable[P, tirx.PrimFunc]:
+def traced(name: str, emit: Callable[..., None], *args: Any) -> tirx.PrimFunc:
+    """The kernel that `emit(*args)` emits."""
+    with IRBuilder() as builder, T.prim_func():
+        T.func_name(name)
+        emit(*args)
+    return builder.get()
+
+
+def template(emit: Callable[[Spec], None]) -> Callable[[Spec], tirx.PrimFunc]:
     """Calling the decorated function gives the kernel that it emits, named after it."""
+    return functools.wraps(emit)(lambda spec: traced(emit.__name__, emit, spec))
 
-    @functools.wraps(trace)
-    def traced(*args: P.args, **kwargs: P.kwargs) -> tirx.PrimFunc:
-        with IRBuilder() as builder, T.prim_func():
-            T.func_name(trace.__name__)
-            trace(*args, **kwargs)
-        return builder.get()
 
-    return traced
+def flat_parameter(name: str, dtype: str) -> Any:
+    """Declare a contiguous tensor of one dimension and any length."""
+    buffer = T.match_buffer(T.arg(name, T.handle()), (tirx.Var(f"{name}_size", "int64"),), dtype, layout=None)
+    IRBuilder.name(name, buffer)
+    return buffer
 
 
 def integers(*names: str) -> list[Expr]:
@@ -134,6 +141,11 @@ def ceil_div(a: Expr, b: Expr) -> Expr:
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Quotient and remainder of numbers that are not negative, without floor division's corrections."""
     return tirx.truncdiv(a, b), tirx.truncmod(a, b)
+
+
+def pointing_to(dtype: str, pointer: Expr) -> Expr:
+    """The same global address, as a pointer to another type."""
+    return T.reinterpret(ir.PointerType(ir.PrimType(dtype), "global"), pointer)
 
 
 def wide(index: Expr) -> Expr:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from tvm import ir, tirx
-from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.dtypes import BY_TVM_NAME
-from tirx_cuda.kernels.parts.language import Expr, do, wide
+from tirx_cuda.graph.layout import Layout
+from tirx_cuda.kernels.parts.language import Expr, do, flat_parameter, wide
 
 CHUNK = 16  # bytes: the unit of every asynchronous copy
 PANEL = 128  # bytes: one swizzled row of a shared tile
@@ -23,9 +23,7 @@ class Matrices:
 
     def __init__(self, name: str, dtype: str, rank: int, any_strides: bool = False) -> None:
         self.name, self.dtype, self.itemsize = name, dtype, BY_TVM_NAME[dtype].itemsize
-        span = tirx.Var(f"{name}_span", "int64")
-        self._memory = T.match_buffer(T.arg(name, T.handle()), (span,), dtype, layout=None)
-        IRBuilder.name(name, self._memory)
+        self._memory = flat_parameter(name, dtype)
         self.strides = [T.arg(f"{name}_stride{axis}", T.int64()) for axis in range(rank)]
         if not any_strides:
             self.strides[-1] = 1
@@ -73,9 +71,5 @@ def arguments(tensor: torch.Tensor) -> list[Any]:
 
 def is_in_chunks(tensor: torch.Tensor) -> bool:
     """Whether each row is whole, aligned chunks, as `cp.async` and TMA need."""
-    *outer, (length, last_stride) = zip(tensor.shape, tensor.stride(), strict=True)
-    strides = [stride for size, stride in outer if size > 1]
-    sizes = [tensor.data_ptr(), *(count * tensor.itemsize for count in (length, *strides))]
-    return (
-        last_stride == 1 and all(stride >= length for stride in strides) and not any(s % CHUNK for s in sizes)
-    )
+    layout = Layout(tuple(tensor.shape), tensor.stride())
+    return tensor.data_ptr() % CHUNK == 0 and layout.has_rows_in_chunks(CHUNK // tensor.itemsize)

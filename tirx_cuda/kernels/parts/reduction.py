@@ -1,5 +1,6 @@
 """A reduction of one type: its identity, its step, and its step across a warp."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -32,7 +33,11 @@ class Reduction:
     def across_warp(self, value: Expr, lanes: int) -> Expr:
         if self.op in _ACROSS_WARP:
             return _ACROSS_WARP[self.op](value, lanes)
-        for bit in range(lanes.bit_length() - 1):
-            other = T.call_extern(self.dtype, "__shfl_xor_sync", T.uint32(0xFFFFFFFF), value, 1 << bit)
-            value = keep("product", value * keep("other", other))
+        return self.with_lanes(value, [1 << bit for bit in range(lanes.bit_length() - 1)])
+
+    def with_lanes(self, value: Expr, masks: Sequence[int]) -> Expr:
+        """Combine it with that of the lane whose number differs by each XOR mask in turn."""
+        for mask in masks:
+            other = T.call_extern(self.dtype, "__shfl_xor_sync", T.uint32(0xFFFFFFFF), value, mask)
+            value = keep("combined", self.combine(value, keep("other", other)))
         return value

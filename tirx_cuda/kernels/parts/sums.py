@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.dtypes import BY_TVM_NAME
@@ -16,7 +16,17 @@ from tirx_cuda.intrinsics.copies import fence_async_proxy, tma_store, tma_store_
 from tirx_cuda.intrinsics.memory import store_floats
 from tirx_cuda.intrinsics.mma import pack_fragment, stmatrix
 from tirx_cuda.intrinsics.wgmma import pin
-from tirx_cuda.kernels.parts.language import Expr, assign, do, keep, registers, unrolled, when, wide
+from tirx_cuda.kernels.parts.language import (
+    Expr,
+    assign,
+    do,
+    keep,
+    pointing_to,
+    registers,
+    unrolled,
+    when,
+    wide,
+)
 from tirx_cuda.kernels.parts.matrices import CHUNK, PANEL, Matrices
 from tirx_cuda.kernels.parts.shared_tile import STEP, SharedTile
 
@@ -91,7 +101,7 @@ class Sums:
                 pointer = T.address_of(out.at(start + wide(self.column(group * vector))))
                 if out.dtype == "int32":  # the same store, of the same bits
                     values = [T.reinterpret("float32", v) for v in values]
-                    pointer = T.reinterpret(ir.PointerType(ir.PrimType("float32"), "global"), pointer)
+                    pointer = pointing_to("float32", pointer)
                 do(store_floats(pointer, values))
 
     def store_by_tma(

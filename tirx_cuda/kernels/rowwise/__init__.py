@@ -1,0 +1,5 @@
+"""`rmsnorm`, `softmax` and `silu_mul`.
+
+values.py   their tensors, and arithmetic over those in a tile's float32 registers
+kernels.py  that arithmetic on the row template or the elementwise one
+"""
