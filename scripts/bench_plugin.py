@@ -26,7 +26,8 @@ from scripts.baselines.workloads import run_inductor, run_triton
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler import header
-from tirx_cuda.kernels import api, launching
+from tirx_cuda.kernels import launching
+from tirx_cuda.kernels.rowwise import api
 from tirx_cuda.registry.function import render
 from tirx_cuda.tools.bench import error_of
 from tirx_cuda.tools.cases import CASES

@@ -15,7 +15,7 @@ from scripts.standin.emulating import EmulatingDriver
 from tests.runtime.programs import axpy, reverse_in_cluster, tma_copy
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels import launching
-from tirx_cuda.kernels.api import RMSNORM, SOFTMAX
+from tirx_cuda.kernels.rowwise.api import RMSNORM, SOFTMAX
 
 POINTER, INT, FLOAT = ctypes.c_void_p, ctypes.c_int, ctypes.c_float
 MAX_DYNAMIC_SHARED_SIZE = 8

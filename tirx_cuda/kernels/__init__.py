@@ -1,11 +1,9 @@
 """Tuned kernels. CUDA tensors run on their GPU; CPU tensors run the same PTX in the emulator.
 
-api.py        `rmsnorm`, `softmax` and `silu_mul`, and the arithmetic of each
-dispatch.py   picks and remembers their specialisations
-rowwise/      their kernels
 rows.py       the template for reductions along the last axis
 pointwise.py  the template for elementwise work on contiguous tensors
-fused/        the kernels of a plan, on those templates
+rowwise/      `rmsnorm`, `softmax` and `silu_mul`, on those templates
+fused/        the kernels of a plan, on the same
 matmul/       `gemm`
 flash/        `attention`
 parts/        what the templates are made of
@@ -21,11 +19,11 @@ from tirx_cuda import _plugin
 _plugin.load()
 
 from tirx_cuda.kernels import custom_ops  # noqa: E402, F401 - importing it registers them
-from tirx_cuda.kernels.api import rmsnorm, silu_mul, softmax  # noqa: E402
 from tirx_cuda.kernels.flash.api import attention  # noqa: E402
 from tirx_cuda.kernels.flash.config import AttentionConfig  # noqa: E402
 from tirx_cuda.kernels.matmul.api import gemm  # noqa: E402
 from tirx_cuda.kernels.matmul.config import GemmConfig  # noqa: E402
+from tirx_cuda.kernels.rowwise.api import rmsnorm, silu_mul, softmax  # noqa: E402
 from tirx_cuda.kernels.tuning import autotune  # noqa: E402
 
 __all__ = ["AttentionConfig", "GemmConfig", "attention", "autotune", "gemm", "rmsnorm", "silu_mul", "softmax"]

@@ -7,10 +7,11 @@ import torch
 from torch._C._dynamo import eval_frame
 
 from tirx_cuda.errors import TraceError
-from tirx_cuda.kernels import api, checks
-from tirx_cuda.kernels.dispatch import empty_like, returned
+from tirx_cuda.kernels import checks
 from tirx_cuda.kernels.flash import api as flash
 from tirx_cuda.kernels.matmul import api as matmul
+from tirx_cuda.kernels.rowwise import api
+from tirx_cuda.kernels.rowwise.dispatch import empty_like, returned
 from tirx_cuda.runtime.custom_op import define
 
 ops = torch.ops.tirx_cuda

@@ -7,10 +7,10 @@ import torch
 
 from tirx_cuda import emulator
 from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels.checks import name_of
-from tirx_cuda.kernels.dispatch import DTYPES
 from tirx_cuda.kernels.launching import kernels_used
+from tirx_cuda.kernels.rowwise.dispatch import DTYPES
 from tirx_cuda.runtime.gpu import default_arch
 from tirx_cuda.runtime.timing import time_on_gpu
 from tirx_cuda.tools.cases import CASES, Case, Shape

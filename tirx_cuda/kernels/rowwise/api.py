@@ -10,8 +10,8 @@ import torch
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, rcp_approx
-from tirx_cuda.kernels.dispatch import Operation, empty_like
 from tirx_cuda.kernels.parts.language import Expr, keep
+from tirx_cuda.kernels.rowwise.dispatch import Operation, empty_like
 from tirx_cuda.kernels.rowwise.kernels import PointwiseSpec, Reductions
 from tirx_cuda.kernels.rowwise.values import Values, apply
 
