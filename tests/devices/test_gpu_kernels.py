@@ -1,6 +1,7 @@
 """What the fused kernels do on the GPU's architectures, as the emulator counts it."""
 
 import math
+import operator
 
 import pytest
 import torch
@@ -115,6 +116,42 @@ def test_what_only_looks_like_attention_is_not_fused(function):
     for fusable in (masked, lambda q, k, v: (q @ k.mT * 0.125).softmax(-1) @ v):  # so its plan is remembered
         assert kinds(fusable(*(tc.Tensor(x, "interpreter") for x in heads())).plan()) == ["flash_attention"]
     assert "flash_attention" not in kinds(check(function, *heads(), device="interpreter", tolerance=3e-2))
+
+
+def merged(heads):
+    return heads.transpose(1, 2).reshape(140, 256)
+
+
+@pytest.mark.parametrize(
+    ("attend", "arch"), [(written_out, "sm_80"), (written_out, "sm_90a"), (grouped, "sm_90a")]
+)
+def test_attention_stores_its_heads_merged_for_the_next_projection(attend, arch):
+    def function(q, k, v, weight):
+        return merged(attend(q, k, v)) @ weight
+
+    with tc.emulator.record() as profiles:
+        inputs = *heads(), randn(256, 64, dtype=BF16) / 16
+        plan = check(function, *inputs, device="emulator", arch=arch, tolerance=3e-2)
+    assert kinds(plan) == ["flash_attention", "dot_general"]
+    assert len(profiles) == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "launches"),
+    [
+        (merged, 1),
+        (lambda y: y.permute(2, 1, 0, 3).contiguous(), 1),
+        (lambda y: operator.iadd(y.transpose(1, 2).contiguous(), 1), 2),
+        (lambda y: y.mT.contiguous(), 2),  # its rows would not be contiguous
+        (lambda y: y.transpose(1, 2)[:, :35].contiguous(), 2),
+        (lambda y: y.flip(2), 2),
+        (lambda y: [merged(y), y], 2),
+    ],
+)
+def test_which_orders_attention_can_store(function, launches):
+    plan = check(lambda *qkv: function(written_out(*qkv)), *heads(), device="emulator", tolerance=3e-2)
+    assert kinds(plan)[0] == "flash_attention"
+    assert len(kinds(plan)) == launches
 
 
 def test_attention_whose_transposed_keys_are_stored():

@@ -115,6 +115,19 @@ def test_views_are_read_in_place(arch):
 
 
 @both
+@pytest.mark.parametrize(("queries", "keys"), [(150, 150), (3, 900), (1, 900)])
+def test_a_transposed_out_is_written_in_place(arch, queries, keys):
+    q, (k, v) = torch.randn(2, 4, queries, 64).half(), torch.randn(2, 2, 2, keys, 64).half()
+    memory = torch.full((2, queries, 5, 64), 7.0).half()
+    out = memory[:, :, :4].transpose(1, 2)
+    with torch.profiler.profile() as ops:
+        attention(q, k, v, arch=arch, out=out)
+    assert "aten::copy_" not in {event.name for event in ops.events()}
+    assert torch.equal(out, check(q, k, v, arch=arch))
+    assert (memory[:, :, 4] == 7).all()
+
+
+@both
 def test_large_scores_and_a_maximum_that_keeps_growing(arch):
     q, k, v = inputs(70, 400, 64, (1, 1))
     check(q * 30, k, v, arch=arch)

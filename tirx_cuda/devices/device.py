@@ -25,7 +25,7 @@ class Scan(NamedTuple):
 
 
 class Flash(NamedTuple):
-    """Its kernel takes Q, K and V as `kernels.attention` does, and the flat output."""
+    """Its kernel takes Q, K, V and the output as `kernels.attention` does."""
 
     causal: bool
     scale: float

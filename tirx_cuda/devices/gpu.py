@@ -43,7 +43,7 @@ class Gpu(Device):
         return lambda *args: launching.launch(kernel, args)
 
     def _attend(self, work: Flash, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-        attention(q, k, v, work.causal, scale=work.scale, arch=self.arch.name, out=out.view(q.shape))
+        attention(q, k, v, work.causal, scale=work.scale, arch=self.arch.name, out=out)
 
     def _scan(self, work: Scan, x: Tensor, out: Tensor, rows: int, width: int) -> None:
         if max(rows, width) > checks.MAX_EXTENT:

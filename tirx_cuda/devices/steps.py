@@ -75,10 +75,10 @@ def _step(
 
 
 def _attention(graph: Graph, task: Task, device: Device) -> Step:
-    found = attention.match(graph, task.root)
+    found = attention.match(graph, task.root, task.writes[0])
     assert found is not None
     views = found.tensors(task.reads) or ()  # the planner has seen to it that there are
-    return _step(device.compile(Flash(bool(found.masks), found.scale)), views, [task.root])
+    return _step(device.compile(Flash(bool(found.masks), found.scale)), views)
 
 
 def _kernel_call(task: Task, device: Device) -> Step:

@@ -14,50 +14,54 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import is_aligned
 from tirx_cuda.plan.abilities import ATTENTION_DTYPES, CHUNK, HEAD_DIMS, LEAST_SCALE, MOST_SCALE
 from tirx_cuda.plan.masks import Mismatch, causal_period, hides, known_number
-from tirx_cuda.plan.operands import strided
+from tirx_cuda.plan.operands import place_in, strided
 
 
 @dataclass(frozen=True)
 class Attention:
-    ops: tuple[Node, ...]
+    ops: tuple[Node, ...]  # the second matmul is the last
     masks: tuple[Node, ...]  # the kernel masks by itself, and never reads these
     operands: tuple[Node, Node, Node]  # as the two matmuls take them
     queries: int  # of one head; a matmul's rows may be those of several
     scale: float
+    result: Node  # what it stores: the second matmul, or a view that reorders it
 
     def tensors(self, stored: Container[Node] = ()) -> list[tuple[Node, Layout]] | None:
-        """Q, K and V as [batch, heads, length, head_dim], if the kernel can read them where they are."""
+        """Q, K, V and the result as [batch, heads, length, head_dim], if the kernel can use them so."""
         q, k, v = self.operands
         (count, rows, head_dim), keys = q.shape, k.shape[2]
+        if (place := place_in(self.result, self.ops[-1])) is None:
+            return None
         for batch in _divisors(count):
             for repeats in _divisors(count // batch):
                 heads = count // batch // repeats
+                shape = (batch, heads * repeats * rows // self.queries, 1, self.queries, head_dim)
+                out = place.reshape(shape)
                 found = [
-                    strided(
-                        q, (batch, heads * repeats * rows // self.queries, 1, self.queries, head_dim), stored
-                    ),
+                    strided(q, shape, stored),
                     strided(k, (batch, heads, repeats, head_dim, keys), stored),
                     strided(v, (batch, heads, repeats, keys, head_dim), stored),
+                    (self.result, out) if out else None,
                 ]
-                orders = ((0, 1, 3, 4), (0, 1, 4, 3), (0, 1, 3, 4))
+                orders = ((0, 1, 3, 4), (0, 1, 4, 3), (0, 1, 3, 4), (0, 1, 3, 4))
                 views = [
                     (f[0], f[1].permute(o))
                     for f, o in zip(found, orders, strict=True)
-                    if f and not f[1].strides[2]
+                    if f and (f[1].shape[2] == 1 or not f[1].strides[2])
                 ]
-                if len(views) == 3 and all(_is_in_chunks(*view) for view in views):
+                if len(views) == len(found) and all(_is_in_chunks(*view) for view in views):
                     return views
         return None
 
 
-def match(graph: Graph, product: Node) -> Attention | None:
+def match(graph: Graph, product: Node, result: Node | None = None) -> Attention | None:
     """`product` is the second matmul. Nothing else may use the scores or the weights."""
     weights, v = product.inputs
     if v.dtype not in ATTENTION_DTYPES or product.dtype != v.dtype or v.shape[2] not in HEAD_DIMS:
         return None
     walk = _Walk(weights.shape[2])
     try:
-        found = walk.attention(product)
+        found = walk.attention(product, result or product)
     except Mismatch:
         return None
     inside = {product, *walk.seen}
@@ -83,7 +87,7 @@ class _Walk:
         self.keys = keys
         self.seen: set[Node] = set()
 
-    def attention(self, product: Node) -> Attention:
+    def attention(self, product: Node, result: Node) -> Attention:
         node, scale, queries = self.scores(product.inputs[0]), 1.0, product.shape[1]
         masks: list[Node] = []
         while node.op != "matmul":
@@ -109,9 +113,8 @@ class _Walk:
         if product.shape[1] % queries or node.shape != product.inputs[0].shape:
             raise Mismatch
         ops = (*(node for node in self.seen if node.op != "view"), product)
-        return Attention(
-            ops, tuple(masks), (node.inputs[0], node.inputs[1], product.inputs[1]), queries, scale
-        )
+        operands = (node.inputs[0], node.inputs[1], product.inputs[1])
+        return Attention(ops, tuple(masks), operands, queries, scale, result)
 
     def scores(self, weights: Node) -> Node:
         """What `weights` is the softmax of."""

@@ -181,12 +181,20 @@ class _Fusion:
         if found := self._attention(node):
             group.ops, group.is_open = list(found.ops), False
             self.placed.update(found.ops)
+            self._take_reordering(node, group, uses)
             for x in (*found.operands, *found.masks):
                 self.uses[x].add((group, _UNREAD if x in found.masks else _STRIDED))
         elif kind == "partial" or (reorders(node) and node.inputs[0] in self.traits.after_dot):
             self.uses[node.inputs[0]].add((group, _ALIGNED))  # the loop follows the sums; its store does not
         else:
             self._pass_on(node, group, _ALIGNED)
+
+    def _take_reordering(self, product: Node, group: Group, uses: set[Use]) -> None:
+        """If attention's one user only puts it in another order, as when heads merge, it stores it so."""
+        (user, _), *others = uses
+        if user and not others and len(user.ops) == 1 and attention.match(self.graph, product, user.ops[0]):
+            user.merged, group.stored = group, user.stored
+            group.ops += user.ops
 
     def _pass_on(self, node: Node, group: Group, path: int) -> None:
         """Record how the group, reaching the node by `path`, reaches the node's inputs."""

@@ -1,4 +1,4 @@
-"""Matrix kernels read memory through strides, so their operands must be strided views of it."""
+"""Matrix kernels reach memory through strides, so their operands and results must be strided views of it."""
 
 from collections.abc import Container
 
@@ -35,3 +35,15 @@ def strided(node: Node, shape: Shape, stored: Container[Node] = ()) -> tuple[Nod
     if not is_memory or any(atom.inner or stride < 0 for atom, stride in element.terms):
         return None
     return node, Layout(shape, tuple(element.stride(name) or 0 for name in names), element.constant)
+
+
+def place_in(stored: Node, value: Node) -> Layout | None:
+    """Where `stored` has each element of `value`, if it is that value reshaped and at most once reordered."""
+    places = []
+    while stored is not value:
+        if reorders(stored):
+            places.append(stored.attrs.inverse)
+        elif not (stored.op == "view" and stored.attrs.is_dense and stored.size == stored.inputs[0].size):
+            return None
+        stored = stored.inputs[0]
+    return None if places[1:] else places[0] if places else Layout.dense(value.shape)

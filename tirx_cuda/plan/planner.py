@@ -35,7 +35,7 @@ def make_plan(graph: Graph, abilities: Abilities, fuse: bool = True) -> Plan:
 
 def _is_unreadable_attention(graph: Graph, task: Task) -> bool:
     """A view of Q, K or V may have been stored for another's sake, in an order that the kernel cannot use."""
-    found = attention.match(graph, task.root) if task.kind == "flash_attention" else None
+    found = attention.match(graph, task.root, task.writes[0]) if task.kind == "flash_attention" else None
     return found is not None and not found.tensors(task.reads)
 
 

@@ -10,7 +10,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, Kind
 from tirx_cuda.plan import describe
 from tirx_cuda.plan.describe import Task
-from tirx_cuda.plan.operands import keeps_order, reorders, strided
+from tirx_cuda.plan.operands import keeps_order, place_in, reorders, strided
 from tirx_cuda.plan.records import Buffer, Fusion, Schedule, WorkItem
 
 
@@ -86,7 +86,8 @@ def _is_one_kernel(task: Task, heavy: set[Kind]) -> bool:
         return len(task.ops) == 1
     if len(products) > 1:  # whether it is exactly attention depends on scalars, which a plan does not hold
         ops = [node.op for node in task.of_kind("dot", "reduce", "update")]
-        return ops == ["matmul", "max", "sum", "matmul"] and task.writes == products[1:]
+        stores_result = len(task.writes) == 1 and place_in(task.writes[0], products[-1]) is not None
+        return ops == ["matmul", "max", "sum", "matmul"] and stores_result
     if len(heavy) > 1 or len(task.of_kind("update")) > 1:
         return False
     loops = {(x.size, x.inputs[0].size) for x in task.of_kind("reduce")}

@@ -52,7 +52,7 @@ def attention(
 
         if causal:  # no query sees the rest, which may be a cache's unwritten part: 0 * NaN is NaN
             k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-        is_direct = result.is_contiguous() and is_in_chunks(result) and not checks.overlaps(result, q, k, v)
+        is_direct = is_in_chunks(result) and not checks.overlaps(result, q, k, v)
         if q.shape[2] == 1 and not causal:
             # A group's heads become the rows of one tile, which reads its keys once.
             q = q.reshape(len(q), k.shape[1], -1, q.shape[3])
