@@ -157,6 +157,34 @@ def test_pointers_and_register_arrays(space):
     assert_round_trips(kernel)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])  # NVRTC has another compiler from sm_100
+def test_a_template_may_write_before_its_last_read(arch):
+    @tc.register_codegen("ptx.times_four")
+    def times_four(x: tc.i32) -> tc.i32:
+        return tc.asm("mul.lo.s32 $out, $x, 3; add.s32 $out, $out, $x;")
+
+    @tc.register_codegen("ptx.add_twice")
+    def add_twice(total: tc.inout[tc.i32], x: tc.i32) -> None:
+        return tc.asm("add.s32 $total, $total, $x; add.s32 $total, $total, $x;")
+
+    @T.prim_func
+    def kernel(A: T.Buffer((2,), "int32"), trips: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        carried = A[0]
+        for _ in T.serial(trips, unroll=False):
+            carried = times_four(carried)
+        A[0] = carried
+        both = A[1]
+        add_twice(both, both)
+        A[1] = both
+
+    a = torch.ones(2, dtype=torch.int32)
+    tc.build(kernel, arch)(a, 3)
+    assert a.tolist() == [4**3, 3]
+
+
 def test_compile_time_attributes():
     @tc.register_codegen("ptx.round_and_shift")
     def round_and_shift(x: tc.f32, by: int, *, mode: Literal["rzi", "rpi"] = "rzi") -> tc.i32:

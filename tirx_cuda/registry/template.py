@@ -96,7 +96,10 @@ def statements(template: str, operands: Sequence[Operand], effect: Effect) -> li
     lines = _predicates([line.strip() for line in _NAME.sub(spell, template).splitlines()], numbers)
     if any(re.search(r"\.reg\b|\w:(?!:)", line) for line in lines):
         lines = ["{", *lines, "}"]  # each inlined copy gets its own registers and labels
-    return _statement([line for line in lines if line], outputs, inputs, effect)
+    # The compiler may give an output and an input one register, as for `x = f(x)` in a loop. That is safe
+    # only in a single instruction, which reads before it writes.
+    clobbers_early = template.count(";") > 1
+    return _statement([line for line in lines if line], outputs, inputs, effect, clobbers_early)
 
 
 def _lookup(match: re.Match[str], operands: Sequence[Operand]) -> list[_Register]:
@@ -142,7 +145,7 @@ def _predicates(lines: list[str], numbers: Mapping[_Register, int]) -> list[str]
 
 
 def _statement(
-    lines: list[str], outputs: list[_Register], inputs: list[_Register], effect: Effect
+    lines: list[str], outputs: list[_Register], inputs: list[_Register], effect: Effect, clobbers_early: bool
 ) -> list[str]:
     before, after, written, read = [], [], [], []
     for number, register in enumerate(outputs):
@@ -152,7 +155,8 @@ def _statement(
             start = f" = {carrier.put.format(register.element)}" if register.operand.reads else ""
             before.append(f"{carrier.cuda} {variable}{start};")
             after.append(f"{register.element} = {carrier.take.format(variable)};")
-        written.append(f'"{"+" if register.operand.reads else "="}{carrier.letter}"({variable})')
+        modifiers = ("+" if register.operand.reads else "=") + "&" * clobbers_early
+        written.append(f'"{modifiers}{carrier.letter}"({variable})')
     for register in inputs:
         carrier = _carrier(register.operand.type)
         read.append(f'"{carrier.letter}"({carrier.put.format(register.element)})')
