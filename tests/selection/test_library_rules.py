@@ -309,6 +309,35 @@ def test_atomics_at_a_named_offset(change):
     assert torch.equal(b, expected)
 
 
+def test_a_loop_over_threads_is_no_run_of_atomics():
+    @T.prim_func(s_tir=True)
+    def function(A: T.Buffer((8,), "float32"), B: T.Buffer((8,), "float32")):
+        for _block in T.thread_binding(1, thread="blockIdx.x"):
+            for t in T.thread_binding(8, thread="threadIdx.x"):
+                A[t] = T.float32(2)
+            for t in T.thread_binding(8, thread="threadIdx.x"):
+                T.cuda.atomic_add(B.ptr_to([t]), T.float32(1))
+
+    b = torch.zeros(8)
+    tc.build(function)(torch.zeros(8), b)
+    assert b.tolist() == [1] * 8
+
+
+def test_atomics_that_read_their_target_through_a_view():
+    @T.prim_func
+    def function(B: T.Buffer((4,), "float32")):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        view = T.decl_buffer((4,), "float32", B.data)
+        for i in range(4):
+            T.cuda.atomic_add(B.ptr_to([i]), view[T.max(i - 1, 0)])
+
+    b = torch.ones(4)
+    tc.build(function)(b)
+    assert b.tolist() == [2, 3, 4, 5]
+
+
 def test_atomics_that_must_stay_apart():
     @T.prim_func
     def function(B: T.Buffer((12,), "float32")):

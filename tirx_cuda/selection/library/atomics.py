@@ -30,19 +30,29 @@ def vector_atomic_add(node: Any, arch: tc.Arch, function: tirx.PrimFunc) -> Any:
         # Only a parameter's alignment is declared by its caller. A view may start anywhere.
         return (
             isinstance(cell, ir.TensorLoad)
-            and any(map(cell.source.same_as, function.params))
+            and _is_parameter(cell.source, function)
             and dtype_of(cell) == dtype_of(value) in dtypes
-            and _can_move_ahead([value, *cell.indices], cell.source)
+            and _can_move_ahead([value, *cell.indices], cell.source, function)
         )
 
     return merge_runs(node, is_step, functools.partial(_merge, function))
 
 
-def _can_move_ahead(exprs: list[Any], target: Any) -> bool:
-    """Whether these are the same before all of the additions as between them."""
+def _is_parameter(buffer: Any, function: tirx.PrimFunc) -> bool:
+    return any(map(buffer.same_as, function.params))
+
+
+def _can_move_ahead(exprs: list[Any], target: Any, function: tirx.PrimFunc) -> bool:
+    """Whether these are the same before all of the additions to `target` as between them."""
+
+    def may_overlap(buffer: Any) -> bool:
+        if _is_parameter(buffer, function):  # TVM declares them `__restrict__`
+            return bool(buffer.same_as(target))
+        return bool(buffer.ty.storage_scope == "global")  # a view, perhaps of the target
+
     loads: list[Any] = []
     tvm_ffi.structural_walk(exprs, (ir.TensorLoad, loads.append))
-    return not compat.effects_in(exprs) and not any(load.source.same_as(target) for load in loads)
+    return not compat.effects_in(exprs) and not any(may_overlap(load.source) for load in loads)
 
 
 def _merge(function: tirx.PrimFunc, steps: list[Any]) -> tuple[int, Any] | None:

@@ -33,6 +33,8 @@ def merge_runs(node: Any, is_step: Callable[[Any], bool], merge: Merge) -> Any:
 
 
 def _trips(loop: Any, is_step: Callable[[Any], bool]) -> list[Any]:
+    if loop.kind == tirx.ForKind.THREAD_BINDING:  # each thread makes only one of its trips
+        return []
     count, variable = constant(loop.extent), loop.loop_var
     if not (isinstance(count, int) and count <= _LONGEST_LOOP and is_step(loop.body)):
         return []
