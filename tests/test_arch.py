@@ -1,10 +1,11 @@
+import re
 import shutil
 import subprocess
 
 import pytest
 
 from tirx_cuda.arch import ARCHS
-from tirx_cuda.compiler import toolkit
+from tirx_cuda.compiler import nvrtc, toolkit
 
 CALCULATOR = """
 #include <stdio.h>
@@ -29,6 +30,23 @@ int main() {
   }
 }
 """
+
+
+@pytest.mark.parametrize("arch", [arch for arch in ARCHS.values() if not arch.suffix], ids=str)
+def test_threads_and_blocks_on_an_sm_agree_with_ptxas(arch):
+    """It ignores launch bounds that an SM could not meet, and says so."""
+    filling = arch.threads_per_sm // 128
+    bounds = {
+        "all_threads": (128, filling),
+        "more_threads": (128, filling + 1),
+        "all_blocks": (32, arch.blocks_per_sm),
+        "more_blocks": (32, arch.blocks_per_sm + 1),
+    }
+    source = "".join(
+        f'extern "C" __global__ void __launch_bounds__{pair} {name}() {{}}' for name, pair in bounds.items()
+    )
+    log = nvrtc.compile_source(source, arch).log
+    assert set(re.findall(r"for entry (\w+) is out of range", log)) == {"more_threads", "more_blocks"}, log
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="NVIDIA's calculator needs a C++ compiler")
