@@ -61,7 +61,8 @@ def rsqrt_approx(x: _Value) -> _Value:
 def tanh_approx(x: _Value) -> _Value:
     """tanh(x) in one instruction; bf16 goes through float32 before sm_90.
 
-    The error is at most 2**-11 of the result in float32, 2**-10.987 in f16 and 2**-8 in bf16.
+    The relative error in float32 is at most 2**-11. The absolute error is at most 2**-10.987 in f16, and
+    2**-8 in bf16.
 
         tanh_approx(x: Narrow) -> Narrow
 
@@ -428,6 +429,7 @@ def ldmatrix(fragments: _Registers, row: _Value, transpose: bool = False) -> Non
     """Load 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` gives the address of row `r` of matrix `m`.
 
     Lane `l` gets elements `2 * (l % 4)` and the next of row `l // 4`, or of that column if transposed.
+    An address is a multiple of 16. On sm_75 every lane must give a valid one, even for one or two matrices.
 
         ldmatrix(fragments: out[u32[...]], row: i32, transpose: bool = False)
 
@@ -491,6 +493,8 @@ def wgmma_descriptor(
 ) -> _Value:
     """Describes a matrix at a shared address. Adding `n // 16` to the result moves it by `n` bytes.
 
+    Its base offset is zero, so the swizzle's pattern must start at a multiple of `8 * swizzle` bytes.
+
         wgmma_descriptor(
             address: i32,
             leading_bytes: int,
@@ -552,7 +556,7 @@ def wgmma_from_registers(
     """
 
 def wgmma_int8(sums: _Registers, a: _Value, b: _Value, accumulate: _Value) -> None:
-    """`wgmma` for signed bytes.
+    """`wgmma` for signed bytes. Beyond 16 sums in a thread, their number is a multiple of 8.
 
         wgmma_int8(sums: inout[i32[...]], a: u64, b: u64, accumulate: pred)
 
@@ -638,6 +642,8 @@ def tma_store(tensor_map: _Value, coordinates: _Registers, source: _Value) -> No
 def tma_store_wait(pending: int = 0) -> None:
     """Waits until at most `pending` of this thread's latest stores have yet to read their source.
 
+    The others' shared memory is then free. Their writes to global memory may still be under way.
+
         tma_store_wait(pending: int = 0)
 
     Needs sm_90. Effect: opaque.
@@ -669,6 +675,9 @@ def mbarrier_arrive(barrier: _Value) -> None:
 
 def mbarrier_arrive_in(barrier: _Value, rank: _Value) -> None:
     """Arrive at the barrier that has this address in block `rank` of the cluster.
+
+    It releases at the scope of its own block, as `mbarrier_wait` acquires. So it can say that a buffer is
+    free, but it does not make this thread's writes visible to the other block; `cluster_barrier` does.
 
         mbarrier_arrive_in(barrier: i32, rank: i32)
 
@@ -709,6 +718,9 @@ def cluster_barrier() -> None:
 
 def setmaxnreg(registers: int = 40, grow: bool = False) -> None:
     """A warpgroup gives registers back to its block or, if `grow`, waits to take more.
+
+    `registers` is each thread's new total. ptxas may ignore the call unless the kernel limits its registers,
+    as `tirx.launch_bounds_min_blocks_per_sm` does. Synchronise the warpgroup between two calls.
 
         setmaxnreg(registers: int = 40, grow: bool = False)
 

@@ -51,6 +51,49 @@ def test_cache_hints_reach_the_ptx(arch, has_policy):
     assert ("createpolicy.fractional.L2::evict_first.b64" in profiles[0].opcodes) == has_policy
 
 
+def test_ptxas_may_not_fuse_a_product_into_a_sum_across_lanes():
+    with tc.emulator.record() as profiles:
+        run_map(lambda x: ops.warp_sum(x * x), torch.ones(32))
+    assert {op: n for op, n in profiles[0].opcodes.items() if op.startswith("add") and "f32" in op} == {
+        "add.rn.f32": 5
+    }
+
+
+def calling(call):
+    @T.prim_func
+    def function(A: T.Buffer((128, 128), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([128])
+        call(A, t)
+
+    return function
+
+
+def int8_product(count):
+    zero = T.uint64(0)
+    return lambda A, t: ops.wgmma_int8([A[t, i] for i in range(count)], zero, zero, True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda *_: ops.cp_async_wait(-1), "cannot be -1"),
+        (lambda *_: ops.tma_store_wait(-1), "cannot be -1"),
+        (lambda *_: ops.wgmma_wait(-1), "cannot be -1"),
+        (lambda *_: ops.tma_load(0, 0, [0], 0, multicast=0x10001), "16 bits, not 0x10001"),
+        (lambda *_: ops.tma_load(0, 0, [0], 0, multicast=-1), "16 bits"),
+        (lambda *_: ops.tma_store(0, [0] * 6, 0), "at most 5 dimensions"),
+        (lambda *_: ops.setmaxnreg(20), "from 24 to 256"),
+        (int8_product(20), "multiple of 8 integer sums, not 20"),
+        (int8_product(6), "multiple of 4 sums"),
+    ],
+)
+def test_what_the_isa_does_not_define_is_refused(call, message):
+    with pytest.raises(tc.OperandError, match=message):
+        tc.build(calling(call), "sm_90a")
+
+
 def test_a_vectorised_loop_of_halves_works_on_pairs():
     x = torch.linspace(-3, 3, 64).bfloat16()
     with tc.emulator.record() as profiles:

@@ -29,6 +29,13 @@ def test_it_agrees_with_its_reference_on_every_architecture_it_claims(module):
     assert places[claimed[0]] != "built"
 
 
+@pytest.mark.parametrize("intrinsic", [ops.pin, ops.prefetch, ops.setmaxnreg], ids=lambda op: op.name)
+def test_an_intrinsic_that_changes_no_value_fails_its_check_if_it_does_nothing(intrinsic, monkeypatch):
+    monkeypatch.setattr(tc.CODEGEN_REGISTRY[intrinsic.name], "definition", lambda **_: tc.cpp(""))
+    with pytest.raises(tc.CheckError, match=r"the scenario .* fails: (a value|ptxas)"):
+        tc.check_intrinsic(intrinsic, archs="sm_90a")
+
+
 @pytest.mark.parametrize("path", generate_library.FILES, ids=lambda path: path.name)
 def test_generated_files_are_fresh(path):
     assert path.read_text() == generate_library.FILES[path](), "run: python -m scripts.generate_library"

@@ -52,7 +52,8 @@ def _activation(arch: tc.Arch, scalar: Any, compute: Snippet) -> Any:
 def tanh_approx(x: Narrow, arch: tc.Arch) -> Narrow:
     """tanh(x) in one instruction; bf16 goes through float32 before sm_90.
 
-    The error is at most 2**-11 of the result in float32, 2**-10.987 in f16 and 2**-8 in bf16.
+    The relative error in float32 is at most 2**-11. The absolute error is at most 2**-10.987 in f16, and
+    2**-8 in bf16.
     """
     if x.type in (tc.bf16, tc.bf16x2) and not arch.has("sm_90"):
         return _activation(arch, x.type, _tanh)

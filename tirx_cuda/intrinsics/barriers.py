@@ -20,7 +20,11 @@ def mbarrier_arrive(barrier: tc.i32) -> None:
 
 @tc.register_codegen("cuda.tc.mbarrier_arrive_in", arch="sm_90")
 def mbarrier_arrive_in(barrier: tc.i32, rank: tc.i32) -> None:
-    """Arrive at the barrier that has this address in block `rank` of the cluster."""
+    """Arrive at the barrier that has this address in block `rank` of the cluster.
+
+    It releases at the scope of its own block, as `mbarrier_wait` acquires. So it can say that a buffer is
+    free, but it does not make this thread's writes visible to the other block; `cluster_barrier` does.
+    """
     return tc.asm("""
         .reg .b32 remote;
         mapa.shared::cluster.u32 remote, $barrier, $rank;
@@ -57,7 +61,11 @@ def cluster_barrier() -> None:
 
 @tc.register_codegen("cuda.tc.setmaxnreg", arch="sm_90a")
 def setmaxnreg(registers: int = 40, grow: bool = False) -> None:
-    """A warpgroup gives registers back to its block or, if `grow`, waits to take more."""
+    """A warpgroup gives registers back to its block or, if `grow`, waits to take more.
+
+    `registers` is each thread's new total. ptxas may ignore the call unless the kernel limits its registers,
+    as `tirx.launch_bounds_min_blocks_per_sm` does. Synchronise the warpgroup between two calls.
+    """
     if registers not in range(24, 257, 8):
         raise tc.OperandError(f"a thread has a multiple of 8 registers from 24 to 256, not {registers}")
     return tc.asm(f"setmaxnreg.{'inc' if grow else 'dec'}.sync.aligned.u32 $registers;")

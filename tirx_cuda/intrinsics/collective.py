@@ -24,16 +24,24 @@ class Collective(NamedTuple):
 
     @property
     def identity(self) -> str:
-        bits, is_signed = self.scalar.bits, self.type.startswith("s")
         if self.operation == "sum":
-            return "0.0" if self.type in _INFINITIES else "0"
-        limits = (hex(is_signed << bits - 1), hex(2 ** (bits - is_signed) - 1))
-        return _INFINITIES.get(self.type, limits)[self.operation == "min"]
+            return "0.0" if self._is_float else "0"
+        sign = 1 << (self.scalar.bits - 1)
+        if self._is_float:
+            lowest, highest = _INFINITIES[self.type]
+        elif self.type.startswith("s"):
+            lowest, highest = hex(sign), hex(sign - 1)
+        else:
+            lowest, highest = hex(0), hex(2 * sign - 1)
+        return lowest if self.operation == "max" else highest
 
     def combine(self, value: str, other: str) -> str:
-        if self.operation != "sum" and self.type in _INFINITIES:
-            return extremum(self.arch, self.operation, self.type, value, value, other)
-        return f"{self._mnemonic}.{self.type} {value}, {value}, {other};"
+        if not self._is_float:
+            return f"{self._mnemonic}.{self.type} {value}, {value}, {other};"
+        if self.operation == "sum":
+            # A plain add may fuse with the lane's own multiplication (PTX ISA, 9.7.3.3); lanes would differ.
+            return f"add.rn.{self.type} {value}, {value}, {other};"
+        return extremum(self.arch, self.operation, self.type, value, value, other)
 
     def reduce(self, value: str, lanes: int = 32) -> str:
         if lanes == 32 and self.type in ("s32", "u32") and self.arch.has("sm_80"):
@@ -69,11 +77,15 @@ class Collective(NamedTuple):
             mov.b64 {result}, {{low, high}}; }}"""
 
     @property
+    def _is_float(self) -> bool:
+        return self.type in _INFINITIES
+
+    @property
     def _mnemonic(self) -> str:
         return "add" if self.operation == "sum" else self.operation
 
     def _from_below(self, result: str, value: str, distance: int, lanes: int) -> str:
         """The value of the lane `distance` lower in the same group, or the identity if there is none."""
         return f"""{{ .reg .pred exists;
-            {self.shuffle("up", result, value, f"{distance}, {32 - lanes << 8}", "|exists")}
+            {self.shuffle("up", result, value, f"{distance}, {(32 - lanes) << 8}", "|exists")}
             @!exists mov.{self.type} {result}, {self.identity}; }}"""

@@ -1,14 +1,15 @@
 """Asynchronous copies between global and shared memory: `cp.async` on Ampere, and TMA on Hopper.
 
 A tensor map is `T.address_of` the handle that the host code filled with `T.tensormap_encode_tiled`.
-Coordinates are in the map's order, innermost first.
+Coordinates are in the map's order, innermost first. A box's shared address is a multiple of 128.
 """
 
 from typing import Any
 
 import tirx_cuda as tc
+from tirx_cuda.intrinsics.memory import Global
+from tirx_cuda.intrinsics.snippets import wait_for_groups
 
-Global: Any = tc.ptr("global")
 Coordinates: Any = tc.i32[...]
 
 
@@ -33,7 +34,7 @@ def cp_async_commit() -> None:
 @tc.register_codegen("cuda.tc.cp_async_wait", arch="sm_80")
 def cp_async_wait(pending: int = 0) -> None:
     """Waits until at most `pending` of this thread's latest groups are unfinished."""
-    return tc.asm("cp.async.wait_group $pending;")
+    return wait_for_groups("cp.async.wait_group", pending)
 
 
 @tc.register_codegen("cuda.tc.tma_load", arch="sm_90")
@@ -44,6 +45,8 @@ def tma_load(
 
     `multicast` is a mask of the cluster's blocks, each of which gets the box and the count.
     """
+    if not 0 <= multicast < 2**16:
+        raise tc.OperandError(f"multicast is a mask of 16 bits, not {multicast:#x}")
     opcode = f"{_tensor_copy(coordinates)}.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[$destination], [$tensor_map, $coordinates], [$barrier]"
     if not multicast:
@@ -61,8 +64,11 @@ def tma_store(tensor_map: tc.u64, coordinates: Coordinates, source: tc.i32) -> N
 
 @tc.register_codegen("cuda.tc.tma_store_wait", arch="sm_90")
 def tma_store_wait(pending: int = 0) -> None:
-    """Waits until at most `pending` of this thread's latest stores have yet to read their source."""
-    return tc.asm("cp.async.bulk.wait_group.read $pending;")
+    """Waits until at most `pending` of this thread's latest stores have yet to read their source.
+
+    The others' shared memory is then free. Their writes to global memory may still be under way.
+    """
+    return wait_for_groups("cp.async.bulk.wait_group.read", pending)
 
 
 @tc.register_codegen("cuda.tc.fence_async_proxy", arch="sm_90")

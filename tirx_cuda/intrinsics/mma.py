@@ -52,6 +52,7 @@ def ldmatrix(fragments: LoadedWords, row: tc.i32, transpose: bool = False) -> No
     """Load 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` gives the address of row `r` of matrix `m`.
 
     Lane `l` gets elements `2 * (l % 4)` and the next of row `l // 4`, or of that column if transposed.
+    An address is a multiple of 16. On sm_75 every lane must give a valid one, even for one or two matrices.
     """
     return tc.asm(f"ldmatrix.{_matrices(fragments, transpose)} $fragments, [$row];")
 

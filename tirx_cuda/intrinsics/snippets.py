@@ -19,6 +19,13 @@ def for_type(scalar: Any, template: Callable[[str], str]) -> Any:
     return tc.asm(template(scalar.name), packed=template(f"{scalar.name}x2") if is_half else None)
 
 
+def wait_for_groups(opcode: str, pending: int) -> Any:
+    """ptxas would take a negative count for a large one, and so wait for nothing."""
+    if pending < 0:
+        raise tc.OperandError(f"pending is a number of groups, so it cannot be {pending}")
+    return tc.asm(f"{opcode} {pending};")
+
+
 def widen(half: str, result: str, value: str) -> str:
     """From `half`, which is "f16" or "bf16", to float32."""
     if half == "f16":

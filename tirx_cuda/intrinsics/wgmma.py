@@ -1,13 +1,14 @@
 """Hopper's warpgroup matrix instructions (PTX ISA, "Asynchronous Warpgroup Level Matrix ...").
 
-The order is: `wgmma_fence`, some multiplications, `wgmma_commit`, then `wgmma_wait`, and `pin` on each sum
-before it is read.
+The order is: `pin` on each sum and fragment, `wgmma_fence`, some multiplications, `wgmma_commit`, then
+`wgmma_wait`, and `pin` on each sum before it is read. All four warps of a warpgroup make the same calls.
 """
 
 from typing import Any, Literal, TypeVar
 
 import tirx_cuda as tc
 from tirx_cuda.intrinsics.mma import DEPTH, FloatInput, FragmentA, input_types
+from tirx_cuda.intrinsics.snippets import wait_for_groups
 
 Word = TypeVar("Word", tc.f32, tc.i32, tc.u32)
 
@@ -28,7 +29,10 @@ def _opcode(sums: Any, depth: int) -> str:
 def wgmma_descriptor(
     address: tc.i32, leading_bytes: int, stride_bytes: int, swizzle: Literal[128, 64, 32, 0] = 128
 ) -> tc.u64:
-    """Describes a matrix at a shared address. Adding `n // 16` to the result moves it by `n` bytes."""
+    """Describes a matrix at a shared address. Adding `n // 16` to the result moves it by `n` bytes.
+
+    Its base offset is zero, so the swizzle's pattern must start at a multiple of `8 * swizzle` bytes.
+    """
     if any(size % 16 or not 0 <= size < 1 << 18 for size in (leading_bytes, stride_bytes)):
         raise tc.OperandError("its byte offsets are multiples of 16, below 2**18")
     return tc.asm(f"""
@@ -75,7 +79,9 @@ def wgmma_from_registers(
 
 @tc.register_codegen("cuda.tc.wgmma_int8", arch="sm_90a")
 def wgmma_int8(sums: IntegerSums, a: tc.u64, b: tc.u64, accumulate: tc.pred) -> None:
-    """`wgmma` for signed bytes."""
+    """`wgmma` for signed bytes. Beyond 16 sums in a thread, their number is a multiple of 8."""
+    if len(sums) > 16 and len(sums) % 8:
+        raise tc.OperandError(f"beyond 16, a thread holds a multiple of 8 integer sums, not {len(sums)}")
     return tc.asm(f"{_opcode(sums, 32)}.s32.s8.s8 $sums, $a, $b, $accumulate;")
 
 
@@ -94,7 +100,7 @@ def wgmma_commit() -> None:
 @tc.register_codegen("cuda.tc.wgmma_wait", arch="sm_90a")
 def wgmma_wait(pending: int = 0) -> None:
     """Waits until at most `pending` of the latest groups are unfinished."""
-    return tc.asm("wgmma.wait_group.sync.aligned $pending;")
+    return wait_for_groups("wgmma.wait_group.sync.aligned", pending)
 
 
 @tc.register_codegen("cuda.tc.pin")

@@ -12,7 +12,7 @@ import torch
 from tvm.script import tirx as T
 
 from tirx_cuda.checking.compare import rounded
-from tirx_cuda.checking.library.support import Run, assert_same, covers, ops
+from tirx_cuda.checking.library.support import Run, assert_same, compiled, covers, ops
 from tirx_cuda.checking.samples import Array
 
 _ELEMENTS = {
@@ -89,9 +89,6 @@ def _round_tf32(bits: Array) -> Any:
     return np.copysign(np.floor(np.abs(x) / unit + 0.5) * unit, x).astype(np.float32).view(np.uint32)
 
 
-ops.pin.reference(lambda value: None)
-
-
 @covers(ops.shared_address, ops.load_shared_floats)
 def _shared_rows(run: Run) -> None:
     @T.prim_func
@@ -158,6 +155,37 @@ def _descriptor(address: Array, leading_bytes: int, stride_bytes: int, swizzle: 
     )
 
 
+ops.pin.reference(lambda value: None)  # it leaves every bit as it is
+
+
+@ops.pin.scenario
+def _nothing_moves_across(run: Run) -> None:
+    """Left alone, the compiler would square only in the branch, and fold 3 * 1111."""
+
+    @T.prim_func
+    def pinned(A: T.Buffer((32,), "float32"), B: T.Buffer((32,), "int32")) -> None:
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([32])
+        square = A[t] * A[t]
+        three = 3
+        ops.pin(square)
+        T.cuda.cta_sync()
+        ops.pin(three)
+        if t < 16:
+            A[t] = square
+            B[t] = three * 1111
+
+    x = torch.arange(32.0)
+    a, b = x.clone(), torch.zeros(32).int()
+    run(pinned, a, b)
+    assert_same(a, torch.where(x < 16, x * x, x))
+    assert_same(b, (x < 16) * 3333)
+    before, after = compiled(pinned).ptx.split("bar.sync")
+    assert "mul.f32" in before, "a value was computed after its pin"
+    assert ", 1111;" in after, "a value was used before its pin"
+
+
 def _swizzled(words: Array) -> Array:
     """64 rows of 128 bytes, with 16-byte piece p of row r moved to place p ^ r % 8."""
     places = np.arange(8) ^ np.arange(64)[:, None] % 8
@@ -198,8 +226,10 @@ def _warpgroup_product(
         for i in T.unroll(32):
             tiles[t, i] = Tiles[t, i]
             sums[i] = C[t, i]
+            ops.pin(sums[i])
         for i in T.unroll(16):
             fragments[i] = Held[t, i]
+            ops.pin(fragments[i])
         ops.fence_async_proxy()
         T.cuda.cta_sync()
         ops.wgmma_fence()

@@ -9,12 +9,27 @@ import torch
 from tvm.script import tirx as T
 
 import tirx_cuda as tc
-from tirx_cuda.checking.library.support import Run, assert_same, flushed
+from tirx_cuda.checking.library.support import Run, assert_same, compiled, flushed
 from tirx_cuda.checking.samples import Array
 from tirx_cuda.intrinsics import atomics, memory
 
 memory.load.reference(lambda source, *hints: source[..., 0])
-memory.prefetch.reference(lambda source: None)
+
+
+@memory.prefetch.scenario
+def _fetches_ahead(run: Run) -> None:
+    @T.prim_func
+    def double(A: T.Buffer((32,), "float32")) -> None:
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([32])
+        memory.prefetch(A.ptr_to([t]))
+        A[t] *= 2
+
+    a = torch.arange(32.0)
+    run(double, a)
+    assert_same(a, torch.arange(32.0) * 2)
+    assert "CCTL.E.PF2" in compiled(double).sass, "ptxas made no prefetch into L2 of it"
 
 
 @memory.store.reference

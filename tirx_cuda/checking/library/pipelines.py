@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tvm.script import tirx as T
 
-from tirx_cuda.checking.library.support import Run, assert_same, covers, ops
+from tirx_cuda.checking.library.support import Run, assert_same, compiled, covers, ops
 
 
 def _numbers(*shape: int) -> torch.Tensor:
@@ -168,21 +168,28 @@ def _multicast_when_both_are_ready(run: Run) -> None:
 
 @ops.setmaxnreg.scenario
 def _registers_change_hands(run: Run) -> None:
-    """Its only effect is on ptxas and the scheduler, so this shows no more than that both sides go on."""
+    """Each thread starts with 168 registers, so it can hold 200 values only if the exchange is made."""
 
     @T.prim_func
-    def specialise(A: T.Buffer((384,), "float32")) -> None:
+    def reverse(A: T.Buffer((200, 256), "float32")) -> None:
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
         T.cta_id([1])
         t = T.thread_id([384])
-        if t < 128:
-            ops.setmaxnreg(40)
-            A[t] += 1
-        else:
+        held = T.alloc_local((200,), "float32")
+        if t < 256:
             ops.setmaxnreg(232, grow=True)
-            A[t] *= 2
+            for i in T.unroll(200):
+                held[i] = A[i, t]
+            ops.named_barrier(1, 256)
+            for i in T.unroll(200):
+                A[199 - i, 255 - t] = held[i]
+        else:
+            ops.setmaxnreg(40)
 
-    a = _numbers(384)
-    run(specialise, a)
-    assert_same(a, torch.cat([_numbers(384)[:128] + 1, _numbers(384)[128:] * 2]))
+    a = _numbers(200, 256)
+    run(reverse, a)
+    assert_same(a, _numbers(200, 256).flip(0, 1))
+    resources = compiled(reverse).resources
+    assert 3 * resources.registers >= 232 + 232 + 40, "on a GPU, the request would wait for ever"
+    assert resources.spill_bytes == 0, "ptxas did not use the new registers"

@@ -25,6 +25,11 @@ def covers(*intrinsics: tc.Intrinsic) -> Callable[[Scenario], Scenario]:
     return attach
 
 
+def compiled(function: Any) -> tc.Kernel:
+    """For an intrinsic that changes no value, whose scenario must look at the code."""
+    return tc.build(function, "sm_90a", select=False)
+
+
 def assert_same(found: Any, expected: Any) -> None:
     np.testing.assert_array_equal(np.asarray(found), np.asarray(expected))
 
