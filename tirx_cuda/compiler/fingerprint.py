@@ -43,8 +43,7 @@ def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
     `module` is the result of instruction selection, so the key need not know the rules. Refused if
     lowering would run other people's Python, whose results only the final source shows.
     """
-    nodes: list[ir.Expr] = []
-    tvm_ffi.structural_walk(module, ((ir.Call, tirx.TilePrimitiveCall), nodes.append))
+    nodes = compat.nodes_in(module, ir.Call, tirx.TilePrimitiveCall)
     if _lowering_is_customised() or any(isinstance(node, tirx.TilePrimitiveCall) for node in nodes):
         return None
     unit, functions = Unit(arch), []

@@ -22,11 +22,9 @@ def intrinsic_calls(node: Any) -> list[ir.Call]:
 def prepare(module: ir.IRModule) -> ir.IRModule:
     """Check each call against its intrinsic and the target, and pin down those with side effects."""
     prepared = module.clone()
-    for name, function in module.functions.items():
-        target: Any = function.attrs.get("target") if isinstance(function, tirx.PrimFunc) else None
-        if arch := compat.arch_of(target):
-            with target:
-                prepared[name] = _prepare_function(function, Unit(arch))
+    for name, function, arch in compat.cuda_functions(module):
+        with function.attrs["target"]:
+            prepared[name] = _prepare_function(function, Unit(arch))
     return prepared
 
 

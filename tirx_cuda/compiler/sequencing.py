@@ -97,7 +97,7 @@ class _Sequencer:
     # Expressions
 
     def call(self, call: ir.Call, mutator: Any) -> ir.Expr:
-        if getattr(call.op, "name", "") == compat.IF_THEN_ELSE:
+        if compat.op_name(call) == compat.IF_THEN_ELSE:
             return self.choice(call, mutator)
         if identity(call) not in self.effectful:
             return mutator.default_mutate(call) if self.effects_in(call) else call
@@ -158,7 +158,7 @@ def _is_same_text(call: ir.Call, other: ir.Call) -> bool:
 
 
 def _position(call: ir.Call) -> list[tuple[int, int]]:
-    return [(span.line, span.column) for span in getattr(call.span, "spans", [call.span]) if span]
+    return [(span.line, span.column) for span in compat.spans_of(call)]
 
 
 def _as_branches(expr: ir.Expr) -> list[ir.Expr]:

@@ -19,7 +19,7 @@ function.py   a body to a C++ function
 adapters.py   that function to the one that TVM calls: flat or vectorised
 unit.py       the sources of one module, shared and ordered
 packs.py      intrinsics from other distributions
-compat.py     every use of TVM's internals
+compat/       our calls of TVM's internals
 """
 
 from tirx_cuda import _plugin

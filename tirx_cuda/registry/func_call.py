@@ -29,8 +29,7 @@ class FuncCall:
         """Check what a codegen returned. TVM itself would crash on anything but a `func_call`."""
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         call, tags = returned if is_pair else (returned, ())
-        is_func_call = isinstance(call, ir.Call) and getattr(call.op, "name", None) == _OP
-        args = list(call.args) if is_func_call else []
+        args = list(call.args) if compat.op_name(call) == _OP else []
         if len(args) < 2 or not (isinstance(args[0], ir.StringImm) and isinstance(args[-1], ir.StringImm)):
             raise BuildError(
                 f"its codegen returned {call!s:.200}; it must return tc.asm(...), tc.cpp(...), "

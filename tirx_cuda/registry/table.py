@@ -120,7 +120,7 @@ def get_codegen(name: str, backend: str = "cuda") -> Callable[[Any], Any] | None
 
 def codegen_of(call: Any) -> Codegen | None:
     """Our codegen for an IR call, if it has one."""
-    name = getattr(call.op, "name", "")
+    name = compat.op_name(call)
     return _cuda.get(name) or (_cuda.get(canonical_name(name)) if name.startswith("tirx.") else None)
 
 

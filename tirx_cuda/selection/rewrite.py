@@ -1,7 +1,7 @@
 """The pass: one walk over each function's device code."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tvm_ffi
@@ -12,7 +12,7 @@ from tirx_cuda.errors import BuildError
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.compat import dtype_of, effects_in, identity
 from tirx_cuda.selection.patterns import Match, Pattern
-from tirx_cuda.selection.rules import Rule, rules_for
+from tirx_cuda.selection.rules import Rule, Trigger, rules_for
 
 _DECLARATIONS = (tirx.ScopeIdDefStmt, tirx.AllocBuffer, tirx.DeclBuffer)
 
@@ -20,14 +20,14 @@ _DECLARATIONS = (tirx.ScopeIdDefStmt, tirx.AllocBuffer, tirx.DeclBuffer)
 def select(module: ir.IRModule, fast_math: bool) -> tuple[ir.IRModule, dict[str, int]]:
     """Rewrite a module whose functions have their targets. Also says how often each rule fired."""
     selected, fired = module.clone(), Counter[str]()
-    for name, function in module.functions.items():
-        target: Any = function.attrs.get("target") if isinstance(function, tirx.PrimFunc) else None
-        if arch := compat.arch_of(target):
-            selector = _Selector(function, arch, fast_math)
-            body = (selector.in_device_code if target.host is None else selector.in_host_code)(function.body)
-            if selector.fired:
-                selected[name] = function.with_body(body, function.span)
-                fired += selector.fired
+    for name, function, arch in compat.cuda_functions(module):
+        selector = _Selector(function, arch, fast_math)
+        has_host_code = function.attrs["target"].host is not None
+        rewrite = selector.in_host_code if has_host_code else selector.in_device_code
+        body = rewrite(function.body)
+        if selector.fired:
+            selected[name] = function.with_body(body, function.span)
+            fired += selector.fired
     return selected if fired else module, dict(sorted(fired.items()))
 
 
@@ -52,13 +52,10 @@ class _Selector:
 
     def in_device_code(self, body: tirx.Stmt) -> tirx.Stmt:
         """Patterns go from the root down, so that the largest wins. Rules for a class then go back up."""
-        tvm_ffi.structural_walk(body, ((*_DECLARATIONS, tirx.AttrStmt, tirx.For), self._freeze_sizes))
+        self._freeze_sizes(body)
         self._freeze_shared_effects(body)
-        for is_pattern, order, visit in ((True, "pre", self._by_pattern), (False, "post", self._by_class)):
-            classes = {kind for _, t in self._triggers if bool(t.pattern) == is_pattern for kind in t.classes}
-            if classes:
-                body = tvm_ffi.structural_map(body, (tuple(classes), compat.crosses_ffi(visit)), order=order)
-        return body
+        body = _walk(body, [t for _, t in self._triggers if t.pattern], self._by_pattern, "pre")
+        return _walk(body, [t for _, t in self._triggers if not t.pattern], self._by_class, "post")
 
     def _freeze(self, root: Any, apart_from: Collection[int] = ()) -> None:
         """No rule is tried at these expressions."""
@@ -71,19 +68,19 @@ class _Selector:
 
         tvm_ffi.structural_walk(root, (ir.Expr, visit), order="pre")
 
-    def _freeze_sizes(self, node: tirx.Stmt) -> None:
+    def _freeze_sizes(self, body: tirx.Stmt) -> None:
         """The host may compute them, and it has no intrinsics."""
-        if isinstance(node, _DECLARATIONS):
-            self._freeze(node)
-        elif compat.starts_threads(node):
-            self._freeze(node.extent if isinstance(node, tirx.For) else node.value)
+        for node in compat.nodes_in(body, *_DECLARATIONS, tirx.AttrStmt, tirx.For):
+            if isinstance(node, _DECLARATIONS):
+                self._freeze(node)
+            elif compat.starts_threads(node):
+                self._freeze(node.extent if isinstance(node, tirx.For) else node.value)
 
     def _freeze_shared_effects(self, body: tirx.Stmt) -> None:
         """One node in two places runs its calls once. Rewriting would make it two nodes."""
         counts = Counter(map(identity, self._calls))
         if effects_in([call for call in self._calls if counts[identity(call)] > 1]):
-            exprs: list[ir.Expr] = []
-            tvm_ffi.structural_walk(body, (ir.Expr, exprs.append))
+            exprs = compat.nodes_in(body, ir.Expr)
             counts = Counter(map(identity, exprs))
             self._freeze([expr for expr in exprs if counts[identity(expr)] > 1 and effects_in(expr)])
 
@@ -120,6 +117,14 @@ class _Selector:
         if replacement is not None and _kind(replacement) != _kind(node):
             raise _blame(rule, node, f"returned {_kind(replacement)} in place of {_kind(node)}")
         return replacement
+
+
+def _walk(body: tirx.Stmt, triggers: list[Trigger], visit: Callable[[Any], Any], order: str) -> tirx.Stmt:
+    """Replace each node at which one of `triggers` could apply by `visit(node)`."""
+    classes = tuple({kind for trigger in triggers for kind in trigger.classes})
+    return (
+        tvm_ffi.structural_map(body, (classes, compat.crosses_ffi(visit)), order=order) if classes else body
+    )
 
 
 def _keeps_effects(node: ir.Expr, match: Match, replacement: ir.Expr) -> bool:

@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch, parse_arch
 from tirx_cuda.errors import Error, RegistrationError
-from tirx_cuda.registry.compat import calls_in, op_name
+from tirx_cuda.registry.compat import calls_in, nodes_in, op_name
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.signature import annotations_of, choices_of
 from tirx_cuda.registry.types import is_scalar
@@ -128,8 +127,7 @@ def _trace(source: Callable[..., Any], variables: list[tirx.Var]) -> ir.Expr:
         raise RegistrationError(f"its pattern raised {type(error).__name__}: {error}") from error
     if not ir.is_prim_expr(expr) or isinstance(expr, tirx.Var):
         raise RegistrationError(f"its pattern must compute something from the parameters, but gives {expr}")
-    used: list[tirx.Var] = []
-    tvm_ffi.structural_walk(expr, (tirx.Var, used.append))
+    used = nodes_in(expr, tirx.Var)
     for variable in variables:
         if not any(map(variable.same_as, used)):
             raise RegistrationError(f"its pattern never uses {variable.name!r}")

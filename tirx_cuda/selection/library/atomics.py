@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 import tirx_cuda as tc
@@ -50,8 +49,7 @@ def _can_move_ahead(exprs: list[Any], target: Any, function: tirx.PrimFunc) -> b
             return bool(buffer.same_as(target))
         return bool(buffer.ty.storage_scope == "global")  # a view, perhaps of the target
 
-    loads: list[Any] = []
-    tvm_ffi.structural_walk(exprs, (ir.TensorLoad, loads.append))
+    loads = compat.nodes_in(exprs, ir.TensorLoad)
     return not compat.effects_in(exprs) and not any(may_overlap(load.source) for load in loads)
 
 

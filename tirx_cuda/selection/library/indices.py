@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.registry.arguments import constant
-from tirx_cuda.registry.compat import effects_in, identity, op_name
+from tirx_cuda.registry.compat import effects_in, identity, nodes_in, op_name
 
 
 def value_of(expr: Any) -> int | None:
@@ -48,8 +48,8 @@ def _single_assignments(function: tirx.PrimFunc) -> dict[int, Any]:
     """By the identity of a variable or a local buffer."""
     values: dict[int, list[Any]] = defaultdict(list)
     private: set[int] = set()
-
-    def note(node: Any) -> None:
+    kinds = (tirx.AllocBuffer, tirx.Bind, tirx.BufferStore, ir.Call, tirx.TilePrimitiveCall)
+    for node in nodes_in(function.body, *kinds):
         if isinstance(node, tirx.AllocBuffer) and node.buffer.ty.storage_scope == "local":
             private.add(identity(node.buffer))
         elif isinstance(node, tirx.Bind):
@@ -60,9 +60,6 @@ def _single_assignments(function: tirx.PrimFunc) -> dict[int, Any]:
         elif isinstance(node, ir.Call | tirx.TilePrimitiveCall):
             for name in _may_write(node):
                 values[identity(name)].append(None)
-
-    kinds = (tirx.AllocBuffer, tirx.Bind, tirx.BufferStore, ir.Call, tirx.TilePrimitiveCall)
-    tvm_ffi.structural_walk(function.body, (kinds, note))
     return {key: values[key][0] for key in private if len(values[key]) == 1 and values[key][0] is not None}
 
 

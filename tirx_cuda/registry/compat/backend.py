@@ -1,0 +1,90 @@
+"""TVM's CUDA backend: targets, pipelines, the source that it prints and the module that it stores."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.backend.cuda.codegen import header
+from tvm.tirx import compilation_pipeline
+
+from tirx_cuda.arch import Arch, parse_arch
+from tirx_cuda.dtypes import DType
+from tirx_cuda.errors import BuildError
+
+HEADER_TAGS: set[str] = header.TAGS
+PIPELINES: dict[str, Callable[..., Any]] = compilation_pipeline.PIPELINE_MAP
+
+_INTEGER_NAMES = {8: "char", 16: "short", 32: "int", 64: "longlong"}  # as CUDA's vector types start
+_stock_header = header.header_generator
+_build = sys.modules["tvm.tirx.build"]  # `tirx.build` is the function, which hides its module
+split_host_device_mods, codegen_build = _build.split_host_device_mods, _build.codegen_build
+
+
+def cuda_target(arch: Arch) -> tvm.target.Target:
+    return tvm.target.Target({"kind": "cuda", "arch": arch.name})
+
+
+def arch_of(target: tvm.target.Target | None) -> Arch | None:
+    """The architecture of a CUDA target; None for any other."""
+    return parse_arch(str(target.attrs["arch"])) if target and target.kind.name == "cuda" else None
+
+
+def cuda_functions(module: ir.IRModule) -> Iterator[tuple[ir.GlobalVar, tirx.PrimFunc, Arch]]:
+    """The functions that are bound to a CUDA target, with their names and architectures."""
+    for name, function in module.functions.items():
+        if isinstance(function, tirx.PrimFunc) and (arch := arch_of(function.attrs.get("target"))):
+            yield name, function, arch
+
+
+def current_arch() -> Arch | None:
+    return arch_of(tvm.target.Target.current(allow_none=True))
+
+
+def stock_header(tags: Iterable[str]) -> str:
+    return str(_stock_header(list(tags)))
+
+
+def vector_type(element: DType, lanes: int) -> tuple[str, tuple[str, ...]]:
+    """What `CodeGenCUDA::PrintType` calls a vector, and the header tags that declare it."""
+    words = element.bits * lanes // 32
+    unsigned = "u" if element.kind != "int" else ""
+    if element.kind == "bool":
+        return f"ushort{lanes}", ()
+    if element.kind == "float" and element.bits <= 16:
+        if lanes > 4:
+            return f"uint{words}", ()
+        if element.bits == 8:
+            return f"__nv_fp8x{lanes}_{element.name}", ("fp8",)
+        return (f"half{lanes}", ("fp16",)) if element.name == "f16" else (f"nv_bfloat16{lanes}", ("bf16",))
+    if element.bits == 8 and lanes >= 4:
+        return f"{unsigned}int{words if words > 1 else ''}", ()
+    if lanes > 4:
+        return f"{unsigned}{'int' if element.bits == 16 else 'longlong'}{lanes // 2}", ()
+    if element.kind == "float":
+        return f"{element.cuda}{lanes}", ()
+    return f"{unsigned}{_INTEGER_NAMES[element.bits]}{lanes}", ()
+
+
+def packed_with_cubin(host: Any, cubin: bytes) -> bytes:
+    """A host module's one CUDA import as tvm-ffi reads it from a library, with `cubin` for its code.
+
+    With no driver TVM would keep the source there. The import must have been "compiled" to its own source.
+    """
+
+    def field(data: bytes) -> bytes:
+        return len(data).to_bytes(8, "little") + data
+
+    packed = tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(host)
+    # The tree of imports, each module's kind, and then CUDA's: its format, its functions and its code.
+    head, kind, module = ctypes.string_at(packed.data_ptr(), packed.numel())[8:].partition(field(b"cuda"))
+    code = field(host.imports[0].inspect_source("cuda").encode())
+    if not module.endswith(code):
+        raise BuildError(f"TVM {tvm.__version__} stores a CUDA module in a way that we do not know")
+    functions = module[16 + int.from_bytes(module[8:16], "little") : -len(code)]
+    return field(head + kind + field(field(b"cubin") + functions + field(cubin)))

@@ -1,0 +1,118 @@
+"""Reading and rebuilding nodes of the IR."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tirx_cuda.errors import OperandError
+from tirx_cuda.registry.compat.ops import EFFECT_KINDS
+
+IF_THEN_ELSE = "prim.if_then_else"
+
+_INT64_ARRAY_ELEMENT = 17  # in TVMStructFieldKind
+
+
+def dtype_of(expr: ir.Expr) -> str:
+    """The dtype of a value, or of what a pointer points to; empty for void and for anything else."""
+    return dtype_of_type(expr.ty)
+
+
+def dtype_of_type(ty: ir.Type) -> str:
+    if isinstance(ty, ir.PointerType):
+        ty = ty.element_type
+    return str(ty.dtype).replace("void", "") if isinstance(ty, ir.PrimType) else ""
+
+
+@functools.cache
+def split_lanes(dtype: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(.+)x(\d+)", dtype)
+    return (match[1], int(match[2])) if match else (dtype, 1)
+
+
+def identity(node: tvm_ffi.Object) -> int:
+    """Equal for two Python handles of one living IR node."""
+    return int(node.__chandle__())
+
+
+def nodes_in(root: Any, *kinds: type) -> list[Any]:
+    """The nodes of these classes under `root`, which may be a list, operands first."""
+    nodes: list[Any] = []
+    tvm_ffi.structural_walk(root, (kinds, nodes.append))
+    return nodes
+
+
+def calls_in(root: Any) -> list[ir.Call]:
+    return nodes_in(root, ir.Call)
+
+
+def op_name(node: Any) -> str:
+    """Of the Op that a node calls; empty for any other node, and for a call of a function."""
+    return str(node.op.name) if isinstance(node, ir.Call) and isinstance(node.op, ir.Op) else ""
+
+
+def effects_in(node: Any) -> list[ir.Call]:
+    """The calls that TVM does not know to be pure, operands first."""
+
+    def is_pure(call: ir.Call) -> bool:
+        kind = call.op.get_attr("TCallEffectKind") if isinstance(call.op, ir.Op) else None
+        return kind is not None and kind <= EFFECT_KINDS["pure"]
+
+    return [call for call in calls_in(node) if not is_pure(call)]
+
+
+def starts_threads(node: Any) -> bool:
+    """Whether a statement's body runs on the device, while its extent is the host's to compute."""
+    if isinstance(node, tirx.For):
+        return bool(node.kind == tirx.ForKind.THREAD_BINDING)
+    return isinstance(node, tirx.AttrStmt) and node.attr_key in ("tirx.device_entry", "thread_extent")
+
+
+def with_body(node: tirx.Stmt, body: tirx.Stmt) -> tirx.Stmt:
+    """A loop or an attribute around another body."""
+    if isinstance(node, tirx.AttrStmt):
+        return tirx.AttrStmt(node.node, node.attr_key, node.value, body, node.span)
+    head = node.loop_var, node.min, node.extent, node.kind
+    return tirx.For(*head, body, node.thread_binding, node.annotations, node.step, node.span)
+
+
+def narrowed_size(value: ir.Expr) -> ir.Call | None:
+    """If a host function's `value` is a cast of an entry of a tensor's shape, that int64 entry."""
+    read: Any = value.value if isinstance(value, tirx.Cast) else None
+    is_size = op_name(read) == "tirx.tvm_struct_get" and int(read.args[2]) == _INT64_ARRAY_ELEMENT
+    return read if is_size else None
+
+
+def is_row_major(buffer: Any) -> bool:
+    """Whether a buffer has no layout but the one that it gets by default."""
+    usual = tirx.decl_buffer(buffer.ty.shape, buffer.ty.dtype).ty.layout
+    return buffer.ty.layout is None or bool(tvm_ffi.structural_equal(buffer.ty.layout, usual))
+
+
+def to_expressions(values: Sequence[Any]) -> list[ir.Expr]:
+    """Python numbers and strings as the constants that `T.call_intrin` would make of them."""
+    try:
+        return list(tirx.call_intrin("void", "tirx.cuda.func_call", *values).args)
+    except (TypeError, ValueError):
+        raise OperandError(f"takes expressions, numbers and strings, not {list(values)}") from None
+
+
+def string_attrs(call: ir.Call | None) -> dict[str, str]:
+    attrs = None if call is None else call.attrs
+    return {str(key): str(value) for key, value in attrs.items()} if isinstance(attrs, ir.DictAttrs) else {}
+
+
+def spans_of(node: Any) -> list[Any]:
+    """Where TVMScript made an IR node. One from an inlined function has several places, innermost last."""
+    return [span for span in getattr(node.span, "spans", [node.span]) if span]
+
+
+def location(node: Any) -> str | None:
+    """`file:line` of the TVMScript that made an IR node."""
+    spans = [] if node is None else spans_of(node)
+    return f"{spans[-1].source_name.name}:{spans[-1].line}" if spans and spans[-1].source_name else None
