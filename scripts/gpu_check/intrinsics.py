@@ -10,14 +10,15 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import numpy as np
 
 import tirx_cuda as tc
 from scripts import generate_library
 from tirx_cuda.arch import Arch
-from tirx_cuda.checking import api, compare, harness
+from tirx_cuda.checking import compare
+from tirx_cuda.checking.api import scenarios_of
+from tirx_cuda.checking.harness import Harness, Outcome
 
 if TYPE_CHECKING:
     from scripts.gpu_check.bundle import Check, Store
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 def checks(arch: Arch) -> Iterator[tuple[str, Callable[[Store], list[Check]]]]:
     for codegen in generate_library.library():
-        if arch.has(codegen.arch or arch):
+        if codegen.exists_on(arch):
             yield (
                 f"intrinsic {codegen.name.rpartition('.')[2]}",
                 functools.partial(_record, codegen.name, arch),
@@ -34,7 +35,7 @@ def checks(arch: Arch) -> Iterator[tuple[str, Callable[[Store], list[Check]]]]:
 
 def _record(name: str, arch: Arch, store: Store) -> list[Check]:
     recorded: list[Check] = []
-    for scenario, _, _ in api._scenarios({api._codegen(name): [arch]}):
+    for scenario in scenarios_of(name, arch):
         # Another instruction of a scenario may need a newer target.
         with contextlib.suppress(tc.ArchError):
             recorded += _play(scenario, arch, store)
@@ -45,42 +46,30 @@ def _record(name: str, arch: Arch, store: Store) -> list[Check]:
 
 def _play(scenario: Callable[..., object], arch: Arch, store: Store) -> list[Check]:
     recorded: list[Check] = []
-    slots: list[dict[str, Any]] = []
-    verify, wrong = harness._verify, compare.wrong
 
     def run(function: Any, *args: Any) -> None:
         kernel, before = tc.build(function, arch.name, select=False), [store.tensor(arg) for arg in args]
         kernel(*args)
-        tensors = [(index, arg) for index, arg in enumerate(args) if not isinstance(arg, int | float)]
-        results = [
-            {"name": f"argument {index}", "argument": index, "offset": 0, "emulator": store.tensor(arg)}
-            for index, arg in tensors
-        ]
+        if isinstance(scenario, Harness):  # its results are the parts of its one argument
+            results = [_part(outcome, store) for outcome in scenario.outcomes(args[0])]
+        else:
+            results = [
+                {"name": f"argument {index}", "argument": index, "offset": 0, "emulator": store.tensor(arg)}
+                for index, arg in enumerate(args)
+                if not isinstance(arg, int | float)
+            ]
         check = {"kind": "intrinsic", "detail": kernel.name, "args": before, "results": results}
         recorded.append(check | {"artifact": store.artifact(kernel.export)})
 
-    def verify_and_keep(trial: Any, arena: Any) -> None:
-        def keep(found: Any, expected: Any, reference: Any, atol: Any) -> Any:
-            slot = {"name": f"{trial.case}{' in a vectorised loop' * trial.is_vectorised}", "argument": 0}
-            slot |= {"offset": found.ctypes.data - arena.ctypes.data, "emulator": store.tensor(found)}
-            if compare.is_float(found.dtype):
-                slot["allowed"] = [store.tensor(end) for end in _interval(found, expected, reference, atol)]
-            slots.append(slot)
-            return wrong(found, expected, reference, atol)
-
-        with mock.patch.object(compare, "wrong", keep):
-            verify(trial, arena)
-
-    with mock.patch.object(harness, "_verify", verify_and_keep):
-        scenario(run)
-    if slots:  # they are the parts of its one argument
-        recorded[0]["results"] = slots
+    scenario(run)
     return recorded
 
 
-def _interval(found: Any, expected: Any, reference: Any, atol: Any) -> list[Any]:
-    """Its ends, as in `compare.wrong`."""
-    exact = expected.astype(np.float64)
-    error = atol + reference.rtol * np.abs(exact) + reference.ulps * compare.ulp(exact, found.dtype)
-    error = np.where(np.isfinite(exact), error, 0)
-    return [compare.rounded(exact + sign * error, found.dtype).astype(found.dtype) for sign in (-1, 1)]
+def _part(outcome: Outcome, store: Store) -> dict[str, Any]:
+    found, trial = outcome.found, outcome.trial
+    part = {"name": str(trial), "argument": 0, "offset": outcome.slot.offset, "emulator": store.tensor(found)}
+    if compare.is_float(found.dtype):
+        expected = np.broadcast_to(outcome.expected, found.shape)
+        ends = compare.allowed(expected, found.dtype, trial.case.reference, outcome.atol)
+        part["allowed"] = [store.tensor(end.astype(found.dtype)) for end in ends]
+    return part

@@ -3,7 +3,9 @@
 api.py      `check_intrinsic`
 targets.py  one scenario on many architectures
 cases.py    the specialisations to try
-harness.py  a kernel that calls many of those, as a scenario
+trials.py   their operands and results, in one arena
+kernel.py   a kernel that makes their calls
+harness.py  all of that as one scenario
 samples.py  operand values
 compare.py  results against a reference's, within its error
 library/    the references and scenarios of our own intrinsics

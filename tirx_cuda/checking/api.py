@@ -1,13 +1,13 @@
-"""`check_intrinsic`."""
+"""`check_intrinsic`, and the scenarios that it runs."""
 
-import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tirx_cuda.arch import ARCHS, Arch, get_arch
-from tirx_cuda.checking import harness, targets
+from tirx_cuda.checking import targets
 from tirx_cuda.checking.cases import Case, cases_of
+from tirx_cuda.checking.harness import Harness
 from tirx_cuda.errors import ArchError, CheckError
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.intrinsic import Intrinsic
@@ -51,6 +51,11 @@ def check_intrinsic(*intrinsics: Intrinsic | str, archs: Iterable[str] | str | N
     return {name: places[name] for name in ARCHS if name in places}
 
 
+def scenarios_of(name: str, arch: Arch) -> list[Scenario]:
+    """What `check_intrinsic` would run for one intrinsic on one architecture. Some may be a `Harness`."""
+    return [scenario for scenario, _, _ in _scenarios({_codegen(name): [arch]})]
+
+
 def _codegen(intrinsic: Intrinsic | str) -> Codegen:
     name = intrinsic.name if isinstance(intrinsic, Intrinsic) else intrinsic
     codegen = CODEGEN_REGISTRY.get(name) if isinstance(name, str) else None
@@ -65,7 +70,7 @@ def _codegen(intrinsic: Intrinsic | str) -> Codegen:
 
 
 def _claimed(codegen: Codegen, wanted: list[Arch]) -> list[Arch]:
-    claimed = [arch for arch in wanted if codegen.arch is None or arch.has(codegen.arch)]
+    claimed = [arch for arch in wanted if codegen.exists_on(arch)]
     if not claimed:
         raise ArchError(f"{codegen.name} needs {codegen.arch}, which none of the architectures to check has")
     return claimed
@@ -84,7 +89,7 @@ def _scenarios(claims: dict[Codegen, list[Arch]]) -> Iterator[tuple[Scenario, se
     for archs, cases in batches.items():
         for start in range(0, len(cases), _CASES_IN_A_KERNEL):
             batch = cases[start : start + _CASES_IN_A_KERNEL]
-            yield functools.partial(harness.check, batch), {case.codegen.name for case in batch}, list(archs)
+            yield Harness(batch), {case.codegen.name for case in batch}, list(archs)
     for scenario, codegens in owners.items():
         shared = [arch for arch in claims[codegens[0]] if all(arch in claims[other] for other in codegens)]
         yield scenario, {codegen.name for codegen in codegens}, shared

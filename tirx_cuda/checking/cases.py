@@ -1,8 +1,8 @@
 """The specialisations of an intrinsic that a check tries."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tirx_cuda.arch import Arch
@@ -12,7 +12,7 @@ from tirx_cuda.registry.binding import Binding, Operand, example_arguments
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.reference import Reference
 from tirx_cuda.registry.signature import Attribute, choices_of
-from tirx_cuda.registry.types import Array, Scalar, Written
+from tirx_cuda.registry.types import Scalar
 
 Choice = dict[str, Any]
 
@@ -32,23 +32,36 @@ class Case:
         chosen = ", ".join(f"{name}={value!r}" for name, value in self.chosen.items())
         return self.codegen.name + (f" with {chosen}" if chosen else "")
 
+    def in_order(self, operands: list[Any]) -> list[Any]:
+        """A call's arguments: the attributes among `operands`, which may end with those of the results."""
+        attributes, waiting = dict(self.binding.attributes), iter(operands)
+        names = [parameter.name for parameter in self.codegen.signature.parameters or ()]
+        return [*(attributes[name] if name in attributes else next(waiting) for name in names), *waiting]
+
+    def ask(self, function: Callable[..., Any], args: list[Any]) -> Any:
+        """Call one of the reference's functions, which is to blame if it raises."""
+        try:
+            return function(*args)
+        except Exception as error:
+            raise CheckError(f"the reference of {self} raised {type(error).__name__}: {error}") from error
+
 
 def cases_of(codegen: Codegen, reference: Reference, archs: list[Arch]) -> list[Case]:
     """Enough of the calls that the intrinsic accepts to try each pair of choices together."""
     axes = _axes(codegen, reference.cases)
-    waiting = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    pairs = {id(chosen): _pairs(chosen) for chosen in waiting}
+    choices = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    waiting = dict(enumerate(map(_pairs, choices)))
     cases: list[Case] = []
     tried: set[Any] = set()
     refusal: Exception | None = None
     while waiting:
-        chosen = max(waiting, key=lambda chosen: len(pairs[id(chosen)] - tried))
-        if pairs[id(chosen)] <= tried:
+        best = max(waiting, key=lambda index: len(waiting[index] - tried))
+        pairs = waiting.pop(best)
+        if pairs <= tried:
             break
-        waiting = [other for other in waiting if other is not chosen]
         try:
-            cases.append(_case(codegen, reference, chosen, archs))
-            tried |= pairs[id(chosen)]
+            cases.append(_case(codegen, reference, choices[best], archs))
+            tried |= pairs
         except (OperandError, ArchError, RegistrationError) as error:  # the last: `$a[1]` of one register
             refusal = error
     if not cases and not isinstance(refusal, ArchError):
@@ -66,10 +79,10 @@ def _axes(codegen: Codegen, given: Mapping[str, Sequence[Any]]) -> dict[str, Seq
     variables = sorted(signature.variables, key=lambda variable: variable.__name__)
     axes: dict[str, Sequence[Any]] = {variable.__name__: choices_of(variable) for variable in variables}
     for parameter in signature.parameters or ():
-        declared = parameter.type.target if isinstance(parameter.type, Written) else parameter.type
+        declared = parameter.type
         if isinstance(declared, Attribute) and (declared.choices or declared.kind is bool):
             axes[parameter.name] = declared.choices or (False, True)
-        elif isinstance(declared, Array) and declared.length is None:
+        elif parameter.has_any_length:
             axes[parameter.name] = _LENGTHS
     return {**axes, **given}
 
@@ -86,8 +99,7 @@ def _case(codegen: Codegen, reference: Reference, chosen: Choice, archs: list[Ar
     returned = next(iter(expansions.values())).func_call.dtype
     value = Scalar(BY_TVM_NAME[returned]) if returned else None
     if codegen.signature.is_typed:
-        bound = codegen.bind(args)
-        binding = Binding(bound.operands, bound.attributes, value, bound.variables)
+        binding = replace(codegen.bind(args), value=value)
     else:
         binding = Binding(tuple(Operand(str(arg.name), arg.type) for arg in args), (), value, ())
     is_packed = any(e.function is not None and e.function.packed for e in expansions.values())

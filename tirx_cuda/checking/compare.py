@@ -31,13 +31,20 @@ def rounded(exact: Array, dtype: np.dtype[Any]) -> Array:
     return widened((np.rint(exact / unit) * unit).astype(dtype))
 
 
+@np.errstate(all="ignore")
+def allowed(expected: Array, dtype: np.dtype[Any], reference: Reference, atol: Any) -> tuple[Array, Array]:
+    """The least and the greatest roundings of the numbers within the reference's error of `expected`."""
+    exact = expected.astype(np.float64)
+    error = atol + reference.rtol * np.abs(exact) + reference.ulps * ulp(exact, dtype)
+    error = np.where(np.isfinite(exact), error, 0)
+    return rounded(exact - error, dtype), rounded(exact + error, dtype)
+
+
 def wrong(found: Array, expected: Array, reference: Reference, atol: Any) -> Array:
     """Where `found` is not the rounding of a number within the reference's error of `expected`."""
     if not is_float(found.dtype):
         return np.asarray(found != (expected if is_float(expected.dtype) else expected.astype(found.dtype)))
-    exact, dtype, found = expected.astype(np.float64), found.dtype, widened(found)
-    error = atol + reference.rtol * np.abs(exact) + reference.ulps * ulp(exact, dtype)
-    error = np.where(np.isfinite(exact), error, 0)
-    is_near = (rounded(exact - error, dtype) <= found) & (found <= rounded(exact + error, dtype))
-    nearest = rounded(exact, dtype)
+    least, greatest = allowed(expected, found.dtype, reference, atol)
+    nearest, found = rounded(expected.astype(np.float64), found.dtype), widened(found)
+    is_near = (least <= found) & (found <= greatest)
     return np.asarray(~(is_near | (found == nearest) | (np.isnan(found) & np.isnan(nearest))))

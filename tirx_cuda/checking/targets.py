@@ -51,11 +51,12 @@ class _Run:
 def run_on_each(scenario: Scenario, subjects: set[str], archs: list[Arch]) -> dict[Arch, Place]:
     """`archs` is oldest first. One that lacks another instruction of the scenario is left out."""
     places: dict[Arch, Place] = {}
-    runs: dict[tuple[str, ...], _Run] = {}
-    calls: list[ir.Call] = []
+    runs: dict[tuple[str, ...], _Run] = {}  # by the code that their calls became
+    calls: list[ir.Call] = []  # of the latest run
     for arch in archs:
         try:
-            if twin := calls and runs.get(_expansions(calls, arch)):
+            twin = runs.get(_expansions(calls, arch)) if calls else None
+            if twin:
                 for source in twin.sources:
                     nvrtc.compile_source(source, arch)
                 places[arch] = "built"
@@ -83,8 +84,8 @@ def _play(scenario: Scenario, subjects: set[str], run: _Run) -> _Run:
     except Error as error:
         error.add_note(f"while checking {', '.join(sorted(subjects))} {where}")
         raise
-    for name in sorted(subjects - {call.op.name for call in run.calls}):
-        raise CheckError(f"the scenario {describe(scenario)} runs no kernel that calls {name}")
+    if uncalled := subjects - {call.op.name for call in run.calls}:
+        raise CheckError(f"the scenario {describe(scenario)} runs no kernel that calls {min(uncalled)}")
     return run
 
 
