@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import tirx_cuda as tc
-from tirx_cuda.intrinsics.snippets import narrow, narrow_pair
+from tirx_cuda.intrinsics.snippets import narrow, narrow_pair, widen, widen_pair
 
 Float = TypeVar("Float", tc.f32, tc.f16, tc.bf16)
 Wide = TypeVar("Wide", tc.f32, tc.f64, tc.f16, tc.bf16, tc.i16, tc.u16, tc.i32, tc.u32, tc.i64, tc.u64)
@@ -22,7 +22,7 @@ GlobalFloats: Any = tc.ptr(Float, "global")
 Values: Any = tc.f32[...]
 Loaded: Any = tc.out[Values]
 
-_TEMPORARIES = ".reg .b32 word<4>; .reg .b16 low, high;"
+_WORDS = ".reg .b32 word<4>;"
 
 
 class Access(NamedTuple):
@@ -47,11 +47,16 @@ class Access(NamedTuple):
         return Access(f"v{words}.b32", "{" + ", ".join(f"word{i}" for i in range(words)) + "}", words)
 
     def pack(self) -> list[str]:
-        return [_TEMPORARIES, *(f"mov.b32 word{i}, {_pair(i)};" for i in range(self.words))]
+        return [_WORDS, *(f"mov.b32 word{i}, {_pair(i)};" for i in range(self.words))]
 
 
-def _pair(index: int) -> str:
-    return f"{{$values[{2 * index}], $values[{2 * index + 1}]}}"
+def _neighbours(word: int) -> tuple[str, str]:
+    """The two values that travel in a word."""
+    return f"$values[{2 * word}]", f"$values[{2 * word + 1}]"
+
+
+def _pair(word: int) -> str:
+    return "{" + ", ".join(_neighbours(word)) + "}"
 
 
 def _hinted(arch: tc.Arch, opcode: str, l1: str, l2: str, rest: str) -> str:
@@ -106,12 +111,10 @@ def load_vector(
 ) -> None:
     """Fill `values` in one access of 2, 4, 8 or 16 bytes, with the hints of `load`."""
     access = Access.of(source.type.element, len(values))
-    line = _hinted(
-        arch, f"ld.global{'.nc' * readonly}", l1, l2, f"{access.shape} {access.registers}, [$source]"
-    )
-    return tc.asm(
-        "\n".join([_TEMPORARIES, line, *(f"mov.b32 {_pair(i)}, word{i};" for i in range(access.words))])
-    )
+    rest = f"{access.shape} {access.registers}, [$source]"
+    line = _hinted(arch, f"ld.global{'.nc' * readonly}", l1, l2, rest)
+    unpack = (f"mov.b32 {_pair(i)}, word{i};" for i in range(access.words))
+    return tc.asm("\n".join([_WORDS, line, *unpack]))
 
 
 @tc.register_codegen("cuda.tc.store_vector")
@@ -141,24 +144,17 @@ def load_floats(values: Loaded, source: GlobalFloats, reuse: Literal["once", "of
 
     Data that is read `"once"` bypasses L1, which then keeps what is read `"often"`.
     """
-    element, count = source.type.element, len(values)
-    access, hint = Access.of(element, count), ".L1::no_allocate" if reuse == "once" else ""
+    element = source.type.element
+    access = Access.of(element, len(values))
+    opcode = f"ld.global.nc{'.L1::no_allocate' * (reuse == 'once')}.{access.shape}"
     if element == tc.f32:
-        return tc.asm(f"ld.global.nc{hint}.{access.shape} {access.registers}, [$source];")
-    registers = access.registers if access.words else "low"
-    lines = [_TEMPORARIES, f"ld.global.nc{hint}.{access.shape} {registers}, [$source];"]
-    for i in range(count):
-        word, value = f"word{i // 2}", f"$values[{i}]"
-        if element == tc.f16:
-            lines += [f"mov.b32 {{low, high}}, {word};"] * (count > 1 and i % 2 == 0)
-            lines.append(f"cvt.f32.f16 {value}, {'high' if i % 2 else 'low'};")
-        elif count == 1:  # a bf16 is the upper half of a float32
-            lines += ["cvt.u32.u16 word0, low;", f"shl.b32 {value}, word0, 16;"]
-        else:
-            lines.append(
-                f"and.b32 {value}, {word}, 0xffff0000;" if i % 2 else f"shl.b32 {value}, {word}, 16;"
-            )
-    return tc.asm("\n".join(lines))
+        return tc.asm(f"{opcode} {access.registers}, [$source];")
+    if not access.words:
+        return tc.asm(
+            f".reg .b16 half; {opcode} half, [$source];\n{widen(element.name, '$values[0]', 'half')}"
+        )
+    pairs = (widen_pair(element.name, *_neighbours(i), f"word{i}") for i in range(access.words))
+    return tc.asm("\n".join([_WORDS, f"{opcode} {access.registers}, [$source];", *pairs]))
 
 
 @tc.register_codegen("cuda.tc.store_floats")
@@ -166,12 +162,10 @@ def store_floats(destination: GlobalFloats, values: Values, arch: tc.Arch) -> No
     """Round float32 `values` to nearest even, and store them in one access."""
     element = destination.type.element
     access = Access.of(element, len(values))
-    registers, lines = access.registers, [] if element == tc.f32 else [_TEMPORARIES]
-    if element != tc.f32 and not access.words:
-        registers = "low"
-        lines.append(narrow(arch, element.name, "low", "$values[0]"))
-    for i in range(access.words):
-        lines.append(
-            narrow_pair(arch, element.name, f"word{i}", f"$values[{2 * i}]", f"$values[{2 * i + 1}]")
-        )
-    return tc.asm("\n".join([*lines, f"st.global.{access.shape} [$destination], {registers};"]))
+    start = f"st.global.{access.shape} [$destination]"
+    if element == tc.f32:
+        return tc.asm(f"{start}, {access.registers};")
+    if not access.words:
+        return tc.asm(f".reg .b16 half; {narrow(arch, element.name, 'half', '$values[0]')}\n{start}, half;")
+    pairs = (narrow_pair(arch, element.name, f"word{i}", *_neighbours(i)) for i in range(access.words))
+    return tc.asm("\n".join([_WORDS, *pairs, f"{start}, {access.registers};"]))

@@ -30,7 +30,8 @@ def widen(half: str, result: str, value: str) -> str:
     """From `half`, which is "f16" or "bf16", to float32."""
     if half == "f16":
         return f"cvt.f32.f16 {result}, {value};"
-    return f"{{ .reg .b16 zero; mov.b16 zero, 0; mov.b32 {result}, {{zero, {value}}}; }}"
+    # A bf16 is the upper half of a float32.
+    return f"{{ .reg .b32 bits; cvt.u32.u16 bits, {value}; shl.b32 {result}, bits, 16; }}"
 
 
 def narrow(arch: tc.Arch, half: str, result: str, value: str) -> str:
@@ -59,6 +60,8 @@ def narrow_pair(arch: tc.Arch, half: str, result: str, low: str, high: str) -> s
 
 
 def widen_pair(half: str, low: str, high: str, pair: str) -> str:
+    if half == "bf16":
+        return f"shl.b32 {low}, {pair}, 16;\nand.b32 {high}, {pair}, 0xffff0000;"
     return f"""{{ .reg .b16 narrow<2>;
         mov.b32 {{narrow0, narrow1}}, {pair};
         {widen(half, low, "narrow0")}
