@@ -11,6 +11,7 @@ from tvm import ir, tirx
 from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import nvrtc, toolkit
 from tirx_cuda.registry import compat
+from tirx_cuda.registry.names import LIBRARY
 from tirx_cuda.registry.table import CODEGEN_REGISTRY, codegen_of
 from tirx_cuda.registry.unit import Unit
 
@@ -25,7 +26,8 @@ def _digest(*parts: object) -> str:
 @functools.cache
 def _installation() -> str:
     """The tools' versions and our own source, so that an edited checkout never meets a stale entry."""
-    files = sorted(path for path in _PACKAGE.rglob("*.py") if "emulator" not in path.parts[-3:])
+    emulator = _PACKAGE / "emulator"  # it has no part in a build
+    files = sorted(set(_PACKAGE.rglob("*.py")) - set(emulator.rglob("*.py")))
     ours = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
     return _digest(ours, tvm.__version__, tvm_ffi.__version__, *map(toolkit.version, _WHEELS))
 
@@ -61,7 +63,7 @@ def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
 
 def of_recipe(recipe: str, arch: Arch) -> str | None:
     """For one of our own templates, which `recipe` describes in full, so that a hit skips tracing too."""
-    library = (codegen for name, codegen in CODEGEN_REGISTRY.items() if name.startswith("tirx.cuda.tc."))
+    library = (codegen for name, codegen in CODEGEN_REGISTRY.items() if name.startswith(f"{LIBRARY}."))
     replaced = not all(codegen.origin.is_ours for codegen in library)
     if replaced or _lowering_is_customised():
         return None

@@ -78,12 +78,8 @@ def candidates(source: str, arch: Arch) -> list[str]:
     uses_halves = tags & _HALF_TAGS or _HALF_INCLUDES.search(body)
     bare = _HALF_INCLUDES.sub("", body)
     is_plain = tags <= _HALF_TAGS | _TAGS_WITHOUT_HALVES and not _INCLUDE.search(bare)
-    if (
-        uses_halves
-        and is_plain
-        and arch.has("sm_80")
-        and not any(word in bare for word in _MORE_THAN_STORAGE)
-    ):
+    may_only_store = not any(word in bare for word in _MORE_THAN_STORAGE)
+    if uses_halves and is_plain and may_only_store and arch.has("sm_80"):
         versions.insert(0, (compat.stock_header(tags - _HALF_TAGS) + _storage_types(arch), bare))
     from_host = "".join(text for name, text in _FROM_HOST.items() if name in body)
     return [from_host + _without_libcudacxx(header, body) + body for header, body in versions]
@@ -97,6 +93,5 @@ def _without_libcudacxx(header: str, body: str) -> str:
 
 def _storage_types(arch: Arch) -> str:
     widen_bf16 = "cvt.f32.bf16 %0, %1;" if arch.has("sm_90") else "mov.b32 %0, {0, %1};"
-    return _STORAGE.format(
-        name="__half", alias="half", ptx="f16", widen="cvt.f32.f16 %0, %1;"
-    ) + _STORAGE.format(name="__nv_bfloat16", alias="nv_bfloat16", ptx="bf16", widen=widen_bf16)
+    f16 = _STORAGE.format(name="__half", alias="half", ptx="f16", widen="cvt.f32.f16 %0, %1;")
+    return f16 + _STORAGE.format(name="__nv_bfloat16", alias="nv_bfloat16", ptx="bf16", widen=widen_bf16)

@@ -33,9 +33,7 @@ def _selecting_pipeline() -> tuple[Any, ...]:
         return compat.PIPELINES[pipeline_for(module)]()[0](module)
 
     _, *finalisers = compat.PIPELINES["tirx"]()  # `s_tir` has the same
-    return tvm.transform.module_pass(
-        compat.crosses_ffi(run), opt_level=0, name="tirx_cuda.select"
-    ), *finalisers
+    return _as_pass(run, "tirx_cuda.select"), *finalisers
 
 
 def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,9 +48,13 @@ def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
             refuse_on_host(module)
             return module
 
-        return tvm.transform.module_pass(compat.crosses_ffi(run), opt_level=0, name="tirx_cuda"), *finalisers
+        return _as_pass(run, "tirx_cuda"), *finalisers
 
     return make
+
+
+def _as_pass(run: Callable[[ir.IRModule, Any], ir.IRModule], name: str) -> Any:
+    return tvm.transform.module_pass(compat.crosses_ffi(run), opt_level=0, name=name)
 
 
 def _generate(stock: Callable[..., Any], module: ir.IRModule, target: tvm.target.Target) -> Any:
@@ -69,4 +71,4 @@ def _generate(stock: Callable[..., Any], module: ir.IRModule, target: tvm.target
 
 def _header(stock: Callable[[Any], str], tags: Any) -> str:
     unit = Unit.current()
-    return header.delimited(stock(tags), tags) + unit.text() if unit else stock(tags)
+    return header.delimited(stock(tags), tags) + unit.sources.text() if unit else stock(tags)

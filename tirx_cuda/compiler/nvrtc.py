@@ -11,8 +11,8 @@ from cuda.bindings import nvrtc
 from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import toolkit
 from tirx_cuda.errors import BuildError
+from tirx_cuda.registry.sources import owner_of_line
 from tirx_cuda.registry.table import CODEGEN_REGISTRY
-from tirx_cuda.registry.unit import owner_of_line
 
 FILE_NAME = "kernel.cu"
 

@@ -124,13 +124,10 @@ def _launch_sizes(launcher: ir.IRModule) -> list[dict[str, Any]]:
     """For each launch in the host code, its sizes by tag: ints where they are constants."""
     kernels, launches = kernel_signatures(launcher), []
     for call in calls_in(launcher):
-        kernel = (
-            kernels.get(constant(call.args[0]))
-            if call.args and isinstance(call.args[0], ir.StringImm)
-            else None
-        )
-        if kernel is not None:
-            launches.append(kernel.split([constant(arg) for arg in call.args[1:]])[1])
+        callee = call.args[0] if call.args else None
+        if isinstance(callee, ir.StringImm) and callee.value in kernels:
+            _, sizes = kernels[callee.value].split([constant(arg) for arg in call.args[1:]])
+            launches.append(sizes)
     return launches
 
 

@@ -17,7 +17,8 @@ template.py   a PTX template to an `asm` statement
 effects.py    what a body does besides computing its results
 function.py   a body to a C++ function
 adapters.py   that function to the one that TVM calls: flat or vectorised
-unit.py       the sources of one module, shared and ordered
+unit.py       what the calls of one module share
+sources.py    their C++, each definition once and in order
 packs.py      intrinsics from other distributions
 compat/       our calls of TVM's internals
 """

@@ -31,11 +31,10 @@ def flatten(function: Function, binding: Binding, args: Sequence[ir.Expr], resul
     """Call `function` on `args`, one for each operand, for a value of TVM type `result`."""
     flat: list[ir.Expr] = []
     parameters, before, after = [], [], []
-    is_direct = result == (binding.value.dtype.tvm if binding.value else "")
+    is_direct = result == (binding.value.dtype.tvm if binding.value else "")  # needs no adapter, so far
     for operand, arg in zip(binding.operands, args, strict=True):
-        before.append(
-            f"{cuda_type(operand.type)} {operand.name}{f'[{operand.length}]' * bool(operand.length)};"
-        )
+        extent = f"[{operand.length}]" if operand.length else ""
+        before.append(f"{cuda_type(operand.type)} {operand.name}{extent};")
         for element, value in zip(operand.elements, registers(arg), strict=True):
             while operand.writes and isinstance(value, tirx.Cast):
                 value = value.value  # a bool buffer is stored as int8, and read through a cast
@@ -44,9 +43,8 @@ def flatten(function: Function, binding: Binding, args: Sequence[ir.Expr], resul
             if isinstance(declared, Pointer):
                 parameters.append(f"void* {name}")
                 before.append(f"{element} = ({cuda_type(declared)}){name};")
-                is_direct &= not isinstance(
-                    declared.element, Scalar
-                ) or declared.element.dtype.tvm == dtype_of(value)
+                if isinstance(declared.element, Scalar):
+                    is_direct &= declared.element.dtype.tvm == dtype_of(value)
                 continue
             actual = _known(dtype_of(value))
             is_direct &= actual == declared.dtype and not operand.length
@@ -77,7 +75,7 @@ def each_lane(
     """
     element, lanes = split_lanes(result)
     flat = [arg.value if isinstance(arg, tirx.Broadcast) else arg for arg in args]
-    lines, lane_of = [], []
+    lines, lane_of = [], []  # the C++ for each argument's lane `{i}`
     for number, (wanted, arg) in enumerate(zip(declared, flat, strict=True)):
         actual, count = split_lanes(dtype_of(arg))
         if count == 1:
@@ -92,8 +90,11 @@ def each_lane(
     if function.packed and element == value and lanes % 2 == 0:
         function, step = function.packed, 2
         half, pair = _known(value).cuda, _known(f"{value}x2").cuda
-        pairs = (f"{{{{{lane.format(i='2 * i')}, {lane.format(i='2 * i + 1')}}}}}" for lane in lane_of)
-        call = f"{function.name}({', '.join(f'tc_bits<{pair}>(tc_lanes<{half}, 2>{p})' for p in pairs)})"
+        pairs = []
+        for lane in lane_of:
+            both = "{{" + lane.format(i="2 * i") + ", " + lane.format(i="2 * i + 1") + "}}"
+            pairs.append(f"tc_bits<{pair}>(tc_lanes<{half}, 2>{both})")
+        call = f"{function.name}({', '.join(pairs)})"
         lines.append(f"tc_lanes<{pair}, {lanes // 2}> out;")
     else:
         step = 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -64,6 +65,11 @@ class Binding:
         types = (self.value, *(operand.type for operand in self.operands))
         return any(isinstance(t, Scalar) and t.dtype.lanes > 1 for t in types)
 
+    @property
+    def value_operand(self) -> tuple[Operand, ...]:
+        """The call's own value as an operand that it writes, or nothing if it has none."""
+        return (Operand("out", self.value, reads=False, writes=True),) if self.value else ()
+
     def placeholders(self) -> dict[str, Any]:
         """A `Placeholder` for each operand, or a tuple of them for an array."""
         made = {o.name: tuple(Placeholder(e, o.type) for e in o.elements) for o in self.operands}
@@ -109,14 +115,14 @@ def bind(
         if isinstance(declared, Attribute):
             attributes.append((name, declared.kind(constant(arg))))
             continue
-        operand = Operand(name, Pointer())
-        if isinstance(declared, Written):
-            operand, declared = replace(operand, reads=declared.reads, writes=True), declared.target
-        if isinstance(declared, Array):
-            operand, declared = replace(operand, length=len(arg.fields)), declared.element
+        element = resolve(parameter.element, registers(arg)[0])
+        length = len(arg.fields) if isinstance(parameter.held, Array) else None
         if isinstance(declared, Pointer):
-            declared = replace(declared, element=resolve(declared.element, arg))
-        operands.append(replace(operand, type=resolve(declared, registers(arg)[0])))
+            operands.append(Operand(name, Pointer(element, declared.space)))
+        elif isinstance(declared, Written):
+            operands.append(Operand(name, element, length, reads=declared.reads, writes=True))
+        else:
+            operands.append(Operand(name, element, length))
     value = resolve(signature.value, None)
     return Binding(tuple(operands), tuple(attributes), value, tuple((k, v.name) for k, v in settled.items()))
 
@@ -128,10 +134,6 @@ def example_arguments(signature: Signature, chosen: Mapping[str, Any] | None = N
     own form it gives a parameter's type, which is otherwise float32.
     """
     chosen = chosen or {}
-
-    def concrete(declared: Any) -> Any:
-        return chosen.get(getattr(declared, "__name__", ""), choices_of(declared)[0])
-
     if signature.parameters is None:
         required = [p.name for p in signature.python.parameters.values() if p.default is p.empty]
         return [Placeholder(name, chosen.get(name, f32)) for name in required]
@@ -139,20 +141,21 @@ def example_arguments(signature: Signature, chosen: Mapping[str, Any] | None = N
     for parameter in signature.in_ir:
         name, declared = parameter.name, parameter.type
         if isinstance(declared, Attribute):
-            python = signature.python.parameters[name]
-            usual = (
-                (*declared.choices, declared.kind(1))[0] if python.default is python.empty else python.default
-            )
+            usual = signature.python.parameters[name].default
+            if usual is inspect.Parameter.empty:
+                usual = declared.choices[0] if declared.choices else declared.kind(1)
             args += to_ir((parameter,), [chosen.get(name, usual)])
             continue
-        target = declared.target if isinstance(declared, Written) else declared
-        if isinstance(target, Pointer):
-            args.append(Placeholder(name, replace(target, element=concrete(target.element))))
-        elif isinstance(target, Array):
-            length = target.length or chosen.get(name, 4)
-            args.append(ir.Tuple([Placeholder(name, concrete(target.element))] * length))
+        element = parameter.element
+        if isinstance(element, TypeVar):
+            element = chosen.get(element.__name__, choices_of(element)[0])
+        if isinstance(declared, Pointer):
+            args.append(Placeholder(name, Pointer(element, declared.space)))
+        elif isinstance(parameter.held, Array):
+            length = parameter.held.length or chosen.get(name, 4)
+            args.append(ir.Tuple([Placeholder(name, element)] * length))
         else:
-            one = Placeholder(name, concrete(target))
+            one = Placeholder(name, element)
             args.append(ir.Tuple([one]) if isinstance(declared, Written) else one)
     return args
 

@@ -57,6 +57,13 @@ class Codegen:
     def __repr__(self) -> str:
         return f"<codegen {self.name}{self.signature}>"
 
+    def exists_on(self, arch: Arch) -> bool:
+        return self.arch is None or arch.has(self.arch)
+
+    def bind(self, args: Sequence[ir.Expr], call: ir.Call | None = None) -> Binding:
+        """The specialisation for these arguments, with the types that `check` noted on `call`."""
+        return bind(self.signature, args, compat.string_attrs(call))
+
     def check(self, call: ir.Call, unit: Unit) -> tuple[ir.Call, Expansion]:
         """Verify a call before lowering, however it was made, and note on it what lowering may lose."""
         with self.named_in_errors(call):
@@ -66,13 +73,12 @@ class Codegen:
                 args = to_ir(self.signature.in_ir, args)
             expansion = self._expand(args, unit, call, exact=True)
             noted = dict(self.bind(args).variables) if self.signature.variables else None
-            return ir.Call(
-                call.op, args, attrs=noted or call.attrs, span=call.span, ret_ty=call.ty
-            ), expansion
+            checked = ir.Call(call.op, args, attrs=noted or call.attrs, span=call.span, ret_ty=call.ty)
+        return checked, expansion
 
     def __call__(self, args: Sequence[ir.Expr]) -> tuple[ir.Call, list[str]]:
         """TVM's calling convention: the call's arguments in, a `func_call` and header tags out."""
-        unit = Unit.current()
+        unit = Unit.current()  # None if called outside a build; the call then carries its own source
         call = unit.calls.get((self.name, compat.identity(args))) if unit else None
         with self.named_in_errors(call):
             own = unit or Unit(compat.current_arch() or self.example_arch)
@@ -80,8 +86,8 @@ class Codegen:
             func_call = expansion.func_call
             if expansion.function is None:
                 own.expect_generated(compat.calls_in(list(func_call.args)), by=call)
-        own.add(self.name, func_call.sources)
-        return func_call.to_ir("" if unit else own.text()), list(func_call.tags)
+        own.sources.add(self.name, func_call.sources)
+        return func_call.to_ir("" if unit else own.sources.text()), list(func_call.tags)
 
     def preview(self, args: list[ir.Expr], arch: Arch | None = None) -> Expansion:
         """A call's expansion outside a build, by default for a target on which the op exists."""
@@ -105,11 +111,12 @@ class Codegen:
     def example_arch(self) -> Arch:
         """A target on which it exists, for when the true one is not known yet."""
         default = parse_arch(DEFAULT_ARCH)
-        return default if self.arch is None or default.has(self.arch) else self.arch
+        return self.arch if self.arch and not self.exists_on(default) else default
 
     def _expand(
         self, args: list[ir.Expr], unit: Unit, call: ir.Call | None, exact: bool = False
     ) -> Expansion:
+        """`exact` holds `call` to the declared result type, which lowering may change later."""
         if self.arch and not unit.arch.has(self.arch):
             later = "" if self.arch.suffix else " or later"
             raise ArchError(f"needs {self.arch}{later}, but the target is {unit.arch}")
@@ -192,9 +199,6 @@ class Codegen:
             raise
         except Exception as error:
             raise BuildError(f"its codegen ({self.origin}) raised {type(error).__name__}: {error}") from error
-
-    def bind(self, args: Sequence[ir.Expr], call: ir.Call | None = None) -> Binding:
-        return bind(self.signature, args, compat.string_attrs(call))
 
     def _operands(self, args: Sequence[ir.Expr]) -> list[ir.Expr]:
         pairs = zip(self.signature.in_ir, args, strict=True)

@@ -110,10 +110,8 @@ def _declaration(operand: Operand) -> str:
 
 
 def _asm_lines(text: str, binding: Binding, effect: Effect) -> list[str]:
-    if binding.value is None:
-        return template.statements(text, binding.operands, effect)
-    operands = (Operand("out", binding.value, reads=False, writes=True), *binding.operands)
-    return [f"{binding.value.dtype.cuda} out;", *template.statements(text, operands, effect), "return out;"]
+    lines = template.statements(text, binding.value_operand + binding.operands, effect)
+    return [f"{binding.value.dtype.cuda} out;", *lines, "return out;"] if binding.value else lines
 
 
 def _cpp_lines(body: Body, binding: Binding) -> list[str]:

@@ -6,6 +6,7 @@ from tirx_cuda.errors import RegistrationError
 
 # TVM's device namespaces. `ptx_legacy` stands before `ptx`, which is a prefix of it.
 NAMESPACES = ("cuda", "ptx_legacy", "ptx", "s_tir", "nvshmem", "nki")
+LIBRARY = "tirx.cuda.tc"  # the group of our own intrinsics
 
 
 def canonical_name(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from tirx_cuda.errors import RegistrationError
 from tirx_cuda.registry.signature import Attribute, Signature, choices_of
-from tirx_cuda.registry.types import Array, Pointer, Scalar, Written
+from tirx_cuda.registry.types import Pointer, Scalar
 
 Scenario = Callable[[Callable[..., None]], object]
 
@@ -51,17 +51,17 @@ class Reference:
 
 
 def _check_case(signature: Signature, name: str, value: Any) -> None:
-    declared = {parameter.name: parameter.type for parameter in signature.parameters or ()}.get(name)
-    declared = declared.target if isinstance(declared, Written) else declared
-    variable = next((v for v in signature.variables if v.__name__ == name), None)
-    if variable is not None:
-        fits, wanted = value in choices_of(variable), f"one of {choices_of(variable)}"
+    parameters = {parameter.name: parameter for parameter in signature.parameters or ()}
+    choices = {variable.__name__: choices_of(variable) for variable in signature.variables}
+    if name in choices:
+        fits, wanted = value in choices[name], f"one of {choices[name]}"
     elif not signature.is_typed:
         fits, wanted = isinstance(value, Scalar), "a type such as tc.f32"
-    elif isinstance(declared, Pointer) or (isinstance(declared, Array) and declared.length is None):
+    elif isinstance(parameters[name].type, Pointer) or parameters[name].has_any_length:
         fits, wanted = type(value) is int and value > 0, "a length"
     else:  # an attribute's value is checked as in any call
-        fits, wanted = isinstance(declared, Attribute), "possible: its values are sampled, within domain="
+        fits = isinstance(parameters[name].type, Attribute)
+        wanted = "possible: its values are sampled, within domain="
     if not fits:
         raise RegistrationError(f"cases[{name!r}] has {value!r}, which is not {wanted}")
 

@@ -33,6 +33,20 @@ class Parameter:
     name: str
     type: Scalar | TypeVar | Array | Pointer | Written | Attribute
 
+    @property
+    def held(self) -> Any:
+        """Its type without `out` or `inout`."""
+        return self.type.target if isinstance(self.type, Written) else self.type
+
+    @property
+    def element(self) -> Any:
+        """The type of one of its registers, or of what it points to."""
+        return self.held.element if isinstance(self.held, Array | Pointer) else self.held
+
+    @property
+    def has_any_length(self) -> bool:
+        return isinstance(self.held, Array) and self.held.length is None
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -54,11 +68,11 @@ class Signature:
             inputs = [str(p.replace(annotation=_EMPTY)) for p in self.python.parameters.values()]
         else:
             inputs = [f"{p.name}: {p.type}" for p in self.parameters]
-        outputs = [str(self.value)] if self.value else [str(written(p).target) for p in self.results]
-        arrow = (
-            f" -> {outputs[0] if len(outputs) == 1 else '(' + ', '.join(outputs) + ')'}" if outputs else ""
-        )
-        return f"({', '.join(inputs)}){arrow}".replace("~", "")
+        outputs = [str(self.value)] if self.value else [str(p.held) for p in self.results]
+        text = f"({', '.join(inputs)})"
+        if outputs:
+            text += f" -> {outputs[0]}" if len(outputs) == 1 else f" -> ({', '.join(outputs)})"
+        return text.replace("~", "")  # as Python prints a TypeVar
 
     @functools.cached_property
     def is_typed(self) -> bool:
@@ -77,14 +91,14 @@ class Signature:
     @functools.cached_property
     def variables(self) -> set[TypeVar]:
         """The type variables that a call must settle."""
-        return {t for p in self.parameters or () if isinstance(t := _element(p.type), TypeVar)}
+        return {p.element for p in self.parameters or () if isinstance(p.element, TypeVar)}
 
     @functools.cached_property
     def is_fixed(self) -> bool:
         """Whether every call on every architecture gets the same body."""
-        return self.parameters is not None and not (
-            self.arch_parameter or self.variables or any(_varies(p.type) for p in self.parameters)
-        )
+        if self.parameters is None or self.arch_parameter or self.variables:
+            return False
+        return not any(isinstance(p.type, Attribute) or p.has_any_length for p in self.parameters)
 
     @functools.cached_property
     def is_elementwise(self) -> bool:
@@ -109,11 +123,6 @@ class Signature:
             raise OperandError(f"{error}; it takes {self}") from None
         bound.apply_defaults()
         return list(bound.args if self.parameters is None else bound.arguments.values())
-
-
-def written(parameter: Parameter) -> Written:
-    assert isinstance(parameter.type, Written)
-    return parameter.type
 
 
 def choices_of(scalar: Any) -> tuple[Scalar, ...]:
@@ -200,18 +209,6 @@ def _check_results(signature: Signature) -> None:
     for parameter in signature.parameters or ():
         if parameter.name in taken:
             raise RegistrationError(f"{parameter.name!r} names a result; call the parameter something else")
-    for result in (signature.value, *(_element(p.type) for p in signature.results)):
+    for result in (signature.value, *(p.element for p in signature.results)):
         if isinstance(result, TypeVar) and result not in signature.variables:
             raise RegistrationError(f"no parameter settles the result's type variable {result.__name__}")
-
-
-def _element(annotation: Any) -> Any:
-    if isinstance(annotation, Written):
-        annotation = annotation.target
-    return annotation.element if isinstance(annotation, Array | Pointer) else annotation
-
-
-def _varies(annotation: Any) -> bool:
-    if isinstance(annotation, Written):
-        annotation = annotation.target
-    return isinstance(annotation, Attribute) or (isinstance(annotation, Array) and annotation.length is None)

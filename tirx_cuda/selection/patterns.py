@@ -48,11 +48,11 @@ class Pattern:
             found = self._divide(Product.of(node), Product.of(self.expr), {})
         else:
             found = ((bound, Product()) for bound in self._match(self.expr, node, {}))
-        for bound, rest in found:
-            return Match(
-                [bound[key] for key in self._variables], None if rest.is_one else rest.to_ir(self.dtype)
-            )
-        return None
+        if (first := next(found, None)) is None:
+            return None
+        bound, rest = first
+        operands = [bound[key] for key in self._variables]
+        return Match(operands, None if rest.is_one else rest.to_ir(self.dtype))
 
     def _is_product(self, expr: ir.Expr) -> bool:
         return self._is_loose and isinstance(expr, tirx.Mul | tirx.Div) and "float" in dtype_of(expr)
@@ -65,13 +65,15 @@ class Pattern:
         if key in self._variables and key not in bound:
             yield {**bound, key: node}
         elif self._is_product(bound.get(key, pattern)):
-            yield from (
-                b for b, rest in self._divide(Product.of(node), Product.of(pattern), bound) if rest.is_one
-            )
+            for extended, rest in self._divide(Product.of(node), Product.of(pattern), bound):
+                if rest.is_one:
+                    yield extended
         elif key in self._variables:
-            yield from [bound] * _is_same_value(bound[key], node)
+            if _is_same_value(bound[key], node):
+                yield bound
         elif not (operands := _operands(pattern)):
-            yield from [bound] * tvm_ffi.structural_equal(pattern, node)
+            if tvm_ffi.structural_equal(pattern, node):
+                yield bound
         elif type(pattern) is type(node) and op_name(pattern) == op_name(node):
             others = _operands(node)
             for order in (others, others[::-1]) if isinstance(node, _COMMUTATIVE) else (others,):
@@ -111,8 +113,9 @@ class Pattern:
                 yield {**bound, key: value.to_ir(dtype_of(wanted))}, Product()
         else:
             for place, factor in enumerate(product.factors):
-                for extended in self._match(wanted, factor.expr, bound) if factor.divides == divides else ():
-                    yield from self._divide(product.without(place), others, extended)
+                if factor.divides == divides:
+                    for extended in self._match(wanted, factor.expr, bound):
+                        yield from self._divide(product.without(place), others, extended)
 
 
 def _cancel(product: Product, part: Product) -> Product | None:

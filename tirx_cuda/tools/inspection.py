@@ -15,7 +15,7 @@ from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler.lower import as_module, entry_of
 from tirx_cuda.compiler.nvrtc import FILE_NAME
 from tirx_cuda.registry.compat import crosses_ffi, dtype_of
-from tirx_cuda.registry.unit import owner_of_line
+from tirx_cuda.registry.sources import owner_of_line
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.tools import user_files
 from tirx_cuda.tools.user_files import UserFileError

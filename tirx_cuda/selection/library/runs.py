@@ -1,5 +1,6 @@
 """A short loop or a sequence, as a list of statements in which neighbours can merge."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +22,9 @@ def merge_runs(node: Any, is_step: Callable[[Any], bool], merge: Merge) -> Any:
     statements = list(node.seq) if isinstance(node, tirx.SeqStmt) else _trips(node, is_step)
     merged, start = [], 0
     while start < len(statements):
-        end = start
-        while end < min(len(statements), start + _LONGEST_LOOP) and is_step(statements[end]):
-            end += 1
-        count, statement = (end - start > 1 and merge(statements[start:end])) or (1, statements[start])
+        steps = list(itertools.takewhile(is_step, statements[start : start + _LONGEST_LOOP]))
+        found = merge(steps) if len(steps) > 1 else None
+        count, statement = found or (1, statements[start])
         merged.append(statement)
         start += count
     if len(merged) == len(statements):

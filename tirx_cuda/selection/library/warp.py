@@ -57,15 +57,12 @@ def _merge(steps: list[Any]) -> tuple[int, Any] | None:
         mask, sent, distance, width = list(shuffle.args)[:4]
         kept = value.b if shuffle.same_as(value.a) else value.a
         places = (step.buffer[tuple(step.indices)], sent, kept)
-        if type(value) is not type(first.value) or not all(
-            tvm_ffi.structural_equal(total, p) for p in places
-        ):
-            return None
-        if value_of(mask) not in (-1, 2**32 - 1) or value_of(width) != 32:
+        is_in_place = all(tvm_ffi.structural_equal(total, place) for place in places)
+        is_whole_warp = value_of(mask) in (-1, 2**32 - 1) and value_of(width) == 32
+        if not (type(value) is type(first.value) and is_in_place and is_whole_warp):
             return None
         distances.add(value_of(distance))
     if distances != _DISTANCES:
         return None
-    return len(distances), tirx.BufferStore(
-        first.buffer, _REDUCTIONS[type(first.value)](total), first.indices
-    )
+    reduce = _REDUCTIONS[type(first.value)]
+    return len(distances), tirx.BufferStore(first.buffer, reduce(total), first.indices)
