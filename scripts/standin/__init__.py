@@ -82,6 +82,7 @@ class Driver:
     attributes: list[tuple[int, int]] = field(default_factory=list)
     tensor_maps: list[dict[str, Any]] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    waits: list[int] = field(default_factory=list)  # the streams that were synchronised
 
     def answer(self, name: bytes, args: Any) -> int:
         self.calls.append(name.decode())
@@ -93,6 +94,8 @@ class Driver:
         if name == b"cuModuleLoadData":
             self.images.append(args[0])
             return self.load_result
+        if name == b"cudaStreamSynchronize":
+            self.waits.append(args[0])
         if name == b"cuFuncSetAttribute":
             self.attributes.append((args[1], args[2]))
         if name == b"cuTensorMapEncodeTiled":

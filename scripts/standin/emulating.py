@@ -93,10 +93,16 @@ def torch_on_the_cpu() -> Iterator[None]:
     """A CPU build of torch has no CUDA allocator or streams, so the loader gets the CPU's, and stream 0."""
     import torch
 
-    empty = torch.empty
+    real = torch.empty
+
+    def empty(*sizes: Any, device: Any = None, **options: Any) -> Any:
+        return real(*sizes, device=None if str(device).startswith("cuda") else device, **options)
+
     with (
-        mock.patch.object(torch, "empty", lambda *sizes, device=None, **options: empty(*sizes, **options)),
+        mock.patch.object(torch, "empty", empty),
         mock.patch.object(torch.cuda, "current_stream", return_value=mock.Mock(cuda_stream=0)),
+        mock.patch.object(torch.cuda, "device", return_value=contextlib.nullcontext()),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=False),
     ):
         yield
 

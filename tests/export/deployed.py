@@ -58,6 +58,14 @@ with standin.watching(EmulatingDriver(capabilities=(86,))) as driver:
     )
     assert events == "++k+k-+k---"  # the input, then each buffer from its first use to its last
 
+    lookup = runtime.load(folder / "lookup.tirx")
+    with TestCase().assertRaises(runtime.IndexingError):  # noqa: PT027
+        lookup(on_gpu(np.float32([0, 100, 5])))
+    with tvm_ffi.use_raw_stream(y.device, 0x70):
+        found = lookup(on_gpu(np.float32([0, 99, 33])))
+    np.testing.assert_allclose(on_host(found), [0, 1, 1 / 3], rtol=1e-6)
+    assert driver.waits[-2:] == [0x70, 0]  # the kernel's stream, and then that of the flags' copy
+
 mapped = Path("/proc/self/maps").read_text()
 assert "tirx_cuda_runtime/loader/lib/libtvm_runtime_cuda.so" in mapped
 assert not any(name in mapped for name in ("libtvm_compiler", "libnvrtc", "libtorch"))

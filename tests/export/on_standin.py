@@ -96,6 +96,33 @@ def test_constants_views_numbers_and_their_checks(driver, exported):
     assert len(driver.launches) == 4
 
 
+def test_a_bad_index_or_divisor_is_reported_as_in_process(driver, exported):
+    def function(x, index, divisor):
+        rows = x[index]
+        return rows // divisor
+
+    def twice(x, index, divisor, arch):
+        inner = tc.compile(function, "emulator", arch)
+        return inner(inner(x, index, divisor), index, divisor)
+
+    x, good, two = torch.arange(-20, 20).view(5, 8), torch.tensor([2, -3, 0]), torch.tensor([2])
+    loaded = exported(twice, x, good, two)
+    for index, divisor, kind in (
+        (torch.tensor([2, 5, 0]), two, tc.IndexingError),
+        (torch.tensor([2, 4, 0]), two, tc.IndexingError),  # only for the second plan
+        (good, two - 2, tc.GraphError),
+    ):
+        with pytest.raises(tc.GraphError) as in_process:
+            twice(x, index, divisor, "sm_90a")
+        with pytest.raises(tc.GraphError, match=r"on_standin\.py:") as error:
+            loaded(*map(as_cuda, (x, index, divisor)))
+        assert (error.type, str(error.value)) == (kind, str(in_process.value))
+        assert torch.equal(loaded(*map(as_cuda, (x, good, two))), (x[good] // 2)[good] // 2)
+
+    torch.cuda.is_current_stream_capturing.return_value = True  # to wait would spoil the capture
+    assert loaded(*map(as_cuda, (x, good + 9, two))).shape == (3, 8)
+
+
 def test_a_function_launches_on_torchs_current_stream(driver, exported, monkeypatch):
     loaded = exported(tc.kernels.softmax, halves(2, 64))
     monkeypatch.setattr(

@@ -39,6 +39,8 @@ def test_with_only_the_runtime_wheel_and_tvm_ffi(tmp_path):
 
     tc.build(axpy).export(tmp_path / "axpy.tirx", ["sm_80", "sm_90a"])
     tc.export(layer, tmp_path / "layer.tirx", torch.empty(3, 100), archs=["sm_80", "sm_90a"])
+    lookup = tc.compile(lambda index: weight[index.long()])
+    lookup.export(tmp_path / "lookup.tirx", torch.empty(3), archs="sm_80")
     wheel = write_wheel(tmp_path)
     assert wheel.stat().st_size < 2 << 20
     run("-m", "pip", "install", "--no-index", "--no-deps", "--target", site, wheel)
@@ -47,12 +49,7 @@ def test_with_only_the_runtime_wheel_and_tvm_ffi(tmp_path):
         "apache-tvm-ffi",
         "nvidia-cuda-runtime",
     ]
-    for name in (
-        "apache-tvm-ffi",
-        "typing_extensions",
-        "numpy",
-        "ml_dtypes",
-    ):  # the last two are the stand-in's
+    for name in ("apache-tvm-ffi", "typing_extensions", "numpy", "ml_dtypes"):  # the stand-in needs two
         package = metadata.distribution(name)
         for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
             (site / top).symlink_to(package.locate_file(top))
@@ -71,3 +68,17 @@ def test_an_exported_function_can_be_captured(tmp_path):
     x.mul_(2)
     graph.replay()
     torch.testing.assert_close(y, x.softmax(-1))
+
+
+@pytest.mark.gpu
+def test_one_with_checks_reports_them_and_can_be_captured_too(tmp_path):
+    x, index = torch.randn(8, 64, device="cuda"), torch.tensor([1, 8], device="cuda")
+    tc.compile(lambda x, index: x[index]).export(tmp_path / "a", x, index)
+    lookup, graph = tc.load(tmp_path / "a"), torch.cuda.CUDAGraph()
+    with pytest.raises(tc.IndexingError):
+        lookup(x, index)
+    with torch.cuda.graph(graph):
+        y = lookup(x, index)
+    index.sub_(1)
+    graph.replay()
+    assert torch.equal(y, x[index])

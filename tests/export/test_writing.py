@@ -16,7 +16,7 @@ import tirx_cuda as tc
 from tests.runtime.programs import axpy
 from tirx_cuda.cli.application import app
 from tirx_cuda.loader import manifest
-from tirx_cuda.loader.routine import Launch, Routine, View
+from tirx_cuda.loader.routine import Check, Launch, Routine, View
 from tirx_cuda.runtime.export.writing import write_function
 
 pytestmark = pytest.mark.skipif(not shutil.which("ld"), reason="exporting needs a linker")
@@ -101,7 +101,7 @@ def test_damage_is_refused_unless_it_changes_nothing(good, path):
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        ('"version": 1', '"version": 2', tc.FileError, "version 2, but this loader reads only version 1"),
+        ('"version": 1', '"version": 3', tc.FileError, "version 3, but this loader reads only up to 2"),
         ('"host": "', '"host": "riscv', tc.ArchError, "exported on riscv"),
         ("tirx-cuda artifact", "something else", tc.FileError, "not an artifact"),
         ('"buffer": 1', '"buffer": 2', tc.FileError, "does not lie in its buffer"),
@@ -114,6 +114,47 @@ def test_damage_is_refused_unless_it_changes_nothing(good, path):
 def test_a_manifest_that_we_cannot_follow(good, path, old, new, error, message):
     with pytest.raises(error, match=message):
         tc.load(rewritten(good, path, lambda text: text.replace(old, new)))
+
+
+def test_version_1_still_opens_and_is_still_written_where_it_will_do(path):
+    view = {"view": {"buffer": 0, "dtype": "float32", "shape": [8], "strides": [1], "offset": 0}}
+    library = {"library": {"function": "k", "file": "kernels/ba7816bf8f01cfea.so"}}  # SHA-256 of "abc"
+    launch = {"launch": {"kernel": library, "args": [view, {"float": "0.5"}]}}
+    routine = {"routine": {"inputs": [view], "buffers": [], "launches": [launch], "outputs": None}}
+    old = {"format": "tirx-cuda artifact", "version": 1, "name": "f", "host": "x86_64"}
+    old["variants"] = {"sm_80": routine}
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("manifest.json", json.dumps(old))
+        archive.writestr(library["library"]["file"], b"abc")
+    x, contents = View(0, "float32", (8,), (1,)), manifest.read(path)
+    launches = [Launch(manifest.Library("k", b"abc"), [x, 0.5])]
+    assert contents == manifest.Contents("f", {"sm_80": Routine([x], [], launches, None)}, "x86_64")
+
+    def written(contents):
+        with path.open("wb") as file:
+            manifest.write(file, contents)
+        assert manifest.read(path) == contents
+        with zipfile.ZipFile(path) as archive:
+            return json.loads(archive.read("manifest.json"))
+
+    assert written(contents) == old
+    checked = Routine([x], [8], launches, None, [Check(View(1, "int32", (), (), 4), True, "bad")])
+    assert written(manifest.Contents("f", {"sm_80": checked}))["version"] == 2
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        View(0, "int32", (), ()),
+        View(1, "int32", (), ()),
+        View(2, "int8", (), ()),
+        View(2, "int32", (), (), 4),
+    ],
+)
+def test_a_flag_is_one_int32_of_the_call_s_own(flag):
+    routine = Routine([View(0, "int32", (8,), (1,))], [bytes(4), 4], [], None, [Check(flag, True, "bad")])
+    with pytest.raises(ValueError, match=r"a flag must be|does not lie"):
+        routine.validate()
 
 
 def test_loading_and_calling_with_no_gpu(good, path):
@@ -172,6 +213,18 @@ def test_what_an_artifact_cannot_hold_is_refused(kernel, path, body, error, mess
     y = X.clone()
     kernel(X, y, 1.0)  # launches are no longer intercepted
     assert y.tolist() == [2.0] * 8
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_work_on_the_cpu_is_never_left_out_in_silence(kernel, path, is_traced):
+    doubled = tc.compile(lambda x: x * 2)
+    if is_traced:
+        doubled(X)
+    for inner in (doubled, lambda x: (tc.Tensor(x, device="cpu") * 2).torch()):
+        with pytest.raises(tc.TraceError, match="cannot export work on the device 'cpu'"):
+            tc.export(lambda x, inner=inner: kernel(inner(x), x, 1), path, X, archs="sm_80")
+    tc.export(doubled, path, X, archs="sm_80")  # alone, it is planned again for a GPU
+    assert len(manifest.read(path).variants["sm_80"].launches) == 1
 
 
 def test_a_list_of_launches_is_checked(kernel, path):

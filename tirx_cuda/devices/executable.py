@@ -15,7 +15,7 @@ import torch
 from tirx_cuda.devices.aliases import kept_apart
 from tirx_cuda.devices.device import Compiled, Device
 from tirx_cuda.devices.steps import Step, step_for
-from tirx_cuda.errors import GraphError, IndexingError
+from tirx_cuda.errors import GraphError, IndexingError, TraceError
 from tirx_cuda.graph.graph import Graph, Structure
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, stored_part
@@ -24,6 +24,8 @@ from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.lowering import Flag, Parameter
 from tirx_cuda.plan.planner import make_plan
 from tirx_cuda.registry import table
+from tirx_cuda.runtime.export.tracing import keep_checks
+from tirx_cuda.runtime.kernel import is_intercepted
 
 _MOST_CACHED = 256
 
@@ -111,6 +113,8 @@ class Executable:
         on_write: called before each step that changes an input's memory.
         """
         device, steps = self._device, self._steps
+        if is_intercepted() and not device.is_dry():  # the artifact would lack this work
+            raise TraceError(f"cannot export work on the device {device.name!r}; give it device='emulator'")
         slots: list[Any] = [None] * self._count
         if self.written:
             arguments = kept_apart(arguments, set(self.written), device)
@@ -130,7 +134,10 @@ class Executable:
                 on_write()
             run(*[slots[slot] for slot in parameters])
         outputs = [slots[slot].view(shape) for slot, shape in self._outputs]
-        if not self._checks or device.is_dry():
+        if not self._checks:
+            return outputs, []
+        if device.is_dry():
+            keep_checks(flags, [node.attrs for node in self._checks])
             return outputs, []
         device.synchronise()
         return outputs, [node.attrs for node, flag in zip(self._checks, flags.tolist(), strict=True) if flag]

@@ -16,10 +16,10 @@ from typing import IO, Any
 
 from tirx_cuda.arch import parse_arch
 from tirx_cuda.errors import Error, FileError
-from tirx_cuda.loader.routine import Launch, Routine, View
+from tirx_cuda.loader.routine import Check, Launch, Routine, View
 
 FORMAT = "tirx-cuda artifact"
-VERSION = 1
+VERSION = 2  # which added a routine's checks
 _MANIFEST = "manifest.json"
 
 
@@ -37,6 +37,11 @@ class Contents:
     variants: dict[str, Library | Routine]  # by architecture; a routine's launches name `Library`s
     host: str = platform.machine()
 
+    @property
+    def version(self) -> int:
+        """The oldest that can hold it, so that runtimes which are already deployed load all that they can."""
+        return 2 if any(isinstance(v, Routine) and v.checks for v in self.variants.values()) else 1
+
 
 def write(file: IO[bytes], contents: Contents) -> None:
     members: dict[str, bytes] = {}
@@ -51,8 +56,10 @@ def write(file: IO[bytes], contents: Contents) -> None:
             return {"library": {"function": value.function, "file": stored("kernels", value.contents, ".so")}}
         if isinstance(value, bytes):
             return {"constant": stored("constants", value, ".bin")}
-        if isinstance(value, Routine | Launch | View):
+        if isinstance(value, Routine | Launch | Check | View):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            if fields.get("checks") == []:  # version 1 lacks the field
+                del fields["checks"]
             if not isinstance(value, View):
                 fields = {name: encode(item) for name, item in fields.items()}
             return {type(value).__name__.lower(): fields}
@@ -65,7 +72,7 @@ def write(file: IO[bytes], contents: Contents) -> None:
         return [encode(item) for item in value] if isinstance(value, list) else value
 
     variants = {arch: encode(variant) for arch, variant in contents.variants.items()}
-    header = {"format": FORMAT, "version": VERSION, "name": contents.name, "host": contents.host}
+    header = {"format": FORMAT, "version": contents.version, "name": contents.name, "host": contents.host}
     with zipfile.ZipFile(file, "w") as archive:
         for name, data in {
             _MANIFEST: json.dumps(header | {"variants": variants}).encode(),
@@ -85,9 +92,9 @@ def read(path: Path) -> Contents:
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["format"] != FORMAT or manifest["version"] < 1:
                 raise ValueError("its manifest is of another format")
-            if manifest["version"] != VERSION:
+            if manifest["version"] > VERSION:
                 raise FileError(
-                    f"{path} has format version {manifest['version']}, but this loader reads only version "
+                    f"{path} has format version {manifest['version']}, but this loader reads only up to "
                     f"{VERSION}; install the runtime of the tirx-cuda that exported it"
                 )
             return _contents(manifest, {name: archive.read(name) for name in archive.namelist()})
@@ -110,8 +117,8 @@ def _contents(manifest: dict[str, Any], members: dict[str, bytes]) -> Contents:
                 return members[body]
             case "view":
                 return View(**body | {"shape": tuple(body["shape"]), "strides": tuple(body["strides"])})
-            case "routine" | "launch" | "dict":
-                kind = {"routine": Routine, "launch": Launch, "dict": dict}[tag]
+            case "routine" | "launch" | "check" | "dict":
+                kind = {"routine": Routine, "launch": Launch, "check": Check, "dict": dict}[tag]
                 return kind(**{key: decode(item) for key, item in body.items()})
             case "tuple":
                 return tuple(decode(item) for item in body)

@@ -30,13 +30,26 @@ class TvmMemory:
         tvm_ffi.get_global_func("runtime.TVMTensorCopyFromBytes")(buffer, source, len(data))
         return buffer
 
+    def zeros(self, size: int) -> Any:
+        return self.upload(bytes(size))
+
+    def download(self, buffer: Any) -> bytes | None:
+        """Waits for the stream. TVM copies on the default one, which need not follow ours."""
+        tvm_ffi.get_global_func("runtime.Device_StreamSync")(
+            buffer.device, tvm_ffi.get_raw_stream(buffer.device)
+        )
+        data = ctypes.create_string_buffer(buffer.shape[0])
+        address = ctypes.cast(data, ctypes.c_void_p)
+        tvm_ffi.get_global_func("runtime.TVMTensorCopyToBytes")(buffer, address, len(data))
+        return data.raw
+
     def tensor(self, buffer: Any, view: View) -> Any:
         owner = tvm_ffi.from_dlpack(buffer)
         return view.at(owner.data_ptr(), self.device).owned_by(owner)
 
 
 class TorchMemory:
-    """torch's allocator is ordered by its current stream, so a call neither waits nor spoils a capture."""
+    """torch's allocator is ordered by its current stream, so it neither waits nor spoils a capture."""
 
     def __init__(self, device: int) -> None:
         self.torch = sys.modules["torch"]
@@ -52,6 +65,14 @@ class TorchMemory:
     def upload(self, data: bytes) -> Any:
         buffer = self.allocate(len(data))
         return buffer.copy_(self.torch.frombuffer(bytearray(data), dtype=buffer.dtype)) if data else buffer
+
+    def zeros(self, size: int) -> Any:
+        return self.allocate(size).zero_()
+
+    def download(self, buffer: Any) -> bytes | None:
+        """Waits for the stream. None while a CUDA graph captures it, when nothing runs and none may wait."""
+        with self.torch.cuda.device(self.device):
+            return None if self.torch.cuda.is_current_stream_capturing() else bytes(buffer.tolist())
 
     def tensor(self, buffer: Any, view: View) -> Any:
         start = (buffer.storage_offset() * buffer.itemsize + view.offset) // view.itemsize

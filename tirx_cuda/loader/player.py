@@ -18,7 +18,9 @@ class Player:
         self._routine, self._device = routine, device
         self._constants: dict[type[Memory], dict[int, Any]] = {}
         self._steps: list[tuple[Any, list[View | Number], set[int]]] = []
-        needed_later = _buffers_in(routine.outputs)
+        self._buffers: dict[int, Any] = dict(enumerate(routine.buffers, len(routine.inputs)))
+        self._flag_buffers = {check.flag.buffer for check in routine.checks}
+        needed_later = _buffers_in(routine.outputs) | self._flag_buffers
         for launch in reversed(routine.launches):
             used = _buffers_in(launch.args)
             self._steps.insert(0, (open_library(launch.kernel), launch.args, used - needed_later))
@@ -30,11 +32,12 @@ class Player:
             raise TypeError(f"takes {len(routine.inputs)} arguments, but got {len(args)}")
         inputs = [self._check(index, arg) for index, arg in enumerate(args)]
         live = dict(enumerate(args)) | self._uploaded(memory)
+        for number in self._flag_buffers:
+            live[number] = memory.zeros(self._buffers[number])
 
         def buffer(view: View) -> Any:
             if view.buffer not in live:
-                size: Any = routine.buffers[view.buffer - len(args)]
-                live[view.buffer] = memory.allocate(size)
+                live[view.buffer] = memory.allocate(self._buffers[view.buffer])
             return live[view.buffer]
 
         def describe(view: View) -> DLTensor:
@@ -50,12 +53,20 @@ class Player:
                 launch(*(value.handle if isinstance(value, DLTensor) else value for value in values))
                 for number in finished:
                     del live[number]
+        if routine.checks:
+            self._raise_if_flagged({number: memory.download(live[number]) for number in self._flag_buffers})
         return map_views(result, routine.outputs)
+
+    def _raise_if_flagged(self, buffers: dict[int, bytes | None]) -> None:
+        for check in self._routine.checks:
+            if (data := buffers[check.flag.buffer]) and any(data[check.flag.offset : check.flag.end]):
+                raise check.error()
 
     def _uploaded(self, memory: Memory) -> dict[int, Any]:
         if type(memory) not in self._constants:
-            buffers = enumerate(self._routine.buffers, len(self._routine.inputs))
-            uploaded = {index: memory.upload(data) for index, data in buffers if isinstance(data, bytes)}
+            uploaded = {
+                n: memory.upload(data) for n, data in self._buffers.items() if isinstance(data, bytes)
+            }
             self._constants.setdefault(type(memory), uploaded)
         return self._constants[type(memory)]
 

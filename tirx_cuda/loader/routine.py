@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm_ffi
 
+from tirx_cuda.errors import GraphError, IndexingError
 from tirx_cuda.loader.dlpack import DLTensor
 
 Number = bool | int | float
@@ -51,11 +52,24 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Check:
+    """A flag that is zero when a call starts, and that a kernel sets if it meets a bad index or divisor."""
+
+    flag: View  # one int32, in a buffer that each call allocates
+    is_index: bool
+    message: str
+
+    def error(self) -> GraphError:
+        return (IndexingError if self.is_index else GraphError)(self.message)
+
+
+@dataclass(frozen=True)
 class Routine:
     inputs: list[View | Number]  # input `i` as a view of buffer `i`, or the number that it must be
     buffers: list[int | bytes]  # the size of one to allocate for each call, or a constant's contents
     launches: list[Launch]
     outputs: Any  # views, numbers and None, in any nesting of tuples, lists and dicts
+    checks: list[Check] = field(default_factory=list)
 
     def validate(self) -> None:
         """Raises ValueError, or TypeError, unless each view lies within its buffer."""
@@ -76,7 +90,12 @@ class Routine:
         for value in (*self.inputs, *(arg for launch in self.launches for arg in launch.args)):
             if not isinstance(value, View | Number):
                 raise TypeError(f"an argument must be a tensor or a number, not {type(value).__name__}")
-        map_views(check, [self.inputs, [launch.args for launch in self.launches], self.outputs])
+        flags = [each.flag for each in self.checks]
+        map_views(check, [self.inputs, [launch.args for launch in self.launches], self.outputs, flags])
+        allocated = {n for n, size in enumerate(self.buffers, len(self.inputs)) if isinstance(size, int)}
+        for flag in flags:
+            if flag.buffer not in allocated or (flag.dtype, flag.shape) != ("int32", ()):
+                raise ValueError(f"a flag must be one int32 that each call allocates, not {flag}")
 
 
 def map_views(function: Callable[[View], Any], value: Any) -> Any:

@@ -41,10 +41,7 @@ def export_target(
         with user_files.running(path):
             args = names[inputs]()
             args = args if isinstance(args, tuple | list) else [args]
-            if hasattr(found, "export") and not isinstance(found, Kernel):  # a compiled function
-                found.export(output, *args, archs=archs)
-            else:
-                tracing.export(found, output, *args, archs=archs)
+            tracing.export(found, output, *args, archs=archs)
     artifact = load(output)
     return _record(output, artifact.name, list(artifact.archs))
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,14 +12,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError, TraceError
-from tirx_cuda.loader.routine import Launch, Number, Routine, View
+from tirx_cuda.loader.routine import Check, Launch, Number, Routine, View
 from tirx_cuda.runtime import gpu
+from tirx_cuda.runtime.custom_op import is_tracing
 from tirx_cuda.runtime.export.writing import Archs, Location, chosen_archs, write_function
 from tirx_cuda.runtime.kernel import Kernel, intercepting
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _READERS = {"item", "numpy", "tolist", "__array__"}  # most reach a tensor's memory without an op
+
+_recording: ContextVar["_Recorder | None"] = ContextVar("tirx_cuda_recording", default=None)
 
 
 def export(function: Callable[..., Any], path: Location, *args: Any, archs: Archs = None) -> None:
@@ -30,6 +35,9 @@ def export(function: Callable[..., Any], path: Location, *args: Any, archs: Arch
     """
     if not callable(function):
         raise TraceError(f"export takes a function, then a path; got {type(function).__name__} first")
+    if hasattr(function, "export") and not isinstance(function, Kernel):  # a compiled function
+        function.export(path, *args, archs=archs)
+        return
     name = getattr(getattr(function, "func", function), "__name__", getattr(function, "name", "function"))
     routines = {}
     for arch in chosen_archs(archs, gpu.default_arch):
@@ -57,13 +65,25 @@ def trace(name: str, function: Callable[..., Any], args: Sequence[Any], options:
         for arg in args
     ]
     recorder = _Recorder(name, inputs)
-    with torch.no_grad(), _NoReading(name), recorder, intercepting(recorder.launch):
-        result = function(*inputs, **options)
+    token = _recording.set(recorder)
+    try:
+        with torch.no_grad(), _NoReading(name), recorder, intercepting(recorder.launch):
+            result = function(*inputs, **options)
+    finally:
+        _recording.reset(token)
     if not recorder.launches:
         raise TraceError(f"cannot export {name}: it launches no kernel")
     described = [recorder.describe(value) for value in inputs]
     outputs = pytree.tree_map(recorder.describe, result)
-    return Routine(described, recorder.buffers(), recorder.launches, outputs)
+    return Routine(described, recorder.buffers(), recorder.launches, outputs, recorder.checks)
+
+
+def keep_checks(flags: torch.Tensor, meanings: Sequence[tuple[bool, str]]) -> None:
+    """An export in progress leaves it to the artifact to zero these flags, and to read them after a call."""
+    if recorder := _recording.get():
+        recorder.checks += [
+            Check(recorder.describe(flags[n]), *meaning) for n, meaning in enumerate(meanings)
+        ]
 
 
 class _NoReading(TorchFunctionMode):
@@ -71,7 +91,7 @@ class _NoReading(TorchFunctionMode):
         self.name = name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _READERS:
+        if getattr(func, "__name__", "") in _READERS and not is_tracing():
             raise TraceError(f"cannot export {self.name}: it reads a tensor's values, with {func.__name__}")
         return func(*args, **kwargs or {})
 
@@ -83,16 +103,19 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.name, self._first = name, len(inputs)
         self.launches: list[Launch] = []
+        self.checks: list[Check] = []
         self._numbers = {_key(t): index for index, t in enumerate(inputs) if isinstance(t, torch.Tensor)}
         self._allocated: set[StorageWeakRef] = set()
         self._storages: dict[StorageWeakRef, torch.UntypedStorage] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_tracing():  # a compiled function's first call; its launches come afterwards
+            return func(*args, **kwargs or {})
         op = func.overloadpacket.__name__
         if not (func.is_view or op in _ALLOCATORS or op == "_unsafe_view") or op == "lift_fresh":
             raise TraceError(
                 f"cannot export {self.name}: torch would compute {op}, but an artifact holds only kernels, "
-                "views and empty tensors; wrap a torch function in tc.compile, or else compute constants "
+                "views and empty tensors; use tc.compile(function).export, or else compute constants "
                 "beforehand and use contiguous tensors"
             )
         if func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):  # such as reshape, which may copy
@@ -115,7 +138,7 @@ class _Recorder(TorchDispatchMode):
                 raise TraceError(f"cannot export {self.name}: it uses a meta tensor, which has no values")
             self._numbers[key] = self._first + len(self._storages)
             self._storages[key] = value.untyped_storage()
-        layout = str(value.dtype).removeprefix("torch."), tuple(value.shape), value.stride()
+        layout = name_of(value.dtype), tuple(value.shape), value.stride()
         return View(self._numbers[key], *layout, int(value.storage_offset()) * value.itemsize)
 
     def buffers(self) -> list[int | bytes]:

@@ -21,10 +21,13 @@ _PACKAGE = Path(driver.__file__).parent.parent
 _REQUIRED = ("apache-tvm-ffi", "nvidia-cuda-runtime")
 _FRONT_DOOR = f'''"""Loads and launches what tirx-cuda exported, without its compiler."""
 
-from {NAME}.errors import ArchError, DeviceError, Error, FileError, LaunchError
+from {NAME}.errors import ArchError, DeviceError, Error, FileError, GraphError, IndexingError, LaunchError
 from {NAME}.loader.artifact import Artifact, load
 
-__all__ = ["ArchError", "Artifact", "DeviceError", "Error", "FileError", "LaunchError", "load"]
+__all__ = [
+    "ArchError", "Artifact", "DeviceError", "Error", "FileError", "GraphError", "IndexingError",
+    "LaunchError", "load",
+]
 '''
 
 
