@@ -17,6 +17,7 @@ import torch
 
 from scripts.gpu_check import intrinsics, kernels
 from tirx_cuda.arch import get_arch
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.files import replacing
 from tirx_cuda.runtime import timing
 from tirx_cuda.runtime.export import wheel
@@ -46,7 +47,7 @@ class Store:
             return value
         if torch.is_tensor(value):
             data = value.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-            dtype, strides = str(value.dtype).removeprefix("torch."), value.stride()
+            dtype, strides = name_of(value.dtype), value.stride()
         else:
             data, dtype, strides = value.tobytes(), value.dtype.name, None
         pieces = (data[at : at + _CHUNK].ljust(_CHUNK, b"\0") for at in range(0, len(data), _CHUNK))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from tirx_cuda.arch import get_arch
 from tirx_cuda.cli import tables
 from tirx_cuda.cli.application import app
 from tirx_cuda.runtime.timing import Timing
@@ -51,6 +52,12 @@ def file(tmp_path):
 
         def arguments():
             return torch.ones(32, 32), torch.ones(32, 32)
+
+        def one():
+            return torch.ones(2, 32, 32)
+
+        def named():
+            return {"a": torch.ones(32, 32), "B": torch.ones(32, 32)}
     '''
     path.write_text(textwrap.dedent(text))
     return path
@@ -108,7 +115,7 @@ def test_the_gpu_report_from_known_times(monkeypatch, capsys):
         "flops": 0,
     }
     x = torch.ones(2, 8)
-    record |= bench._times(CASES["softmax"], [x], x.clone(), bench.get_arch("sm_80"), record)
+    record |= bench._times(CASES["softmax"], [x], x.clone(), get_arch("sm_80"), record)
     tables.bench([record | {"device": "a GPU", "dtype": "float32"}])
     assert capsys.readouterr().out.splitlines()[-1].split()[4:] == [
         "10.0",
@@ -180,6 +187,7 @@ def test_a_fault_while_profiling_is_a_failed_check(file):
         ("bench nothing", "choose from rmsnorm"),
         ("bench softmax --shape 4", "rows x width"),
         ("bench softmax --shape 0x4", "rows x width"),
+        pytest.param(f"bench softmax --shape {10**20}x4", "too large", marks=no_gpu),
         ("bench --dtype int8", "unknown dtype"),
         ("bench --arch hopper", "unknown architecture"),
         ("ops warp_summ", "did you mean warp_sum"),
@@ -188,6 +196,13 @@ def test_a_fault_while_profiling_is_a_failed_check(file):
         ("inspect {} --arch sm_75", "needs sm_80"),
         ("inspect {} --profile", "--set n=NUMBER"),
         ("inspect {} --set n=32 --set m=1", "names m"),
+        ("inspect {} --set n=32.5", "not of type int32"),
+        ("inspect {} --set n=nan", "not of type int32"),
+        ("inspect {} --set n=3e9", "not of type int32"),
+        ("inspect {} --set n=1e9", "too large to emulate"),
+        ("inspect {} --set n=32 --inputs arguments", "not both"),
+        ("inspect {} --inputs one", "Expected 2 arguments"),  # and is not taken for two
+        ("inspect {} --inputs named", "in order"),
         ("inspect {} --set n", "NAME=NUMBER"),
         ("inspect {} --inputs absent", "no function called absent"),
     ],

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import toolkit
 from tirx_cuda.compiler.program import Program, Resources, compile_function
 from tirx_cuda.errors import ArchError, Error, LaunchError
@@ -33,9 +33,8 @@ def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select
     fast_math: allow approximate division and functions, and flush subnormal numbers to zero.
     select: rewrite what a rule of instruction selection matches.
     """
-    target = gpu.default_arch() if arch is None else get_arch(arch)
     compile_for = functools.partial(compile_function, func, fast_math=bool(fast_math), select=bool(select))
-    return Kernel(compile_for(target), compile_for, func)
+    return Kernel(compile_for(gpu.target_arch(arch)), compile_for, func)
 
 
 @contextlib.contextmanager

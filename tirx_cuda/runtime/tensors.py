@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.loader.dlpack import DL_CUDA, DLTensor
 
@@ -41,11 +42,7 @@ class HostTensor:
             value = value if isinstance(value, torch.Tensor) else from_dlpack(value)
             if value.device.type != "cpu" or value.layout != torch.strided:
                 raise LaunchError(f"{name} must be a dense tensor on the CPU or a CUDA GPU")
-            address, dtype, strides = (
-                value.data_ptr(),
-                str(value.dtype).removeprefix("torch."),
-                [*value.stride()],
-            )
+            address, dtype, strides = value.data_ptr(), name_of(value.dtype), [*value.stride()]
         shape = list(value.shape)
         try:
             descriptor = DLTensor.of(address, 0, dtype, shape, strides)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from tirx_cuda import emulator
-from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels.launching import kernels_used
 from tirx_cuda.kernels.rowwise.dispatch import DTYPES
-from tirx_cuda.runtime.gpu import default_arch
+from tirx_cuda.runtime.gpu import target_arch
 from tirx_cuda.runtime.timing import time_on_gpu
 from tirx_cuda.tools.cases import CASES, Case, Shape
 from tirx_cuda.tools.roofline import reference_gpu
@@ -32,7 +32,7 @@ def select(names: list[str], dtype_name: str, shape: str | None, arch: str | Non
     """The kernels named, or else all that take these options."""
     if unknown := [name for name in names if name not in CASES]:
         raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(CASES)}")
-    target = default_arch() if arch is None else get_arch(arch)
+    target = target_arch(arch)
     fitting = [
         name
         for name, case in CASES.items()
@@ -47,10 +47,10 @@ def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) ->
     if dtype_name not in _DTYPES:
         raise LaunchError(f"unknown dtype {dtype_name!r}; choose from {', '.join(_DTYPES)}")
     case, dtype, has_gpu = CASES[name], _DTYPES[dtype_name], torch.cuda.is_available()
-    arch = default_arch() if arch_name is None else get_arch(arch_name)
+    arch = target_arch(arch_name)
     sizes = _sizes(name, shape) if shape else case.on_gpu if has_gpu else case.in_emulator
     shapes = case.input_shapes(*sizes)
-    work = sum(torch.Size(s).numel() for s in shapes) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
+    work = sum(map(math.prod, shapes)) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
     if not has_gpu and work > _MOST_EMULATED_ELEMENTS:
         raise LaunchError(f"{name}: {shape} is too large to emulate; choose a smaller --shape")
     generator = torch.Generator("cuda" if has_gpu else "cpu").manual_seed(0)

@@ -12,7 +12,7 @@ from tirx_cuda.runtime.export.writing import chosen_archs
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.tools import user_files
 from tirx_cuda.tools.inspection import find_kernel
-from tirx_cuda.tools.user_files import UserFileError
+from tirx_cuda.tools.user_files import UserFile, UserFileError
 
 
 def export_target(
@@ -21,8 +21,8 @@ def export_target(
     """`target` is `FILE` or `FILE:NAME`. `inputs` names a function of the file that makes the arguments."""
     first, *_ = chosen_archs(archs, gpu.default_arch)
     path, name = user_files.split_target(target)
-    names = user_files.load(path)
-    found = names[name] if callable(names.get(name)) else find_kernel(names, name, path)
+    file = UserFile(path)
+    found = file.names[name] if callable(file.names.get(name)) else find_kernel(file, name)
     if isinstance(found, tirx.PrimFunc | ir.IRModule):
         found = build(found, first.name, fast_math)
     elif fast_math:
@@ -35,12 +35,9 @@ def export_target(
         found.export(output, archs)
     elif inputs is None:
         raise UserFileError(f"to export {target}, name a function that returns its arguments with --inputs")
-    elif not callable(names.get(inputs)):
-        raise UserFileError(f"{path} has no function called {inputs}")
     else:
+        args = file.positional_arguments(inputs)
         with user_files.running(path):
-            args = names[inputs]()
-            args = args if isinstance(args, tuple | list) else [args]
             tracing.export(found, output, *args, archs=archs)
     artifact = load(output)
     return _record(output, artifact.name, list(artifact.archs))

@@ -1,10 +1,11 @@
 """One kernel in a user's file: its code, its resources, and where its work goes."""
 
 import dataclasses
+import math
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import tvm
 import tvm_ffi
@@ -18,9 +19,10 @@ from tirx_cuda.registry.compat import crosses_ffi, dtype_of
 from tirx_cuda.registry.sources import owner_of_line
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.tools import user_files
-from tirx_cuda.tools.user_files import UserFileError
+from tirx_cuda.tools.user_files import UserFile, UserFileError
 
 COUNTERS = ("warp_instructions", "global_sectors", "shared_bank_conflicts")
+_MOST_ELEMENTS = 1 << 30
 
 
 def inspect_kernel(
@@ -28,8 +30,10 @@ def inspect_kernel(
 ) -> dict[str, Any]:
     """`target` is `FILE` or `FILE:NAME`. `inputs` names a function of the file that makes the arguments."""
     path, name = user_files.split_target(target)
-    names = user_files.load(path)
-    found = find_kernel(names, name, path)
+    if inputs and sizes:
+        raise UserFileError("pass --set or --inputs, not both")
+    file = UserFile(path)
+    found = find_kernel(file, name)
     if isinstance(found, Kernel) and (fast_math or arch not in (None, found.arch)):
         raise UserFileError(f"{target} is already built, for {found.arch}; name its @T.prim_func instead")
     kernel = found if isinstance(found, Kernel) else build(found, arch, fast_math)
@@ -50,11 +54,8 @@ def inspect_kernel(
         return report
     if inputs is None:
         args = _made_up_arguments(found, _parse_sizes(sizes))
-    elif callable(names.get(inputs)):
-        with user_files.running(path):
-            args = [a.cpu() if isinstance(a, torch.Tensor) else a for a in names[inputs]()]
     else:
-        raise UserFileError(f"{path} has no function called {inputs}")
+        args = [a.cpu() if isinstance(a, torch.Tensor) else a for a in file.positional_arguments(inputs)]
     with emulator.record() as profiles:
         kernel(*args)
     return report | {"profile": by_line(profiles, kernel.cuda_source)}
@@ -88,8 +89,9 @@ def by_line(profiles: list[emulator.Profile], source: str) -> dict[str, Any]:
     }
 
 
-def find_kernel(names: dict[str, Any], name: str, path: Path) -> Any:
-    found = {n: v for n, v in names.items() if isinstance(v, tirx.PrimFunc | ir.IRModule | Kernel)}
+def find_kernel(file: UserFile, name: str) -> Any:
+    path = file.path
+    found = {n: v for n, v in file.names.items() if isinstance(v, tirx.PrimFunc | ir.IRModule | Kernel)}
     functions = [n for n, v in found.items() if not isinstance(v, Kernel)] or list(found)
     if name in found or (not name and len(functions) == 1):
         return found[name or functions[0]]
@@ -120,7 +122,13 @@ def _made_up_arguments(found: Any, given: dict[str, float]) -> list[Any]:
                 f"the profile needs {var.name}: pass --set {var.name}=NUMBER, or use --inputs"
             )
         unused.discard(var.name)
-        return given[var.name] if "float" in dtype_of(var) else int(given[var.name])
+        value, dtype = given[var.name], dtype_of(var)
+        if "float" in dtype:
+            return value
+        least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not (value.is_integer() and least <= value <= most):
+            raise UserFileError(f"--set {var.name}={value:g}: that is not of type {dtype}")
+        return int(value)
 
     def extent(expr: Any) -> int:
         fill = crosses_ffi(lambda var: tirx.const(value_of(var), dtype_of(var)))
@@ -135,6 +143,8 @@ def _made_up_arguments(found: Any, given: dict[str, float]) -> list[Any]:
         shape, dtype = [extent(e) for e in parameter.ty.shape], getattr(torch, str(parameter.ty.dtype), None)
         if dtype is None:
             raise UserFileError(f"cannot make up a {parameter.ty.dtype} tensor; use --inputs")
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise UserFileError(f"a tensor of shape {shape} is too large to emulate; choose smaller sizes")
         args.append((torch.randn(shape, generator=generator) * dtype.is_floating_point).to(dtype))
     if unused:
         raise UserFileError(f"--set names {', '.join(sorted(unused))}, which the kernel does not take")

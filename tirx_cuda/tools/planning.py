@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from tirx_cuda.frontends.epilogues.epilogue import Epilogue
 from tirx_cuda.frontends.tracing.function import CompiledFunction
 from tirx_cuda.plan.plan import Plan
 from tirx_cuda.tools import user_files
-from tirx_cuda.tools.user_files import UserFileError
+from tirx_cuda.tools.user_files import UserFile, UserFileError
 
 
 def plan_target(
@@ -24,14 +23,10 @@ def plan_target(
     if not name:
         raise UserFileError(f"name a file and its function as FILE:FUNCTION, not {target!r}")
     given = list(map(_argument, args))
-    names = user_files.load(path)
-    for wanted in filter(None, (name, inputs)):
-        if not callable(names.get(wanted)):
-            raise UserFileError(f"{path} has no function called {wanted}")
-    function = names[name]
+    file = UserFile(path)
+    function = file.function(name)
+    positional, keywords = (given, {}) if inputs is None else file.arguments(inputs)
     with user_files.running(path):
-        made = given if inputs is None else names[inputs]()
-        positional, keywords = _split(made)
         if isinstance(function, Epilogue):
             return _of_epilogue(function, positional, keywords, device, arch)
         if isinstance(function, CompiledFunction):
@@ -54,12 +49,6 @@ def _of_epilogue(
         )
     factors = args[:2] or [keywords.pop(name, None) for name in "ab"]
     return epilogue.plan(*factors, **{"arch": arch} | keywords | dict(zip(operands, args[2:], strict=False)))
-
-
-def _split(made: Any) -> tuple[list[Any], dict[str, Any]]:
-    if isinstance(made, Mapping):
-        return [], dict(made)
-    return list(made) if isinstance(made, tuple | list) else [made], {}
 
 
 def _check_arguments(target: str, function: Any, args: list[Any], keywords: dict[str, Any]) -> None:

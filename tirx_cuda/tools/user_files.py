@@ -4,7 +4,7 @@ import contextlib
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,33 @@ from tirx_cuda.errors import Error
 
 class UserFileError(Error):
     """A file named on the command line is missing, fails to run, or lacks what was asked for."""
+
+
+class UserFile:
+    """The globals of a file that has been run, as the commands' options name them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.names = path, load(path)
+
+    def function(self, name: str) -> Callable[..., Any]:
+        found: object = self.names.get(name)
+        if not callable(found):
+            raise UserFileError(f"{self.path} has no function called {name}")
+        return found
+
+    def arguments(self, maker: str) -> tuple[list[Any], dict[str, Any]]:
+        """From the function that `--inputs` names. It returns one argument, a sequence, or keywords."""
+        with running(self.path):
+            made = self.function(maker)()
+        if isinstance(made, Mapping):
+            return [], dict(made)
+        return list(made) if isinstance(made, tuple | list) else [made], {}
+
+    def positional_arguments(self, maker: str) -> list[Any]:
+        args, keywords = self.arguments(maker)
+        if keywords:
+            raise UserFileError(f"{self.path}: {maker} must return the arguments in order, not in a dict")
+        return args
 
 
 def split_target(target: str) -> tuple[Path, str]:
