@@ -721,6 +721,7 @@ def setmaxnreg(registers: int = 40, grow: bool = False) -> None:
 
     `registers` is each thread's new total. ptxas may ignore the call unless the kernel limits its registers,
     as `tirx.launch_bounds_min_blocks_per_sm` does. Synchronise the warpgroup between two calls.
+    Blackwell's a and f targets have the instruction too; use TVM's own `T.ptx.setmaxnreg` there.
 
         setmaxnreg(registers: int = 40, grow: bool = False)
 

@@ -65,6 +65,7 @@ def setmaxnreg(registers: int = 40, grow: bool = False) -> None:
 
     `registers` is each thread's new total. ptxas may ignore the call unless the kernel limits its registers,
     as `tirx.launch_bounds_min_blocks_per_sm` does. Synchronise the warpgroup between two calls.
+    Blackwell's a and f targets have the instruction too; use TVM's own `T.ptx.setmaxnreg` there.
     """
     if registers not in range(24, 257, 8):
         raise tc.OperandError(f"a thread has a multiple of 8 registers from 24 to 256, not {registers}")
