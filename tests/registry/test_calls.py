@@ -46,6 +46,7 @@ def kernel(A: T.Buffer((8,), "float32"), D: T.Buffer((8,), "float64"), n: T.int3
         ("T.ptx.checked(n)", "operand 'value' must be float32, not a run-time int32"),
         ("T.ptx.checked(A)", "operand 'value' must be float32, not the buffer A"),
         ("T.ptx.checked(None)", "operand 'value' must be float32, not None"),
+        ("T.ptx.checked(1e300)", "operand 'value' must be float32, not 1e+300"),
         ("T.ptx.checked(A[0], 256)", "operand 'count' must be uint8, not 256"),
         ("T.ptx.checked(A[0], 1.5)", "operand 'count' must be uint8, not 1.5"),
         ("T.ptx.checked(A[0], mode='up')", "operand 'mode' must be one of 'rn' | 'rz'"),

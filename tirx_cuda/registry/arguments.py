@@ -3,6 +3,7 @@
 Each parameter is one argument of the IR call. Register arrays and written registers are `Tuple`s.
 """
 
+import contextlib
 import itertools
 import numbers
 from typing import Any, TypeVar
@@ -21,8 +22,7 @@ def to_ir(parameters: tuple[Parameter, ...], values: list[Any]) -> list[ir.Expr]
     """Check a call's arguments, given by position, and convert them."""
     settled: dict[TypeVar, Scalar] = {}
     converted: dict[int, ir.Expr] = {}
-    # Literals go last, so that the expressions beside them settle the type variables.
-    for index in sorted(range(len(values)), key=lambda i: isinstance(values[i], numbers.Real)):
+    for index in _literals_last(values):
         parameter = parameters[index]
         try:
             converted[index] = _convert(parameter.type, values[index], settled)
@@ -40,6 +40,17 @@ def constant(value: Any) -> Any:
     return value
 
 
+def _literals_last(values: list[Any]) -> list[int]:
+    """The order in which to convert values, so that expressions settle the type variables."""
+
+    def is_literal(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_literal, value))
+        return isinstance(value, numbers.Real)
+
+    return sorted(range(len(values)), key=lambda index: is_literal(values[index]))
+
+
 def _convert(expected: Any, value: Any, settled: dict[TypeVar, Scalar]) -> ir.Expr:
     match expected:
         case Attribute():
@@ -47,7 +58,10 @@ def _convert(expected: Any, value: Any, settled: dict[TypeVar, Scalar]) -> ir.Ex
         case Pointer():
             return _pointer(expected, value, settled)
         case Array():
-            return ir.Tuple([_scalar(expected.element, v, settled) for v in _elements(expected, value)])
+            elements = _elements(expected, value)
+            for index in _literals_last(elements):
+                elements[index] = _scalar(expected.element, elements[index], settled)
+            return ir.Tuple(elements)
         case Written():
             return _destination(expected.target, value, settled)
     return _scalar(expected, value, settled)
@@ -83,9 +97,11 @@ def _scalar(expected: Scalar | TypeVar, value: Any, settled: dict[TypeVar, Scala
     literal = value.value if isinstance(value, tirx.IntImm) and dtype_of(value) == "int32" else value
     for scalar in allowed:
         if _holds(scalar, literal):
-            _settle(expected, scalar.dtype.tvm, settled)
             kind = {"float": float, "bool": bool}.get(scalar.dtype.kind, int)
-            return tirx.const(kind(literal), scalar.dtype.tvm)
+            with contextlib.suppress(ValueError, OverflowError):  # it is beyond a float type's range
+                converted = tirx.const(kind(literal), scalar.dtype.tvm)
+                _settle(expected, scalar.dtype.tvm, settled)
+                return converted
     names = " or ".join(scalar.dtype.tvm for scalar in allowed)
     advice = f'; convert it with T.Cast("{allowed[0].dtype.tvm}", ...)' if ir.is_prim_expr(value) else ""
     raise OperandError(f"must be {names}, not {_describe(value)}{advice}")
