@@ -185,6 +185,62 @@ def test_a_template_may_write_before_its_last_read(arch):
     assert a.tolist() == [4**3, 3]
 
 
+def test_a_first_operand_that_is_only_read_may_be_an_input():
+    @tc.register_codegen("ptx.reads_first")
+    def reads_first(x: tc.u32, flag: tc.pred) -> tc.u32:
+        return tc.asm("nanosleep.u32 $x; not.pred $flag, $flag; selp.u32 $out, $x, 0, $flag;")
+
+    x = torch.arange(32).to(torch.uint32)
+    assert torch.equal(run_map(lambda x: reads_first(x, False), x), x)
+
+
+@pytest.mark.parametrize("space", ["local", "shared"])
+def test_each_call_has_its_own_variables(space):
+    @tc.register_codegen(f"ptx.through_{space}")
+    def through(x: tc.f32) -> tc.f32:
+        return tc.asm(f".{space} .f32 cell; st.{space}.f32 [cell], $x; ld.{space}.f32 $out, [cell];")
+
+    assert run_map(lambda x: through(through(x) + 1), torch.ones(1)).tolist() == [2]
+
+
+def test_parameters_may_be_named_as_keywords_of_cpp():
+    @tc.register_codegen("ptx.keywords")
+    def in_ptx(new: tc.f32, register: tc.f32[2]) -> tc.f32:
+        return tc.asm("fma.rn.f32 $out, $new, $register[0], $register[1];")
+
+    @tc.register_codegen("cuda.keywords")
+    def in_cpp(default: tc.f32, signed: bool) -> tc.f32:
+        return tc.cpp("return signed_ ? -default_ : default_;")
+
+    assert torch.equal(run_map(lambda x: in_cpp(in_ptx(x, [2.0, x]), True), X), -3 * X)
+
+
+def test_slashes_in_a_string_start_no_comment():
+    @tc.register_codegen("cuda.quotes_slashes")
+    def quotes_slashes(x: tc.f32) -> tc.f32:
+        return tc.cpp('const int size = sizeof("a//b"); return x + size;')
+
+    assert torch.equal(run_map(quotes_slashes, X), X + 5)
+
+
+def test_cpp_that_leaves_a_result_unwritten_is_refused():
+    def definition(x: tc.f32) -> tuple[tc.f32, tc.f32]:
+        return tc.cpp("out0 = x;  // and out1?")
+
+    with pytest.raises(tc.RegistrationError, match="never writes out1"):
+        tc.register_codegen("cuda.half_done")(definition)
+
+
+def test_literals_in_an_array_take_the_type_of_the_expressions():
+    Float = TypeVar("Float", tc.f32, tc.f16)
+
+    @tc.register_codegen("cuda.weighted")
+    def weighted(weights: tc.array(Float, 2), values: tc.array(Float, 2)) -> Float:
+        return tc.cpp("return weights[0] * values[0] + weights[1] * values[1];")
+
+    assert torch.equal(run_map(lambda x: weighted([2.0, 3.0], [0.5, x]), X.half()), 1 + 3 * X.half())
+
+
 def test_compile_time_attributes():
     @tc.register_codegen("ptx.round_and_shift")
     def round_and_shift(x: tc.f32, by: int, *, mode: Literal["rzi", "rpi"] = "rzi") -> tc.i32:
@@ -288,7 +344,13 @@ def test_effects_are_inferred(template, kind, volatile, clobbers):
 
 @pytest.mark.parametrize(
     "code",
-    ["return __shfl_xor_sync(-1, x, 1);", "return clock();", 'asm("bar.sync 0;"); return x;', "return *p;"],
+    [
+        "return __shfl_xor_sync(-1, x, 1);",
+        "return clock();",
+        'asm("bar.sync 0;"); return x;',
+        'asm("// wait\\n\\tbar.sync 0;");\nreturn x;',
+        "return *p;",
+    ],
 )
 def test_cpp_that_is_plainly_impure_cannot_be_declared_pure(code):
     second = tc.ptr[tc.u32] if "*p" in code else tc.u32
@@ -308,6 +370,10 @@ def test_cpp_that_is_plainly_impure_cannot_be_declared_pure(code):
         (tc.asm("neg.f32 $out, $x[1];"), "no such register"),
         (tc.asm("neg.f32 %0, %1;"), "name operands instead"),
         (tc.asm("neg.f32 $x, $x;"), "never writes $out"),
+        (tc.asm("add.f32 $x, $x, 1.0; neg.f32 $out, $x;"), "`add.f32` writes $x, which is an input"),
+        (tc.asm("{ again: @p ld.v2.f32 {${out}, ${x}}, [a]; }"), "`ld.v2.f32` writes ${x}"),
+        (tc.asm("setp.eq.f32 $out | $x, a, b;"), "`setp.eq.f32` writes $x"),
+        (tc.asm("atom.exch.b32 $x, [a], $out;"), "`atom.exch.b32` writes $x"),
         (tc.asm("neg.f32 $out, $;"), "names $,"),
         (tc.asm("neg.f32 $out, $x;", packed="neg.f16x2 $out, $x;"), "packed form needs"),
         (tc.cpp("x += 1;"), "never returns"),

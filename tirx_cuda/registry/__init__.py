@@ -14,6 +14,7 @@ binding.py    a call's arguments to concrete operands
 arguments.py  what a kernel may pass for an operand
 bodies.py     `asm` and `cpp`
 template.py   a PTX template to an `asm` statement
+syntax.py     comments, instructions and keywords in their text
 effects.py    what a body does besides computing its results
 function.py   a body to a C++ function
 adapters.py   that function to the one that TVM calls: flat or vectorised

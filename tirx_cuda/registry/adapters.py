@@ -34,7 +34,7 @@ def flatten(function: Function, binding: Binding, args: Sequence[ir.Expr], resul
     is_direct = result == (binding.value.dtype.tvm if binding.value else "")  # needs no adapter, so far
     for operand, arg in zip(binding.operands, args, strict=True):
         extent = f"[{operand.length}]" if operand.length else ""
-        before.append(f"{cuda_type(operand.type)} {operand.name}{extent};")
+        before.append(f"{cuda_type(operand.type)} {operand.variable}{extent};")
         for element, value in zip(operand.elements, registers(arg), strict=True):
             while operand.writes and isinstance(value, tirx.Cast):
                 value = value.value  # a bool buffer is stored as int8, and read through a cast
@@ -56,7 +56,7 @@ def flatten(function: Function, binding: Binding, args: Sequence[ir.Expr], resul
     if is_direct:
         return Adapted(function.name, flat, function.sources)
 
-    call = f"{function.name}({', '.join(operand.name for operand in binding.operands)});"
+    call = f"{function.name}({', '.join(operand.variable for operand in binding.operands)});"
     if binding.value:
         call = f"auto tc_value = {call}"
         after.append(f"return {_convert('tc_value', binding.value.dtype, _known(result))};")

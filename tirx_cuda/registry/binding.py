@@ -14,6 +14,7 @@ from tirx_cuda.errors import OperandError
 from tirx_cuda.registry.arguments import constant, to_ir
 from tirx_cuda.registry.compat import dtype_of, split_lanes
 from tirx_cuda.registry.signature import Attribute, Signature, choices_of
+from tirx_cuda.registry.syntax import cpp_name
 from tirx_cuda.registry.types import Array, Pointer, Scalar, Written, f32
 
 
@@ -31,9 +32,15 @@ class Operand:
         return self.type
 
     @property
+    def variable(self) -> str:
+        """Its name in C++."""
+        return cpp_name(self.name)
+
+    @property
     def elements(self) -> list[str]:
         """The C++ expression for each of its registers."""
-        return [self.name] if self.length is None else [f"{self.name}[{i}]" for i in range(self.length)]
+        name = self.variable
+        return [name] if self.length is None else [f"{name}[{i}]" for i in range(self.length)]
 
 
 class Placeholder(tirx.Var):  # type: ignore[misc]

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tirx_cuda.registry.syntax import instructions, strip_comments
+
 
 class Effect(enum.IntEnum):
     """Ordered so that a body's effect is the largest of its parts'."""
@@ -46,20 +48,14 @@ _CARRY_READERS = ("addc", "subc", "madc")
 _SYNCHRONISING = {"volatile", "relaxed", "acquire", "mmio"}
 # Special registers that change while a thread runs (PTX ISA, "Special Registers").
 _CHANGING = re.compile(r"%(?:clock|globaltimer|smid|warpid|pm\d)\w*")
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
-_OPCODE = re.compile(
-    r"[\s{}]*(?:[\w$%=]+:(?!:)[\s{}]*)*(?:@\s*!?\s*(?:\$\{\w+\}|[\w$%\[\]]+)\s+)?([a-z][\w.:]*)"
-)
+# The first operand of any other known instruction is its destination, unless it is an address.
+_WITHOUT_DESTINATION = {"bar", "barrier", "bra", "call", "nanosleep", "tcgen05"}
 
 _CPP_EFFECTS = re.compile(
     r"\b(?:atomic[A-Z]\w*|__\w+_sync|__sync\w+|__threadfence\w*|__activemask|__(?:ld|st)(?:g|ca|cg|cs|lu|cv|wb|wt)"
     r"|__nanosleep|__trap|clock|clock64|printf|malloc)(?=\s*\()|\b__shared__\b"
 )
 _CPP_ASM = re.compile(r"\b(?:asm|__asm__)\b[\w\s]*\(\s*((?:\"(?:[^\"\\]|\\.)*\"\s*)+)")
-
-
-def strip_comments(text: str) -> str:
-    return _COMMENT.sub("", text)
 
 
 def of_ptx(text: str) -> Finding:
@@ -77,17 +73,25 @@ def of_cpp(text: str) -> Finding:
     if call := _CPP_EFFECTS.search(text):
         return Finding(Effect.OPAQUE, call[0])
     for literals in _CPP_ASM.findall(text):
-        ptx = re.sub(r"\\[nt]", " ", "".join(re.findall(r"\"((?:[^\"\\]|\\.)*)\"", literals)))
-        if evidence := of_ptx(ptx).evidence:
+        ptx = "".join(re.findall(r"\"((?:[^\"\\]|\\.)*)\"", literals))
+        if evidence := of_ptx(ptx.replace(r"\n", "\n").replace(r"\t", " ")).evidence:
             return Finding(Effect.OPAQUE, evidence)
     return Finding(Effect.OPAQUE)
+
+
+def destinations(text: str) -> Iterator[tuple[str, str]]:
+    """The opcode of each instruction that surely writes registers, and the text of those."""
+    for instruction in instructions(text):
+        writes_first = instruction.mnemonic in _EFFECT_OF and instruction.mnemonic not in _WITHOUT_DESTINATION
+        if writes_first and not instruction.first_operand.startswith("["):
+            yield instruction
 
 
 def _ptx_findings(text: str) -> Iterator[Finding]:
     if register := _CHANGING.search(text):
         yield Finding(Effect.ORDERED, register[0])
     carry_is_set, unread_carry = False, None
-    for opcode in (match[1] for statement in text.split(";") if (match := _OPCODE.match(statement))):
+    for opcode, _ in instructions(text):
         mnemonic, *modifiers = opcode.split(".")
         effect = _EFFECT_OF.get(mnemonic)
         if effect is Effect.READS and _SYNCHRONISING.intersection(modifiers):

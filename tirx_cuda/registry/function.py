@@ -15,6 +15,7 @@ from tirx_cuda.registry import effects, template
 from tirx_cuda.registry.binding import Binding, Operand
 from tirx_cuda.registry.bodies import Body
 from tirx_cuda.registry.effects import Effect, Finding
+from tirx_cuda.registry.syntax import cpp_name, strip_comments
 from tirx_cuda.registry.types import Pointer, Scalar
 
 BIT_CAST = """\
@@ -45,7 +46,8 @@ def render(op: str, body: Body, binding: Binding, pure: bool | None) -> Function
         lines = _asm_lines(text, binding, effect)
     else:
         effect = settle_effect(_cpp_finding(body, binding), pure)
-        lines = [*(_constant(name, value) for name, value in attributes.items()), *_cpp_lines(body, binding)]
+        _check_cpp_results(body, binding)
+        lines = [*(_constant(cpp_name(name), value) for name, value in attributes.items()), body.text]
 
     parameters = [_declaration(operand) for operand in binding.operands]
     types = [binding.value, *(operand.type for operand in binding.operands)]
@@ -105,8 +107,8 @@ def settle_effect(finding: Finding, pure: bool | None) -> Effect:
 def _declaration(operand: Operand) -> str:
     cuda = cuda_type(operand.type)
     if operand.length:
-        return f"{'' if operand.writes else 'const '}{cuda} (&{operand.name})[{operand.length}]"
-    return f"{cuda}{'&' if operand.writes else ''} {operand.name}"
+        return f"{'' if operand.writes else 'const '}{cuda} (&{operand.variable})[{operand.length}]"
+    return f"{cuda}{'&' if operand.writes else ''} {operand.variable}"
 
 
 def _asm_lines(text: str, binding: Binding, effect: Effect) -> list[str]:
@@ -114,11 +116,14 @@ def _asm_lines(text: str, binding: Binding, effect: Effect) -> list[str]:
     return [f"{binding.value.dtype.cuda} out;", *lines, "return out;"] if binding.value else lines
 
 
-def _cpp_lines(body: Body, binding: Binding) -> list[str]:
-    # NVRTC only warns of a missing return, and the kernel would then compute garbage.
-    if binding.value and not re.search(r"\breturn\b", effects.strip_comments(body.text)):
+def _check_cpp_results(body: Body, binding: Binding) -> None:
+    """NVRTC at most warns of a missing result, and the kernel would then compute garbage."""
+    if binding.value and not re.search(r"\breturn\b", strip_comments(body.text)):
         raise RegistrationError(f"its result is {binding.value}, but the body never returns one")
-    return [body.text]
+    words = set(re.findall(r"\w+", strip_comments("\n".join([*body.preamble, body.text]))))
+    for operand in binding.operands:
+        if not operand.reads and operand.variable not in words:
+            raise RegistrationError(f"the body never writes {operand.variable}")
 
 
 def _cpp_finding(body: Body, binding: Binding) -> Finding:

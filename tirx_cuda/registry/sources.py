@@ -10,14 +10,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tirx_cuda.registry.effects import strip_comments
+from tirx_cuda.registry.syntax import COMMENT, QUOTED, strip_comments
 
 _MARK = "// intrinsic "
 _END = "// end of intrinsics"
-_TOKEN = re.compile(
-    r"""//[^\n]*|/\*.*?\*/|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'|^[ \t]*\#(?:[^\n\\]|\\.)*|[{};]""",
-    re.S | re.M,
-)
+_TOKEN = re.compile(rf"{COMMENT}|{QUOTED}|^[ \t]*\#(?:[^\n\\]|\\.)*|[{{}};]", re.S | re.M)
 _DEFINED = re.compile(r"(?:#\s*define|struct|class|union|enum|using|namespace)\s+(\w+)|(\w+)\s*[(=\[;]")
 _NOT_NAMES = re.compile(r"template\s*<[^{(]*?>|(?:__attribute__|__align__|alignas)\s*\([^)]*\)+")
 

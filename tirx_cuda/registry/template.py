@@ -10,10 +10,12 @@ from typing import Any
 
 from tirx_cuda.errors import RegistrationError
 from tirx_cuda.registry.binding import Operand
-from tirx_cuda.registry.effects import Effect, strip_comments
+from tirx_cuda.registry.effects import Effect, destinations
+from tirx_cuda.registry.syntax import strip_comments
 from tirx_cuda.registry.types import Pointer, Scalar
 
 _NAME = re.compile(r"\$(?:(?P<dollar>\$)|\{(?P<braced>\w+)\}|(?P<plain>\w*))(?:\[(?P<index>\d+)\])?")
+_DECLARES = re.compile(r"(?<![\w}])\.(?:reg|local|shared|param)\b|\w:(?!:)")
 _UNSIGNED = {8: "unsigned char", 16: "unsigned short", 32: "unsigned", 64: "uint64_t"}
 _LETTERS = {16: "h", 32: "r", 64: "l"}
 
@@ -83,6 +85,7 @@ def statements(template: str, operands: Sequence[Operand], effect: Effect) -> li
     for register in everything:
         if not register.operand.reads and register not in named:
             raise RegistrationError(f"the template never writes ${register.element}")
+    _check_inputs_are_kept(template, lookups)
     outputs = [r for r in everything if r.operand.writes]
     inputs = [r for r in everything if r in named and not r.operand.writes]
     numbers = {register: number for number, register in enumerate(outputs + inputs)}
@@ -94,12 +97,24 @@ def statements(template: str, operands: Sequence[Operand], effect: Effect) -> li
         return f"{{{text}}}" if is_array and not _in_braces(template[: match.start()]) else text or "$"
 
     lines = _predicates([line.strip() for line in _NAME.sub(spell, template).splitlines()], numbers)
-    if any(re.search(r"\.reg\b|\w:(?!:)", line) for line in lines):
-        lines = ["{", *lines, "}"]  # each inlined copy gets its own registers and labels
+    if any(_DECLARES.search(line) for line in lines):
+        lines = ["{", *lines, "}"]  # each inlined copy gets its own variables and labels
     # The compiler may give an output and an input one register, as for `x = f(x)` in a loop. That is safe
     # only in a single instruction, which reads before it writes.
     clobbers_early = template.count(";") > 1
     return _statement([line for line in lines if line], outputs, inputs, effect, clobbers_early)
+
+
+def _check_inputs_are_kept(template: str, lookups: Mapping[str, list[_Register]]) -> None:
+    """The compiler goes on using an input's register, so writing it would change the caller's value."""
+    for opcode, destination in destinations(template):
+        for match in _NAME.finditer(destination):
+            for register in lookups[match[0]]:
+                if not (register.operand.writes or register.is_predicate):  # a predicate is a copy
+                    raise RegistrationError(
+                        f"`{opcode}` writes {match[0]}, which is an input; write a `.reg` of the template's "
+                        f"own, or annotate {register.operand.name!r} as tc.inout[...]"
+                    )
 
 
 def _lookup(match: re.Match[str], operands: Sequence[Operand]) -> list[_Register]:
