@@ -205,7 +205,7 @@ def test_the_disk_cache_is_by_loop_and_processor(tmp_path, monkeypatch):
 
     def builds(function, host):
         found, out, before = only_call(function(lazy(x))), torch.zeros(100), len(built)
-        memory = [x if node.op == "input" else out for node, _ in found.buffers]
+        memory = [x if node.op == "input" else out for node in found.buffers]
         kernel_for.__wrapped__(found.loop, host)(*memory, *found.integers)
         assert torch.equal(out, function(x))
         return len(built) - before

@@ -13,7 +13,7 @@ from tirx_cuda.intrinsics.memory import load_vector, store_floats, store_vector
 from tirx_cuda.kernels.fused.casts import cast, word_of
 from tirx_cuda.kernels.fused.registers import Registers, repeated
 from tirx_cuda.kernels.parts.language import Expr, assign, constant, do, pointing_to, registers, when, wide
-from tirx_cuda.kernels.parts.matrices import CHUNK
+from tirx_cuda.plan.abilities import CHUNK
 from tirx_cuda.plan.index import Index
 from tirx_cuda.plan.loop import ROW, Access, Step, Store
 from tirx_cuda.plan.vectors import LANE

@@ -13,11 +13,11 @@ from tirx_cuda.kernels.fused.cuda import CudaArithmetic
 from tirx_cuda.kernels.fused.frame import Frame
 from tirx_cuda.kernels.fused.scope import Scope
 from tirx_cuda.kernels.parts.language import assign, traced
-from tirx_cuda.kernels.parts.matrices import CHUNK
 from tirx_cuda.kernels.parts.reduction import Reduction
 from tirx_cuda.kernels.parts.tile import Layout, Tile
 from tirx_cuda.kernels.pointwise import PER_THREAD, element_tiles, launch_elements
 from tirx_cuda.kernels.rows import Row, launch_rows, row_layout
+from tirx_cuda.plan.abilities import CHUNK
 from tirx_cuda.plan.loop import COLUMN, ROW, Loop
 
 _LONG = 48  # steps, from which a thread holds fewer elements of a row

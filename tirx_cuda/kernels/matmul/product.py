@@ -18,7 +18,8 @@ from tirx_cuda.kernels.matmul.hopper import gemm_wgmma
 from tirx_cuda.kernels.matmul.passes import AddSpec, PackSpec, gemm_add_splits, gemm_pack
 from tirx_cuda.kernels.matmul.slot import Scale, Scales, Slot
 from tirx_cuda.kernels.matmul.spec import GemmSpec, Side
-from tirx_cuda.kernels.parts.matrices import CHUNK, PANEL, arguments, is_in_chunks
+from tirx_cuda.kernels.parts.matrices import PANEL, arguments, is_in_chunks
+from tirx_cuda.plan.abilities import CHUNK
 
 KINDS = {
     torch.float16: "f16",

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from tirx_cuda.intrinsics.mma import load_shared_floats, mma, mma_int8, round_tf32
 from tirx_cuda.kernels.matmul.spec import GemmSpec
 from tirx_cuda.kernels.parts.language import Expr, assign, do, registers, unrolled
-from tirx_cuda.kernels.parts.matrices import CHUNK, PANEL
+from tirx_cuda.kernels.parts.matrices import PANEL
 from tirx_cuda.kernels.parts.shared_tile import STEP, SharedTile
 from tirx_cuda.kernels.parts.sums import Sums
+from tirx_cuda.plan.abilities import CHUNK
 
 
 class TensorCores:

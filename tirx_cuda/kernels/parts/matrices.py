@@ -10,8 +10,8 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.kernels.parts.language import Expr, do, flat_parameter, wide
+from tirx_cuda.plan.abilities import CHUNK
 
-CHUNK = 16  # bytes: the unit of every asynchronous copy
 PANEL = 128  # bytes: one swizzled row of a shared tile
 
 _SWIZZLE_128_BYTES = 3

@@ -15,7 +15,8 @@ from tirx_cuda.intrinsics.copies import cp_async, tma_load
 from tirx_cuda.intrinsics.mma import ldmatrix
 from tirx_cuda.intrinsics.wgmma import wgmma_descriptor
 from tirx_cuda.kernels.parts.language import Expr, assign, do, keep, unrolled, variable, wide
-from tirx_cuda.kernels.parts.matrices import CHUNK, PANEL, Matrices
+from tirx_cuda.kernels.parts.matrices import PANEL, Matrices
+from tirx_cuda.plan.abilities import CHUNK
 
 STEP = 32  # bytes of K in one tensor-core instruction
 _CHUNKS = PANEL // CHUNK

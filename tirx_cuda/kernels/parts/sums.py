@@ -27,8 +27,9 @@ from tirx_cuda.kernels.parts.language import (
     when,
     wide,
 )
-from tirx_cuda.kernels.parts.matrices import CHUNK, PANEL, Matrices
+from tirx_cuda.kernels.parts.matrices import PANEL, Matrices
 from tirx_cuda.kernels.parts.shared_tile import STEP, SharedTile
+from tirx_cuda.plan.abilities import CHUNK
 
 Value = Callable[[Expr, Expr], Expr]  # what to store for the thread's own row and column
 
