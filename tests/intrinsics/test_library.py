@@ -48,8 +48,7 @@ def test_the_stubs_describe_what_ops_holds():
     for name, node in functions.items():
         intrinsic = getattr(ops, name)
         assert intrinsic is getattr(T.cuda.tc, name)
-        passed = [parameter for parameter in inspect.signature(intrinsic).parameters if parameter != "arch"]
-        assert [argument.arg for argument in node.args.args] == passed
+        assert [argument.arg for argument in node.args.args] == list(inspect.signature(intrinsic).parameters)
     with pytest.raises(AttributeError, match="no 'warp_summ'"):
         _ = ops.warp_summ
 

@@ -28,6 +28,7 @@ class Intrinsic:
     def __init__(self, codegen: Codegen) -> None:
         functools.update_wrapper(self, codegen.definition, updated=())
         self._codegen = codegen
+        self.__signature__ = codegen.signature.python  # for `help`: a kernel does not pass the `Arch`
 
     @property
     def name(self) -> str:
