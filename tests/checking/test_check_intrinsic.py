@@ -264,3 +264,13 @@ def test_misuse(attempt, message):
 
     with pytest.raises(tc.Error, match=message):
         _ = attempt(plus), check(plus)
+
+
+def test_a_template_that_is_wrong_for_one_choice_is_not_skipped():
+    @tc.register_codegen("ptx.check_typo")
+    def typo(x: tc.f32, negate: bool = False) -> tc.f32:
+        return tc.asm("neg.f32 $out, $y;" if negate else "mov.f32 $out, $x;")
+
+    typo.reference(lambda x, negate: -x if negate else x)
+    with pytest.raises(tc.RegistrationError, match=r"tirx.ptx.check_typo: the template names \$y"):
+        tc.check_intrinsic(typo, archs="sm_80")

@@ -7,11 +7,12 @@ from typing import Any
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import BY_TVM_NAME
-from tirx_cuda.errors import ArchError, CheckError, OperandError, RegistrationError
+from tirx_cuda.errors import ArchError, CheckError, OperandError
 from tirx_cuda.registry.binding import Binding, Operand, example_arguments
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.reference import Reference
 from tirx_cuda.registry.signature import Attribute, choices_of
+from tirx_cuda.registry.template import MissingRegister
 from tirx_cuda.registry.types import Scalar
 
 Choice = dict[str, Any]
@@ -60,12 +61,14 @@ def cases_of(codegen: Codegen, reference: Reference, archs: list[Arch]) -> list[
         if pairs <= tried:
             break
         try:
-            cases.append(_case(codegen, reference, choices[best], archs))
+            with codegen.named_in_errors():
+                cases.append(_case(codegen, reference, choices[best], archs))
             tried |= pairs
-        except (OperandError, ArchError, RegistrationError) as error:  # the last: `$a[1]` of one register
+        except (OperandError, ArchError, MissingRegister) as error:
             refusal = error
     if not cases and not isinstance(refusal, ArchError):
-        raise CheckError(f"{codegen.name} refuses every call that was tried ({refusal}); list some in cases=")
+        reason = str(refusal).removeprefix(f"{codegen.name}: ")
+        raise CheckError(f"{codegen.name} refuses every call that was tried ({reason}); list some in cases=")
     return cases
 
 

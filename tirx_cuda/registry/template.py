@@ -20,6 +20,10 @@ _UNSIGNED = {8: "unsigned char", 16: "unsigned short", 32: "unsigned", 64: "uint
 _LETTERS = {16: "h", 32: "r", 64: "l"}
 
 
+class MissingRegister(RegistrationError):
+    """A template names `$a[1]`, but this call's array is shorter."""
+
+
 @dataclass(frozen=True)
 class _Carrier:
     """How a value crosses into `asm`: its constraint letter, and the C++ type that the letter takes."""
@@ -132,7 +136,7 @@ def _lookup(match: re.Match[str], operands: Sequence[Operand]) -> list[_Register
         raise RegistrationError(f"the template names ${name}, but its operands are {known}{advice}")
     index = _index(match, operand)
     if index is not None and index >= (operand.length or 0):
-        raise RegistrationError(f"the template names {match[0]}, but ${operand.name} has no such register")
+        raise MissingRegister(f"the template names {match[0]}, but ${operand.name} has no such register")
     return [_Register(e, operand) for e in (operand.elements if index is None else [operand.elements[index]])]
 
 
