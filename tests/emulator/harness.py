@@ -102,6 +102,15 @@ def evaluate(code: str, results, *inputs, target: str = "sm_100a", **options):
     return arrays[: len(dtypes)] if isinstance(results, list) else arrays[0]
 
 
+def launch_body(body, block=32, grid=1, **options):
+    """Runs PTX that has 16 shared bytes `s`, and returns each thread's `%r0`."""
+    out = np.zeros(block, "u4")
+    store = "mad.wide.u32 %rd0, %t, 4, %rd0; st.global.u32 [%rd0], %r0;"
+    ptx = module(f"{body}\n{store}", declarations=".shared .align 16 .b8 s[16];")
+    emulator.launch(ptx, "k", grid, block, [out], **options)
+    return out
+
+
 @cache
 def compile_cuda(source: str, arch: str = "sm_90a", flags: tuple[str, ...] = ()) -> str:
     """NVRTC's PTX. It assembles it too, so no test rests on PTX that ptxas would refuse."""

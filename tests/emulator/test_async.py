@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.emulator.harness import fault, run
+from tests.emulator.harness import fault, launch_body, run
 from tirx_cuda import emulator
 from tirx_cuda.emulator import TensorMap
 from tirx_cuda.errors import LaunchError
@@ -405,3 +405,69 @@ def test_unmodelled_tensor_maps_are_refused():
     x = numbers(8, 16, dtype="f4")
     with pytest.raises(emulator.Unsupported, match="narrower than its swizzle"):
         through_tma(TensorMap(x, (8, 16), swizzle=128), None, (0, 0), 512)
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "words"),
+    [
+        ("st.shared.u64 [s], 1; mbarrier.arrive.shared.b64 _, [s];", "uninitialized", "overwritten"),
+        ("mbarrier.arrive.noComplete.shared.b64 _, [s], 2;", "race", ".noComplete"),
+        ("mbarrier.test_wait.parity.b64 %p0, [%rd1], 1;", "out-of-bounds", "can only be signalled"),
+        ("mbarrier.arrive.b64 %rd2, [%rd1];", "out-of-bounds", "can only be signalled"),
+        ("mbarrier.arrive.b64 _, [%rd0];", "out-of-bounds", "generic address outside shared memory"),
+    ],
+)
+def test_misused_mbarriers(body, kind, words):
+    sync = "barrier.cluster.arrive; barrier.cluster.wait;"
+    start = f"""mbarrier.init.shared.b64 [s], 2; {sync} mov.u32 %r0, 0;
+        xor.b32 %r1, %cluster_ctarank, 1; cvta.shared.u64 %rd1, s; mapa.u64 %rd1, %rd1, %r1;"""
+    launch_body(f"{start} mbarrier.arrive.b64 _, [%rd1]; {sync}", block=1, grid=2, cluster=2)
+    assert words in fault(kind, launch_body, f"{start} {body} {sync}", block=1, grid=2, cluster=2)
+
+
+@pytest.mark.parametrize(
+    ("release", "acquire", "ordered"),
+    [
+        ("release", "acquire", True),
+        ("acq_rel", "sc", True),
+        ("release", "release", False),
+        ("acquire", "acquire", False),
+    ],
+)
+def test_a_relaxed_arrival_and_wait_each_need_their_fence(release, acquire, ordered):
+    body = f"""setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [s], 1; bar.sync 0;
+        @%p0 st.shared.u32 [s + 8], 7; fence.{release}.cta;
+        @%p0 mbarrier.arrive.relaxed.cta.shared.b64 _, [s];
+        again: mbarrier.try_wait.parity.relaxed.cta.shared.b64 %p1, [s], 0; @!%p1 bra again;
+        fence.{acquire}.cta; ld.shared.u32 %r0, [s + 8];"""
+    if ordered:
+        assert (launch_body(body) == 7).all()
+    else:
+        assert "no barrier" in fault("race", launch_body, body)
+
+
+def test_a_read_wait_frees_the_source_but_not_the_destination():
+    body = """st.shared.v4.u32 [s], {5, 6, 7, 8}; fence.proxy.async;
+        cp.async.bulk.global.shared::cta.bulk_group [%rd0], [s], 16; cp.async.bulk.commit_group;
+        cp.async.bulk.wait_group.read 0; st.shared.u32 [s + 4], 0;
+        WAIT ld.global.u32 %r0, [%rd0 + 4];"""
+    body = f"setp.ne.u32 %p0, %t, 0; @%p0 ret; {body}"
+    assert launch_body(body.replace("WAIT", "cp.async.bulk.wait_group 0;"))[:4].tolist() == [6, 6, 7, 8]
+    assert "may still be writing" in fault("race", launch_body, body.replace("WAIT", ""))
+
+
+def test_a_bulk_copy_of_no_bytes_does_nothing():
+    body = "cp.async.bulk.global.shared::cta.bulk_group [%rd0], [s], 0; mov.u32 %r0, %t;"
+    np.testing.assert_array_equal(launch_body(body), np.arange(32))
+
+
+def test_st_async_needs_a_cluster():
+    body = """mbarrier.init.shared.b64 [s], 1;
+        st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [s + 8], 1, [s];"""
+    assert "cluster of two" in fault("trap", launch_body, body, block=1)
+
+
+@pytest.mark.parametrize(("field", "code"), [("swizzle_mode", 4), ("elemtype", 13)])
+def test_blackwell_s_tensor_map_codes_are_refused(field, code):
+    with pytest.raises(emulator.Unsupported, match=field):
+        launch_body(f"tensormap.replace.tile.{field}.global.b1024.b32 [%rd0], {code};")

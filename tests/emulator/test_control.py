@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.emulator.harness import evaluate, fault, module, run
+from tests.emulator.harness import evaluate, fault, launch_body, module, run
 from tirx_cuda import emulator
 
 LANES = np.arange(32)
@@ -344,3 +344,74 @@ def test_wide_accesses_and_cache_hints():
     np.testing.assert_array_equal(y[:, :12], x[:, [7, 6, 5, 4, 3, 2, 1, 0, 10, 11, 8, 9]])
     np.testing.assert_array_equal(y[:, 12], x[:, 12].astype("i1"))
     assert (y[:, 13:] == [0, 1, -1]).all()
+
+
+def test_printf_takes_a_width_from_its_arguments():
+    assert (
+        run('KERNEL k() { printf("[%*d|%*.1f] %d", 4, 7, -5, 0.5, 9); }', block=1).output == "[   7|0.5  ] 9"
+    )
+
+
+def test_initializers_complete_their_rows_and_point_within_a_state_space():
+    declarations = """.global .s32 x[3][2] = {{1}, {3, 4}};
+        .const .u32 pair[2] = {41, 42};
+        .global .u64 places[2] = {pair + 4, generic(pair)};"""
+    body = "".join(f"ld.global.u32 %r0, [x + {at}]; st.u32 [%rd0 + {at}], %r0;" for at in range(0, 24, 4))
+    body += """ld.global.u64 %rd1, [places]; ld.const.u32 %r0, [%rd1];
+        ld.global.u64 %rd1, [places + 8]; ld.u32 %r1, [%rd1]; st.v2.u32 [%rd0 + 24], {%r0, %r1};"""
+    out = np.ones(8, "i4")
+    emulator.launch(module(body, declarations=declarations), "k", 1, 1, [out])
+    assert out.tolist() == [1, 0, 3, 4, 0, 0, 42, 41]
+
+
+@pytest.mark.parametrize(("target", "expected"), [("sm_75", 512), ("sm_90a", 384)])
+def test_the_total_shared_size_is_in_allocation_units(target, expected):
+    assert (
+        evaluate("mov.u32 $0, %total_smem_size;", "u4", target=target, shared_bytes=260) == expected
+    ).all()
+
+
+def test_a_collective_meets_only_threads_with_the_same_mask():
+    body = """setp.ge.u32 %p0, %t, 16; @%p0 bra upper;
+        shfl.sync.bfly.b32 %r0, %t, 16, 31, 0xffffffff; bra end;
+        upper: shfl.sync.bfly.b32 %r1, %t, 1, 31, 0xffff0000;
+        shfl.sync.bfly.b32 %r0, %r1, 16, 31, 0xffffffff;
+        end:"""
+    np.testing.assert_array_equal(launch_body(body), np.where(LANES < 16, LANES ^ 17, LANES ^ 16))
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "words"),
+    [
+        (
+            "setp.lt.u32 %p0, %t, 32; @%p0 bar.sync 1, 64; @!%p0 bar.red.popc.u32 %r0, 1, 64, %p0;",
+            "divergent-sync",
+            "mixes bar.red",
+        ),
+        ("bar.arrive 1, 0;", "out-of-bounds", "positive multiple"),
+        (
+            "setp.lt.u32 %p0, %laneid, 16; selp.b32 %r1, -1, 0xffffff00, %p0; bar.warp.sync %r1;",
+            "divergent-sync",
+            "same mask",
+        ),
+        (
+            "setp.lt.u32 %p0, %t, 16; @%p0 barrier.cluster.arrive.aligned;"
+            "@!%p0 barrier.cluster.arrive.aligned; barrier.cluster.wait;",
+            "divergent-sync",
+            "rest of their warp",
+        ),
+        (
+            "mov.u64 %rd1, s; ldmatrix.sync.aligned.m8n8.x1.b16 {%r0}, [%rd1];",
+            "out-of-bounds",
+            "generic address outside shared memory",
+        ),
+    ],
+)
+def test_what_the_isa_leaves_undefined_is_a_fault(body, kind, words):
+    assert words in fault(kind, launch_body, body, block=64)
+
+
+def test_an_aligned_cluster_barrier_does_not_wait_for_threads_that_exited():
+    body = """setp.ge.u32 %p0, %t, 40; @%p0 ret;
+        barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned; mov.u32 %r0, 1;"""
+    assert launch_body(body, block=50, grid=2, cluster=2).tolist() == [1] * 40 + [0] * 10

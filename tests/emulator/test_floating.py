@@ -293,3 +293,20 @@ def test_satfinite_and_relu():
     x = floats(1e9, -INF, -1, NAN)
     assert_same(evaluate("cvt.rn.satfinite.f16.f32", "f2", x), [65504, -65504, -1, NAN])
     assert_same(evaluate("cvt.rn.relu.f16.f32", "f2", x), [INF, 0, 0, NAN])
+
+
+@pytest.mark.parametrize("name", ["min", "max"])
+@pytest.mark.parametrize(
+    ("type_", "signalling", "one"),
+    [("bf16", 0x7F81, 0x3F80), ("f32", 0x7F800001, 0x3F800000), ("f64", 0x7FF0000000000001, 0x3FF << 52)],
+)
+def test_min_and_max_skip_a_signalling_nan_too(name, type_, signalling, one):
+    bits = int(type_[-2:])
+    setup = f"{{ .reg .b{bits} s, n; mov.b{bits} s, {signalling}; mov.b{bits} n, {one};"
+    code = f"{setup} {name}.{type_} $0, s, n; {name}.{type_} $1, n, s; }}"
+    assert (np.array(evaluate(code, [f"u{bits // 8}"] * 2)) == one).all()
+
+
+def test_abs_passes_a_double_nan_through():
+    bits = np.array([0xFFF8000000000123, 0xBFF << 52], "u8")
+    assert evaluate("abs.f64", "u8", bits).tolist() == [0xFFF8000000000123, 0x3FF << 52]

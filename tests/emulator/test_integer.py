@@ -236,3 +236,26 @@ def test_setp_gives_a_result_and_its_complement_merged_with_a_third():
     p, q = evaluate("setp.lt.and.s32 $0|$1, $2, $3, !$4;", [bool, bool], a, b, c)
     np.testing.assert_array_equal(p, (a < b) & ~c)
     np.testing.assert_array_equal(q, (a >= b) & ~c)
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("~0 >> 60", 15),
+        ("-1 >> 60", -1),
+        ("-1U >> 60", 15),
+        ("(1 << 63) >> 63", -1),
+        ("0x8000000000000000 >> 63", 1),
+        ("((.s64)0x8000000000000000) >> 63", -1),
+        ("((.u64)-2) / 2", 2**63 - 1),
+        ("-7 / 2", -3),
+        ("-7 % 5", (2**64 - 7) % 5),
+        ("(1 << 62) * 4 / 2", 0),
+        ("(-1 < 0) + 2 * (-1 < 0U) + 4 * (1.5 >= 1.0)", 5),
+        ("!5 + !0", 1),
+        ("1 | 2 == 2 && 0 || 3 != 4", 1),
+        ("0 ? 1 : 2 > 1 ? WARP_SZ : 4", 32),
+    ],
+)
+def test_constant_expressions_are_signed_or_unsigned_64_bit(expression, expected):
+    assert (evaluate(f"mov.s64 $0, {expression};", "i8") == expected).all()

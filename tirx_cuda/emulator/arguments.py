@@ -10,7 +10,7 @@ from tirx_cuda.emulator.machine.global_memory import WINDOWS, GlobalMemory
 from tirx_cuda.emulator.machine.kernel import Kernel
 from tirx_cuda.emulator.numerics.formats import FORMATS
 from tirx_cuda.emulator.ptx.layout import align_up
-from tirx_cuda.emulator.ptx.syntax import Declaration, Symbol
+from tirx_cuda.emulator.ptx.syntax import Declaration, Pointer
 from tirx_cuda.emulator.tensor_map import TensorMap
 from tirx_cuda.emulator.views import View, is_tensor, view_of
 from tirx_cuda.errors import LaunchError
@@ -116,11 +116,14 @@ def _load_variables(kernel: Kernel, memory: GlobalMemory) -> None:
             storage[symbol] = np.zeros(symbol.size, np.uint8)
             memory.symbols[symbol] = memory.add(f"variable {symbol.name}", storage[symbol], 1 << 32).base
 
-    def generic(target: Symbol) -> int:
-        return memory.symbols[target] if target.space == "global" else WINDOWS[target.space] + target.address
+    def address(pointer: Pointer) -> int:
+        target = pointer.target
+        if target.space == "global":
+            return memory.symbols[target] + pointer.plus
+        return WINDOWS[target.space] * pointer.generic + target.address + pointer.plus
 
     for symbol, data in storage.items():
         data[: len(symbol.contents)] = np.frombuffer(symbol.contents, np.uint8)
-        for at, target, plus in symbol.pointers:
-            data[at : at + 8] = np.array([(generic(target) + plus) % 2**64], np.uint64).view(np.uint8)
+        for pointer in symbol.pointers:
+            data[pointer.at :][:8] = np.array([address(pointer) % 2**64], np.uint64).view(np.uint8)
     memory.add_window("const", "constant memory", constants)

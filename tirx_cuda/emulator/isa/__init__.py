@@ -10,12 +10,15 @@ floating.py     floating-point arithmetic
 compare.py      comparison and selection
 convert.py      cvt
 move.py         mov and address conversions
-memory.py       ld, st, fences and cache hints
+memory.py       ld, st and cache hints
+fence.py        memory and proxy fences
 atomic.py       atom and red
-control.py      branches, exit, trap, printf and assert
+control.py      branches, calls, exit and trap
+system_calls.py printf and assert
 convergence.py  waiting for the rest of a warp or of a member mask
 warp.py         shuffles, votes and other warp collectives
-barrier.py      block and cluster barriers
+barrier.py      the barriers of a block
+cluster.py      the barrier of a cluster
 mbarrier.py     mbarrier
 copy.py         cp.async
 transfers.py    bulk copies in flight
@@ -30,10 +33,12 @@ from tirx_cuda.emulator.isa import (  # noqa: F401  (importing a family register
     barrier,
     bits,
     bulk,
+    cluster,
     compare,
     control,
     convert,
     copy,
+    fence,
     floating,
     integer,
     matrix,

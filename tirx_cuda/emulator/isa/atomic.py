@@ -98,6 +98,7 @@ class Reduction:
 
 
 _PREFIX = f"[relaxed|acquire|release|acq_rel] [{SCOPES}] [global|{SHARED}] [L2::cache_hint]"
+_GLOBAL_PREFIX = _PREFIX.replace(f"|{SHARED}", "")
 
 
 @form(
@@ -109,8 +110,8 @@ _PREFIX = f"[relaxed|acquire|release|acq_rel] [{SCOPES}] [global|{SHARED}] [L2::
     f"atom {_PREFIX} exch|cas b16|b32|b64|b128",
 )
 @form(
-    f"atom|red {_PREFIX} add v2|v4 f32",
-    f"atom|red {_PREFIX} add|min|max noftz v2|v4|v8 f16|f16x2|bf16|bf16x2",
+    f"atom|red {_GLOBAL_PREFIX} add v2|v4 f32",
+    f"atom|red {_GLOBAL_PREFIX} add|min|max noftz v2|v4|v8 f16|f16x2|bf16|bf16x2",
     since="sm_90",
 )
 def _atomic(op: Op) -> Run:

@@ -1,4 +1,4 @@
-"""Barriers of a block and of a cluster (PTX ISA, bar and barrier.cluster)."""
+"""The barriers of a block (PTX ISA, bar and barrier)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +28,7 @@ class _Gathering:
     """The warps that have arrived at one barrier of one block."""
 
     count: int  # threads expected; 0 for the whole block
+    reduces: bool
     arrived: int = 0
     waiting: list[int] = field(default_factory=list)  # warps
     released: Array | None = None  # by the warps that arrived without waiting
@@ -57,9 +58,14 @@ class _Barriers(Unit):
             opcode = batch.launch.kernel.steps[pc].instruction.opcode
             self._check_warp(batch, lanes, aligned=opcode.startswith("bar.") or "aligned" in opcode)
             key = (int(warp) // warps_per_block, barrier)
-            gathering = self.gatherings.setdefault(key, _Gathering(count))
+            gathering = self.gatherings.setdefault(key, _Gathering(count, ".red" in opcode))
             if (count or batch.geometry.block_lanes) != (gathering.count or batch.geometry.block_lanes):
                 problem = f"{batch.who(lanes[0])} changes the thread count of barrier {barrier}"
+                raise batch.fault("divergent-sync", problem, pc=pc)
+            if gathering.reduces != (".red" in opcode):
+                problem = (
+                    f"{batch.who(lanes[0])} mixes bar.red with bar.sync or bar.arrive at barrier {barrier}"
+                )
                 raise batch.fault("divergent-sync", problem, pc=pc)
             self.counted[lanes] = True
             gathering.arrived += WARP_SIZE
@@ -123,7 +129,7 @@ _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "bar|barrier [cta] red and|or [aligned] pred",
 )
 def _barrier(op: Op) -> Run:
-    reduces = op.has("red")
+    reduces, least = op.has("red"), WARP_SIZE * op.has("arrive")
     operands = op.take(3, 4)[1:-1] if reduces else op.take(2) if op.has("arrive") else op.take(1, 2)
     reads = [op.source(operand, "u32") for operand in operands]
     vote = op.source(op.operands[-1], "pred") if reduces else None
@@ -142,8 +148,8 @@ def _barrier(op: Op) -> Run:
         arriving = (here & (barriers.at[0] == _IDLE)).nonzero()[0]
         number, *given = (batch.common(read(batch), arriving) for read in reads)
         count = given[0] if given else np.zeros_like(number)
-        if (bad := (number >= BARRIERS) | (count % WARP_SIZE != 0)).any():
-            problem = "names a barrier above 15, or a thread count that is not a multiple of 32"
+        if (bad := (number >= BARRIERS) | (count % WARP_SIZE != 0) | (count < least)).any():
+            problem = "names a barrier above 15, or a thread count that is not a positive multiple of 32"
             raise batch.fault("out-of-bounds", f"{batch.who(arriving[bad.argmax()])} {problem}")
         barriers.at[:, arriving] = number, count, np.full(len(arriving), batch.pc)
         if vote:
@@ -186,63 +192,3 @@ def _wait(batch: Batch, barriers: _Barriers, staying: Array, alive: Array) -> Ou
         )
 
     return (Wait(staying[None], reason, "deadlock", absent),)
-
-
-class _ClusterBarrier(Unit):
-    def __init__(self, batch: Batch) -> None:
-        self.arrived = np.zeros(batch.geometry.lanes, bool)  # in the current phase
-        self.passed = np.zeros(batch.geometry.lanes, bool)  # arrived in a finished phase, and yet to wait
-        self.releasing = self.released = batch.unit(Clocks).empty()
-
-    def settle(self, batch: Batch, alive: Array) -> None:
-        if self.arrived.any() and (self.arrived | ~alive).all():
-            clocks = batch.unit(Clocks)
-            self.passed, self.arrived = self.passed | self.arrived, np.zeros_like(alive)
-            self.released, self.releasing = self.releasing, clocks.empty()
-            clocks.spans_blocks = batch.released = True
-
-
-@form("barrier cluster arrive [release|relaxed] [aligned]", since="sm_90")
-def _cluster_arrive(op: Op) -> Run:
-    op.take(0)
-
-    def run(batch: Batch, lanes: Mask) -> None:
-        here, alive = batch.common_mask(lanes), batch.common_mask(batch.alive)
-        barrier, clocks = batch.unit(_ClusterBarrier), batch.unit(Clocks)
-        if (again := here & (barrier.arrived | barrier.passed)).any():
-            problem = (
-                f"{batch.who_all(again[None])} arrive at the cluster barrier twice without waiting between"
-            )
-            raise batch.fault("divergent-sync", problem)
-        barrier.arrived = barrier.arrived | here
-        vector = (
-            clocks.release_fenced(here.nonzero()[0])
-            if op.has("relaxed")
-            else clocks.release(here.nonzero()[0])
-        )
-        barrier.releasing = np.maximum(barrier.releasing, vector)
-        barrier.settle(batch, alive)
-
-    return run
-
-
-@form("barrier cluster wait [acquire] [aligned]", since="sm_90")
-def _cluster_wait(op: Op) -> Run:
-    op.take(0)
-
-    def run(batch: Batch, lanes: Mask) -> Outcome:
-        here, alive = batch.common_mask(lanes), batch.common_mask(batch.alive)
-        barrier = batch.unit(_ClusterBarrier)
-        barrier.settle(batch, alive)
-        leaving, staying = here & barrier.passed, here & ~barrier.passed
-        if leaving.any():
-            barrier.passed = barrier.passed & ~leaving
-            batch.unit(Clocks).acquire(leaving.nonzero()[0], barrier.released)
-        if not staying.any():
-            return None
-        reason = (
-            f"at the cluster barrier, which {barrier.arrived.sum()} of {alive.sum()} threads have reached"
-        )
-        return (Wait(staying[None], lambda: reason),)
-
-    return run

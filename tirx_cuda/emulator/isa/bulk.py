@@ -38,6 +38,11 @@ def _reduction(op: Op) -> Reduction | None:
     return Reduction(op.pick(OPERATIONS), op.type, flushes=op.type == "f32") if op.types else None
 
 
+def _copiers(batch: Batch, lanes: Mask, size: Reader, readers: list[Reader]) -> list[list[int]]:
+    """For each thread that has anything to copy: its lane, its size, then the values of `readers`."""
+    return [values for values in per_thread(batch, lanes, [size, *readers]) if values[1]]
+
+
 def multicast_mask(op: Op, operands: list[Operand]) -> list[Reader]:
     return [op.source(operands[0], "b16", relaxed=True)] if op.has("multicast::cluster") else []
 
@@ -50,16 +55,11 @@ def _load(op: Op) -> Run:
     target, source, size, barrier, *rest = op.take(
         4 + op.has("multicast::cluster") + op.has("L2::cache_hint")
     )
-    origin = op.address(source, "global")
-    readers = [
-        op.address(target, "shared"),
-        op.source(size, "u32"),
-        op.address(barrier, "shared"),
-        *multicast_mask(op, rest),
-    ]
+    origin, read_size = op.address(source, "global"), op.source(size, "u32")
+    readers = [op.address(target, "shared"), op.address(barrier, "shared"), *multicast_mask(op, rest)]
 
     def run(batch: Batch, lanes: Mask) -> None:
-        for lane, address, length, signal, *ranks in per_thread(batch, lanes, readers):
+        for lane, length, address, signal, *ranks in _copiers(batch, lanes, read_size, readers):
             places = span(batch, lane, address, length)
             cells = _contiguous(column(batch, origin(batch), lane), length)
             load(batch, lane, cells, places, signal, next(iter(ranks), None), "bulk copy")
@@ -74,11 +74,12 @@ def _load(op: Op) -> Run:
 )
 def _between_blocks(op: Op) -> Run:
     target, source, size, barrier = op.take(4)
-    readers = [*(op.address(place, "shared") for place in (target, source, barrier)), op.source(size, "u32")]
+    readers = [op.address(place, "shared") for place in (target, source, barrier)]
+    read_size = op.source(size, "u32")
     reduction, op.reads_async_proxy = _reduction(op), True
 
     def run(batch: Batch, lanes: Mask) -> None:
-        for lane, to, origin, signal, length in per_thread(batch, lanes, readers):
+        for lane, length, to, origin, signal in _copiers(batch, lanes, read_size, readers):
             read, written = (chunks(batch, lane, span(batch, lane, at, length)) for at in (origin, to))
             access = (
                 batch.unit(Sanitizer).read_async_proxy(batch, read, "bulk copy") if batch.checks else None
@@ -98,11 +99,11 @@ def _between_blocks(op: Op) -> Run:
 def _store(op: Op) -> Run:
     target, source, size, *_ = op.take(3 + op.has("L2::cache_hint"))
     destination = op.address(target, "global")
-    readers = [op.address(source, "shared"), op.source(size, "u32")]
+    origin, read_size = op.address(source, "shared"), op.source(size, "u32")
     reduction, op.reads_async_proxy = _reduction(op), True
 
     def run(batch: Batch, lanes: Mask) -> None:
-        for lane, address, length in per_thread(batch, lanes, readers):
+        for lane, length, address in _copiers(batch, lanes, read_size, [origin]):
             read = chunks(batch, lane, span(batch, lane, address, length))
             cells = _contiguous(column(batch, destination(batch), lane), length)
             batch.unit(Stores).start(batch, read, cells, reduction)
@@ -112,7 +113,7 @@ def _store(op: Op) -> Run:
 
 @form("cp async bulk commit_group", "cp async bulk wait_group [read]", since="sm_90")
 def _commit_or_wait(op: Op) -> Run:
-    commits = op.has("commit_group")
+    commits, only_read = op.has("commit_group"), op.has("read")
     allowed = sum(op.immediate(count) for count in op.take(0 if commits else 1))
 
     def run(batch: Batch, lanes: Mask) -> None:
@@ -120,7 +121,7 @@ def _commit_or_wait(op: Op) -> Run:
         stores.committed += here & commits
         for lane in () if commits else stores.in_flight:
             if here[lane]:
-                stores.land(batch, lane, stores.committed[lane] - allowed)
+                stores.land(batch, lane, stores.committed[lane] - allowed, only_read)
 
     return run
 
@@ -143,6 +144,9 @@ def _store_to_block(op: Op) -> Run:
     reduction, what = _reduction(op) if op.name == "red" else None, f"{op.name}.async"
 
     def run(batch: Batch, lanes: Mask) -> None:
+        if batch.geometry.ranks == 1:
+            problem = f"{batch.who_all(lanes)} run {what}, which needs a cluster of two or more blocks"
+            raise batch.fault("trap", problem)
         index = batch.common_lanes(lanes)
         places = batch.common(address(batch), index)
         signals = batch.common(signal(batch), index)

@@ -41,12 +41,12 @@ _FLOAT: dict[str, Callable[[Array, Array], Any]] = {
     "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "nan": lambda a, b: np.isnan(a) | np.isnan(b),
 }
-_TESTS = (
-    "eq|ne [and|or|xor] {}b16|b32|b64",
-    f"{'|'.join(_ORDERED)} [and|or|xor] {{}}s16|s32|s64",
-    f"{'|'.join(_INTEGER)} [and|or|xor] {{}}u16|u32|u64",
-    f"{'|'.join(_FLOAT)} [and|or|xor] [ftz] {{}}f32|f64|{HALVES}|{BFLOATS}",
-)
+_FLOAT_TEST = f"{'|'.join(_FLOAT)} [and|or|xor]"
+_INTEGER_TESTS = {
+    "eq|ne [and|or|xor]": "b16|b32|b64",
+    f"{'|'.join(_ORDERED)} [and|or|xor]": "s16|s32|s64",
+    f"{'|'.join(_INTEGER)} [and|or|xor]": "u16|u32|u64",
+}
 
 
 def _comparison(op: Op) -> tuple[Callable[[Batch], list[Array]], Callable[[Batch, Array], Array]]:
@@ -73,7 +73,12 @@ def _comparison(op: Op) -> tuple[Callable[[Batch], list[Array]], Callable[[Batch
     return compare, merge
 
 
-@form(*(f"setp {test.format('')}" for test in _TESTS))
+@form(
+    *(f"setp {test} {types}" for test, types in _INTEGER_TESTS.items()),
+    f"setp {_FLOAT_TEST} [ftz] f32|{HALVES}",
+    f"setp {_FLOAT_TEST} f64",
+)
+@form(f"setp {_FLOAT_TEST} {BFLOATS}", since="sm_90")
 def _set_predicate(op: Op) -> Run:
     compare, merge = _comparison(op)
     first, second = op.pair(op.operands[0])
@@ -90,13 +95,24 @@ def _set_predicate(op: Op) -> Run:
     return run
 
 
-@form(*(f"set {test.format(f'u16|s16|u32|s32|f32|{HALVES}|{BFLOATS} ')}" for test in _TESTS))
+@form(
+    *(f"set {test} u32|s32|f32|f16 {types}" for test, types in _INTEGER_TESTS.items()),
+    f"set {_FLOAT_TEST} [ftz] u32|s32|f32|f16 f32",
+    f"set {_FLOAT_TEST} u32|s32|f32|f16 f64",
+    f"set {_FLOAT_TEST} [ftz] u16|s16|u32|s32|f16 f16",
+    f"set {_FLOAT_TEST} [ftz] u32|s32|f16x2 f16x2",
+)
+@form(
+    *(f"set {test} bf16 {types}" for test, types in _INTEGER_TESTS.items()),
+    f"set {_FLOAT_TEST} bf16 f16|f32|f64",
+    f"set {_FLOAT_TEST} u16|s16|u32|s32|bf16 bf16",
+    f"set {_FLOAT_TEST} u32|s32|bf16x2 bf16x2",
+    since="sm_90",
+)
 def _set(op: Op) -> Run:
     compare, merge = _comparison(op)
     result, parts = op.types[0], 2 if op.type.endswith("x2") else 1
     write, size = op.target(op.operands[0], result), dtype_of(result).itemsize // parts
-    if "f" in result and format_of(result).storage.itemsize != size:
-        raise op.invalid(f"set cannot give a .{result} from a .{op.type}")
     true = format_of(result).encode(np.ones((1, 1))) if "f" in result else ~np.zeros((1, 1), f"u{size}")
     return lambda batch, lanes: write(
         batch, lanes, pack([true * merge(batch, part) for part in compare(batch)])

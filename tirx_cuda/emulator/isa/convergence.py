@@ -40,13 +40,24 @@ def peers(batch: Batch, value: Array) -> Array:
     return warps.repeat(WARP_SIZE, axis=1)
 
 
+def matching(batch: Batch, value: Array) -> Array:
+    """For each lane, the lanes of its warp that hold the same value, as a 32-bit mask."""
+    if value.shape[1] == 1:
+        return np.full((1, 1), FULL, np.uint32)
+    equal = peers(batch, value) == value[..., None]
+    return np.packbits(equal, axis=-1, bitorder="little").view(np.uint32)[..., 0]
+
+
 def note_convergence(batch: Batch, lanes: Mask) -> None:
     if batch.checks:
         batch.unit(Races).converge(batch.unit(Clocks), lanes)
 
 
-def converged(run: Run, what: str, width: int = WARP_SIZE) -> Run:
-    """Makes `run` wait until all `width` threads of each warp or warpgroup are at this instruction."""
+def converged(run: Run, what: str, width: int = WARP_SIZE, may_exit: bool = False) -> Run:
+    """Makes `run` wait until all `width` threads of each warp or warpgroup are at this instruction.
+
+    If `may_exit`, it does not wait for threads that have exited.
+    """
     group = "warp" if width == WARP_SIZE else "warpgroup"
 
     def gated(batch: Batch, lanes: Mask) -> Outcome:
@@ -56,13 +67,15 @@ def converged(run: Run, what: str, width: int = WARP_SIZE) -> Run:
             )
         if lanes is batch.everyone:
             return run(batch, lanes)
-        whole = batch.common_mask(lanes).reshape(-1, width).all(axis=1).repeat(width)[None]
+        here = batch.common_mask(lanes)
+        counted = here | ~batch.common_mask(batch.alive) if may_exit else here
+        whole = (here & counted.reshape(-1, width).all(axis=1).repeat(width))[None]
         waiting = batch.simplify(lanes & ~whole)
         if waiting is None:
             return run(batch, lanes)
-        if whole.any():
-            run(batch, whole)
-        return (Wait(waiting, lambda: f"at {what} for the rest of their {group}", "divergent-sync"),)
+        outcome = run(batch, whole) if whole.any() else None
+        wait = Wait(waiting, lambda: f"at {what} for the rest of their {group}", "divergent-sync")
+        return (*(outcome or ()), wait)
 
     return gated
 
@@ -90,7 +103,10 @@ def _merge(stored: list[PerRow], lanes: Array, values: Sequence[Array]) -> list[
 def collective(
     op: Op, members: Operand, reads: list[Reader], writes: list[Writer], exchange: Exchange
 ) -> Run:
-    """Runs `exchange` for each group of threads once all its members that have not exited are there."""
+    """Runs `exchange` for each group of threads once all its members that have not exited are there.
+
+    A thread that is there with another member mask is at another collective (PTX ISA, shfl.sync).
+    """
     read_members, opcode = op.source(members, "b32"), op.instruction.opcode
 
     def run(batch: Batch, lanes: Mask) -> Outcome:
@@ -104,7 +120,8 @@ def collective(
                     "divergent-sync", f"{batch.who_all(strangers)} are not in their own member mask"
                 )
             group = named & ballot(batch, batch.alive)
-            if opcode in meetings or (lanes & (group & ~ballot(batch, lanes) != 0)).any():
+            present = ballot(batch, lanes) & matching(batch, named)
+            if opcode in meetings or (lanes & (group & ~present != 0)).any():
                 return meet(batch, lanes, named, inputs)
         if named.size == 1 and named[0, 0] == FULL:
             note_convergence(batch, lanes)
@@ -121,8 +138,9 @@ def collective(
         meeting.inputs = _merge(meeting.inputs, arriving, [named[:1], *inputs])
         meeting.waiting = meeting.waiting | arriving
 
-        group = meeting.inputs[0].data & ballot(batch, alive[None])
-        missing = group & ~ballot(batch, meeting.waiting[None])
+        masks = meeting.inputs[0].data
+        group = masks & ballot(batch, alive[None])
+        missing = group & ~(ballot(batch, meeting.waiting[None]) & matching(batch, masks))
         complete = meeting.waiting & (missing[0] == 0)
         if complete.any():
             outputs = exchange(batch, complete[None], group, *(held.data for held in meeting.inputs[1:]))
@@ -140,7 +158,7 @@ def collective(
             return None
         awaited = np.bitwise_or.reduce(np.where(staying, missing, 0).reshape(-1, WARP_SIZE), axis=1)
         expects = (awaited[:, None] >> LANE_IN_WARP & 1 == 1).reshape(1, -1)
-        reason = f"at {opcode} for the other threads of their member mask"
+        reason = f"at {opcode} for the other threads of their member mask to come with the same mask"
         return (Wait(staying[None], lambda: reason, "divergent-sync", expects),)
 
     return run

@@ -13,7 +13,6 @@ from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
 from tirx_cuda.emulator.numerics.formats import BF16, F32, F64, TO_INTEGER
 
 _INTEGERS = "u8|u16|u32|u64|s8|s16|s32|s64"
-_FLOATS = "f16|bf16|f32|f64"
 _WHOLE = {f"{mode}i": TO_INTEGER[mode] for mode in ROUNDINGS}
 _IRND = "|".join(_WHOLE)
 _FP8, _FP6_FP4 = "e4m3x2|e5m2x2", "e2m3x2|e3m2x2|e2m1x2"
@@ -41,17 +40,21 @@ def _integer_to_integer(op: Op) -> Run:
     to, source = (np.iinfo(dtype_of(type_)) for type_ in op.types)
     low, high = max(to.min, source.min), min(to.max, source.max)
     if op.has("sat"):
+        if (low, high) == (source.min, source.max):
+            raise op.invalid(f".sat is not allowed here, as a .{op.types[0]} holds every .{op.type}")
         return op.compute(lambda a: np.clip(a, low, high).astype(to.dtype), *op.types, relaxed=True)
     return op.compute(lambda a: a.astype(to.dtype), *op.types, relaxed=True)
 
 
-@form(f"cvt {RND} [ftz] [sat] {_FLOATS} {_INTEGERS}")
+@form(f"cvt {RND} [ftz] [sat] f32 {_INTEGERS}", f"cvt {RND} [sat] f16|f64 {_INTEGERS}")
+@form(f"cvt {RND} bf16 {_INTEGERS}", since="sm_90")
 def _integer_to_float(op: Op) -> Run:
     format, rounding, encode = format_of(op.types[0]), op.pick(ROUNDINGS), _encoder(op)
     return op.compute(lambda a: encode(arithmetic.from_integer(a, format, rounding)), *op.types, relaxed=True)
 
 
-@form(f"cvt {_IRND} [ftz] [sat] {_INTEGERS} {_FLOATS}")
+@form(f"cvt {_IRND} [ftz] [sat] {_INTEGERS} f32", f"cvt {_IRND} [sat] {_INTEGERS} f16|f64")
+@form(f"cvt {_IRND} {_INTEGERS} bf16", since="sm_90")
 def _float_to_integer(op: Op) -> Run:
     to = np.iinfo(dtype_of(op.types[0]))
     decode = _decoder(op)
@@ -70,10 +73,35 @@ def _float_to_integer(op: Op) -> Run:
 
 
 @form(
-    f"cvt [{RND}|{_IRND}] [ftz] [sat] {_FLOATS} {_FLOATS}",
-    "cvt rn|rz [relu] [satfinite] f16|bf16 f32",
-    "cvt rna|rn|rz [relu] [satfinite] tf32 f32",
+    f"cvt [{_IRND}] [ftz] [sat] f32 f32",
+    f"cvt [{_IRND}] [sat] f16 f16",
+    f"cvt [{_IRND}] [sat] f64 f64",
+    "cvt [ftz] [sat] f32 f16",
+    "cvt [ftz] [sat] f64 f32",
+    "cvt [sat] f64 f16",
+    f"cvt {RND} [ftz] [sat] f16 f32",
+    f"cvt {RND} [ftz] [sat] f32 f64",
+    f"cvt {RND} [sat] f16 f64",
+    "cvt rn|rz satfinite f16 f32",
 )
+@form(
+    f"cvt [{RND}] f32 bf16",
+    f"cvt {RND} [ftz] bf16 f32",
+    "cvt rn|rz relu [satfinite] f16|bf16 f32",
+    "cvt rn|rz satfinite bf16 f32",
+    "cvt rna [satfinite] tf32 f32",
+    since="sm_80",
+)
+@form(
+    f"cvt [{_IRND}] bf16 bf16",
+    f"cvt [{RND}] ftz f32 bf16",
+    f"cvt [{RND}] f16|f64 bf16",
+    f"cvt [{RND}] bf16 f16",
+    f"cvt {RND} bf16 f64",
+    "cvt rn|rz [relu] tf32 f32",
+    since="sm_90",
+)
+@form("cvt rn|rz [relu] satfinite tf32 f32", since="sm_100")
 def _float_to_float(op: Op) -> Run:
     if op.modifiers == ["f32", "bf16"]:
         return op.compute(BF16.decode, *op.types)
@@ -99,8 +127,10 @@ def _two_floats_to_pair(op: Op) -> Run:
     return op.compute(convert, op.types[0], "f32", "f32", relaxed=True)
 
 
-@form(f"cvt rn satfinite [relu] {_FP8} f16x2|bf16x2", f"cvt rn [relu] f16x2|bf16x2 {_FP8}", since="sm_89")
+@form(f"cvt rn satfinite [relu] {_FP8} f16x2", f"cvt rn [relu] f16x2 {_FP8}", since="sm_89")
 @form(
+    f"cvt rn satfinite [relu] {_FP8} bf16x2",
+    f"cvt rn [relu] bf16x2 {_FP8}",
     f"cvt rn satfinite [relu] {_FP6_FP4} f16x2|bf16x2",
     f"cvt rn [relu] f16x2|bf16x2 {_FP6_FP4}",
     since="sm_100",

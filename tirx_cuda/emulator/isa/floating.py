@@ -68,11 +68,11 @@ _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "rcp": 1, "sqrt": 1}
     f"add|sub|mul [{RND}] f64",
     f"fma|mad|div|rcp|sqrt {RND} f64",
     f"add|sub|mul [rn] [ftz] [sat] {HALVES}",
-    f"fma rn [ftz] [sat|relu] {HALVES}",
+    f"fma rn [ftz] [sat] {HALVES}",
 )
-@form(f"fma rn [relu] {BFLOATS}", since="sm_80")
+@form(f"fma rn [ftz] relu {HALVES}", f"fma rn [relu] {BFLOATS}", since="sm_80")
 @form(f"add|sub|mul [rn] {BFLOATS}", since="sm_90")
-@form(f"add|sub|mul|fma [{RND}] [ftz] f32x2", since="sm_100")
+@form(f"add|sub|mul [{RND}] [ftz] f32x2", f"fma {RND} [ftz] f32x2", since="sm_100")
 def _arithmetic(op: Op) -> Run:
     name = "fma" if op.name == "mad" else op.name
     return _lift(
@@ -80,7 +80,7 @@ def _arithmetic(op: Op) -> Run:
     )
 
 
-@form(f"add|sub|fma [{RND}] [sat] f32 f16|bf16", since="sm_100")
+@form(f"add|sub [{RND}] [sat] f32 f16|bf16", f"fma {RND} [sat] f32 f16|bf16", since="sm_100")
 def _mixed_precision(op: Op) -> Run:
     narrow, rounding, limit = format_of(op.type), op.pick(ROUNDINGS, "rn"), clamp(op)
 
@@ -134,8 +134,11 @@ def _rough_double(op: Op) -> Run:
     return op.compute(apply, "f64", "f64")
 
 
-@form(f"abs|neg [ftz] f32|{HALVES}", f"abs|neg f64|{BFLOATS}")
+@form(f"abs|neg [ftz] f32|{HALVES}", "abs|neg f64")
+@form(f"abs|neg {BFLOATS}", since="sm_80")
 def _sign(op: Op) -> Run:
+    if op.name == "abs" and op.type == "f64":  # the one form whose NaN is specified: it is left as it is
+        return _lift(op, lambda x: np.where(np.isnan(x), x, np.abs(x)), 1)
     return _lift(op, np.abs if op.name == "abs" else np.negative, 1)
 
 
@@ -149,27 +152,33 @@ def extremum(name: str, keep_nan: bool, a: Array, b: Array) -> Array:
     """min or max, with -0 below +0."""
     pick = {"min": (np.fmin, np.minimum), "max": (np.fmax, np.maximum)}[name][keep_nan]
     result: Array = pick(a, b)
-    if not result.all():
-        signs = unsigned(a) | unsigned(b) if name == "min" else unsigned(a) & unsigned(b)
-        result = np.where(a == b, signs.view(a.dtype), result)
-    return result
+    least = np.minimum.reduce(np.abs(result), axis=None)
+    if least > 0:  # no zero and no NaN
+        return result
+    if least != least and not keep_nan:  # C's fmin and fmax skip only a quiet NaN
+        result = np.where(np.isnan(a), b, np.where(np.isnan(b), a, result))
+    signs = unsigned(a) | unsigned(b) if name == "min" else unsigned(a) & unsigned(b)
+    return np.where(a == b, signs.view(a.dtype), result)
 
 
-@form(
-    f"min|max [ftz] [NaN] [xorsign] [abs] f32|{HALVES}",
-    f"min|max [NaN] [xorsign] [abs] {BFLOATS}",
-    "min|max f64",
-)
+@form("min|max [ftz] f32", "min|max f64")
+@form("min|max [ftz] NaN f32", f"min|max [ftz] [NaN] {HALVES}", f"min|max [NaN] {BFLOATS}", since="sm_80")
+@form(f"min|max [ftz] [NaN] xorsign abs f32|{HALVES}", f"min|max [NaN] xorsign abs {BFLOATS}", since="sm_86")
+@form("min|max [ftz] [NaN] abs f32", since="sm_100")
 def _min_max(op: Op) -> Run:
     pick = partial(extremum, op.name, op.has("NaN"))
-    magnitudes = op.has("abs")
-    xorsign = op.has("xorsign")
+    magnitudes, xorsign = op.has("abs"), op.has("xorsign")
+    arity = len(op.take(3, 4) if op.type == "f32" else op.take(3)) - 1
+    if xorsign != (magnitudes and arity == 2):
+        raise op.invalid("two inputs take .xorsign and .abs together, and three take only .abs")
+    if arity == 3:
+        op.require("sm_100")
 
     def apply(*values: Array) -> Array:
         result = reduce(pick, map(np.abs, values) if magnitudes else values)
         return np.where(np.signbit(values[0]) ^ np.signbit(values[1]), -result, result) if xorsign else result
 
-    return _lift(op, apply, len(op.take(3, 4) if op.type == "f32" else op.take(3)) - 1)
+    return _lift(op, apply, arity)
 
 
 def _is_subnormal(x: Array) -> Any:

@@ -122,15 +122,16 @@ def accumulator_layout(type_: str, elements: int) -> tuple[str, int]:
 
 
 _MMA = "mma sync aligned"
+_SUMS = ("f16", "f32")
 
 
 @form(
-    f"{_MMA} m16n8k8 row col f16|f32 f16 f16 f16|f32",
+    *(f"{_MMA} m16n8k8 row col {sums} f16 f16 {sums}" for sums in _SUMS),
     f"{_MMA} m8n8k16 row col [satfinite] s32 s8|u8 s8|u8 s32",
     f"{_MMA} m8n8k32 row col [satfinite] s32 s4|u4 s4|u4 s32",
 )
 @form(
-    f"{_MMA} m16n8k16 row col f16|f32 f16 f16 f16|f32",
+    *(f"{_MMA} m16n8k16 row col {sums} f16 f16 {sums}" for sums in _SUMS),
     f"{_MMA} m16n8k8|m16n8k16 row col f32 bf16 bf16 f32",
     f"{_MMA} m16n8k4|m16n8k8 row col f32 tf32 tf32 f32",
     f"{_MMA} m16n8k16|m16n8k32 row col [satfinite] s32 s8|u8 s8|u8 s32",
@@ -138,7 +139,9 @@ _MMA = "mma sync aligned"
     f"{_MMA} m8n8k4 row col [rn|rz|rm|rp] f64 f64 f64 f64",
     since="sm_80",
 )
-@form(f"{_MMA} m16n8k16|m16n8k32 row col f16|f32 e4m3|e5m2 e4m3|e5m2 f16|f32", since="sm_89")
+@form(
+    *(f"{_MMA} m16n8k16|m16n8k32 row col {sums} e4m3|e5m2 e4m3|e5m2 {sums}" for sums in _SUMS), since="sm_89"
+)
 @form(f"{_MMA} m16n8k4|m16n8k8|m16n8k16 row col [rn|rz|rm|rp] f64 f64 f64 f64", since="sm_90")
 def _mma(op: Op) -> Run:
     (m, n, k), (d_type, a_type, b_type, c_type) = shape_of(op), op.types

@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 
 from tirx_cuda.emulator.isa.memory import SHARED
-from tirx_cuda.emulator.isa.op import Op
+from tirx_cuda.emulator.isa.op import SINK, Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import shared_addresses, shared_memory, spaces
+from tirx_cuda.emulator.machine import mbarriers, shared_memory, spaces
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Run, Wait
-from tirx_cuda.emulator.machine.mbarriers import MAX_COUNT, SIZE, Mbarrier, Mbarriers
+from tirx_cuda.emulator.machine.mbarriers import MAX_COUNT, STAMP, Mbarrier, Mbarriers
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Number
 
@@ -36,11 +36,11 @@ def _initialize(op: Op) -> Run:
     read = op.source(count[0] if count else Number(1), "u32")
 
     def run(batch: Batch, lanes: Mask) -> None:
-        footprint = shared_addresses.locate(batch, address(batch), lanes, SIZE)
+        footprint = mbarriers.locate(batch, batch.common_lanes(lanes), address(batch))
         barriers = batch.unit(Mbarriers).at
         counts = _counts(batch, read(batch), footprint.lanes, 1)
         nothing = batch.unit(Clocks).empty()
-        shared_memory.store(batch, footprint, counts.view(np.uint64)[None])
+        shared_memory.store(batch, footprint, np.full((1, len(counts)), STAMP, np.uint64))
         for offset, expected in zip(footprint.offsets.tolist(), counts.tolist(), strict=True):
             barriers.pop(offset, None)
             if count:
@@ -59,20 +59,23 @@ def _transaction(op: Op) -> Run:
     def run(batch: Batch, lanes: Mask) -> None:
         index = batch.common_lanes(lanes)
         counts = _counts(batch, read(batch), index, 0)
-        for barrier, positions in batch.unit(Mbarriers).find(batch, index, address(batch)):
+        for barrier, positions in batch.unit(Mbarriers).find(batch, index, address(batch), remote=True):
             barrier.expect(batch, sign * int(counts[positions].sum()))
 
     return run
 
 
 @form(
-    f"mbarrier arrive|arrive_drop [noComplete] [release|relaxed] [cta|cluster] [{SHARED}] b64", since="sm_80"
+    f"mbarrier arrive|arrive_drop [release|relaxed] [cta|cluster] [{SHARED}] b64",
+    f"mbarrier arrive|arrive_drop noComplete [release|relaxed] [cta] {_OWN}",
+    since="sm_80",
 )
 @form(f"mbarrier arrive|arrive_drop expect_tx [release|relaxed] [cta|cluster] [{SHARED}] b64", since="sm_90")
 def _arrive(op: Op) -> Run:
     expects, drops, relaxed = op.has("expect_tx"), op.has("arrive_drop"), op.has("relaxed")
     state, place, *count = op.take(3) if expects else op.take(2, 3)
     write, address = op.target(state, "b64"), op.shared_address(place)
+    remote, may_complete = state == SINK, not op.has("noComplete")
     read = op.source(count[0] if count else Number(1), "u32")
 
     def run(batch: Batch, lanes: Mask) -> None:
@@ -80,7 +83,7 @@ def _arrive(op: Op) -> Run:
         given = _counts(batch, read(batch), index, 0 if expects else 1)
         counts = np.ones_like(given) if expects else given
         tokens = np.zeros(len(index), np.int64)
-        for barrier, queue in batch.unit(Mbarriers).find(batch, index, address(batch)):
+        for barrier, queue in batch.unit(Mbarriers).find(batch, index, address(batch), remote):
             while len(queue):  # one phase's worth of threads at a time
                 barrier.make_room(batch)
                 fitting = max(int(np.searchsorted(counts[queue].cumsum(), barrier.pending, "right")), 1)
@@ -94,7 +97,11 @@ def _arrive(op: Op) -> Run:
                     )
                 barrier.bytes += int(given[now].sum()) * expects
                 barrier.expected -= int(counts[now].sum()) * drops
+                phase = barrier.phase
                 barrier.arrive(batch, int(counts[now].sum()), index[now[0]])
+                if barrier.phase != phase and not may_complete:
+                    problem = f"{batch.who(index[now[-1]])} completes a phase with a .noComplete arrival"
+                    raise batch.fault("race", problem)
         write(batch, lanes, spaces.spread(batch, tokens[None], index))
 
     return run
@@ -105,6 +112,7 @@ def _arrive(op: Op) -> Run:
 def _wait(op: Op) -> Run:
     """try_wait suspends the thread, and times out only when nothing else can run."""
     suspends, by_parity = op.has("try_wait"), op.has("parity")
+    acquire = Clocks.acquire_relaxed if op.has("relaxed") else Clocks.acquire
     result, place, token, *_ = op.take(3, 4) if suspends else op.take(3)
     write, address = op.target(result, "pred"), op.shared_address(place)
     read = op.source(token, "u32" if by_parity else "u64")
@@ -118,7 +126,7 @@ def _wait(op: Op) -> Run:
                 barrier.settle(batch)
             over = done[positions] = phases[positions] != barrier.phase & 1
             if batch.checks and over.any():
-                batch.unit(Clocks).acquire(index[positions[over]], barrier.released)
+                acquire(batch.unit(Clocks), index[positions[over]], barrier.released)
             if not over.all():
                 reason = reason or partial(_waiting_on, batch, barrier, index[positions[0]])
         if reason is None:

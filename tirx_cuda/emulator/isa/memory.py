@@ -1,4 +1,4 @@
-"""Loads, stores, fences and cache hints (PTX ISA 9.7.9 and membar)."""
+"""Loads, stores and cache hints (PTX ISA 9.7.9)."""
 
 import numpy as np
 
@@ -22,7 +22,6 @@ _EVICTION = (
     "[L1::evict_normal|L1::evict_unchanged|L1::evict_first|L1::evict_last|L1::no_allocate] "
     "[L2::evict_normal|L2::evict_first|L2::evict_last] [L2::cache_hint]"
 )
-_RESTRICTED = "sync_restrict::shared::cta|sync_restrict::shared::cluster"
 _SPIN_LOOP_LENGTH = 12
 
 
@@ -154,48 +153,13 @@ def _store(op: Op) -> Run:
     return run
 
 
-@form(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys")
-@form(
-    "fence mbarrier_init release cluster",
-    f"fence acquire|release {_RESTRICTED} cluster",
-    since="sm_90",
-)
-def _fence(op: Op) -> Run:
-    op.take(0)
-
-    def run(batch: Batch, lanes: Mask) -> None:
-        clocks = batch.unit(Clocks)
-        clocks.memory_fenced[lanes.any(axis=0)] = clocks.tick()
-
-    return run
-
-
-@form(
-    "fence|membar proxy async [global|shared::cta|shared::cluster]",
-    f"fence proxy async::generic acquire|release {_RESTRICTED} cluster",
-    since="sm_90",
-)
-def _proxy_fence(op: Op) -> Run:
-    op.take(0)
-    if op.has("global"):
-        return nothing
-    return lambda batch, lanes: (
-        batch.unit(Clocks).proxy_fence(batch.common_lanes(lanes)) if batch.checks else None
-    )
-
-
 @form(
     "prefetch [global|local] L1|L2|L2::evict_last|L2::evict_normal",
     "prefetchu L1",
     "applypriority [global] L2::evict_normal",
     "discard [global] L2",
-    "fence|membar proxy alias",
 )
-@form(
-    "prefetch [const|param] tensormap",
-    f"fence proxy tensormap::generic acquire|release {SCOPES}",
-    since="sm_90",
-)
+@form("prefetch [const|param] tensormap", since="sm_90")
 def _hint(op: Op) -> Run:
     return nothing
 

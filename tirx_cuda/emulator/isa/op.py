@@ -14,9 +14,9 @@ from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.isa import special
 from tirx_cuda.emulator.machine import undefined
 from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.global_memory import WINDOWS
+from tirx_cuda.emulator.machine.global_memory import WINDOWS, in_window
 from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Reader, Run, Step, Writer
-from tirx_cuda.emulator.machine.shared_addresses import RANK_SHIFT
+from tirx_cuda.emulator.machine.shared_addresses import NOT_SHARED, RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, DType
 from tirx_cuda.emulator.ptx.constants import number_bits
 from tirx_cuda.emulator.ptx.syntax import (
@@ -109,6 +109,12 @@ class Op:
 
     def unsupported(self, problem: str) -> Unsupported:
         return self.module.unsupported(problem, self.instruction.line)
+
+    def require(self, target: str) -> None:
+        if not self.arch.has(target):
+            raise self.invalid(
+                f"{self.instruction.opcode} needs {target}, but the module's target is {self.arch}"
+            )
 
     # Operands
 
@@ -263,7 +269,15 @@ class Op:
 
     def shared_address(self, operand: Operand) -> Reader:
         """An address that must be in shared memory, whether or not the instruction says so."""
-        return self.address(operand, "generic" if self.space == "generic" else "shared")
+        if self.space != "generic":
+            return self.address(operand, "shared")
+        generic = self.address(operand, "generic")
+
+        def read(batch: Batch) -> Array:
+            address = generic(batch).astype(np.uint64, copy=False)
+            return np.where(in_window(address, "shared"), address, np.uint64(NOT_SHARED))
+
+        return read
 
     def compute(self, function: Callable[..., Any], result: str, *inputs: str, relaxed: bool = False) -> Run:
         """`d = function(a, b, ...)`, lane by lane."""

@@ -13,6 +13,7 @@ from tirx_cuda.emulator.machine.geometry import coordinate
 from tirx_cuda.emulator.machine.grid import MULTIPROCESSORS
 from tirx_cuda.emulator.machine.kernel import Reader
 from tirx_cuda.emulator.numerics.arrays import Array
+from tirx_cuda.emulator.ptx.layout import align_up
 
 
 def cluster_rank(batch: Batch) -> Array:
@@ -29,6 +30,12 @@ def _lane_bit(batch: Batch) -> Array:
 
 def _cluster(batch: Batch) -> Array:
     return batch.clusters[:, None]
+
+
+def _allocated_shared(batch: Batch) -> int:
+    kernel = batch.launch.kernel
+    unit = 256 if kernel.arch.capability < 80 else 128
+    return align_up(kernel.shared.static_bytes + batch.launch.dynamic_shared, unit)
 
 
 _PER_AXIS: dict[str, Callable[[int, Batch], Any]] = {
@@ -62,7 +69,7 @@ FIXED: dict[str, Callable[[Batch], Any]] = {
     "%cluster_nctarank": lambda b: b.geometry.ranks,
     "%is_explicit_cluster": lambda b: b.geometry.explicit_cluster,
     "%dynamic_smem_size": lambda b: b.launch.dynamic_shared,
-    "%total_smem_size": lambda b: b.launch.dynamic_shared + b.launch.kernel.shared.static_bytes,
+    "%total_smem_size": _allocated_shared,
 }
 # Clocks count steps, so they only ever go up. Each is shifted right by this much.
 CLOCKS = {

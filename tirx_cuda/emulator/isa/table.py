@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 
-from tirx_cuda.arch import get_arch
 from tirx_cuda.emulator.isa.op import SPACES, TYPES, Op
 from tirx_cuda.emulator.machine.kernel import Run, Step
 
@@ -78,6 +77,6 @@ def decode(op: Op) -> Step:
             f"{op.instruction.opcode}: {scope} is not modelled; docs/emulator-instructions.md lists what is"
         )
         raise op.unsupported(_OUT_OF_SCOPE.get(op.name, general))
-    if found.since and not op.arch.has(get_arch(found.since)):
-        raise op.invalid(f"{op.instruction.opcode} needs {found.since}, but the module's target is {op.arch}")
+    if found.since:
+        op.require(found.since)
     return op.step(found.decoder(op))

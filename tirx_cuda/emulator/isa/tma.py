@@ -22,7 +22,7 @@ from tirx_cuda.emulator.machine.kernel import Mask, Run
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Address, Operand
-from tirx_cuda.emulator.tensor_map import DESCRIPTOR_BYTES, FIELDS, SWIZZLE_BYTES, Tiling
+from tirx_cuda.emulator.tensor_map import DESCRIPTOR_BYTES, ELEMENT_CODES, FIELDS, SWIZZLE_BYTES, Tiling
 
 _RANKS = "1d|2d|3d|4d|5d"
 _DESCRIPTOR_ALIGNMENT = 64
@@ -205,10 +205,16 @@ def _prefetch(op: Op) -> Run:
     return nothing
 
 
+_CODES = {"elemtype": len(ELEMENT_CODES), "swizzle_mode": len(SWIZZLE_BYTES)}
+
+
 @form(f"tensormap replace tile {'|'.join(FIELDS)} [global|shared|shared::cta] b1024 b32|b64", since="sm_90")
 def _replace(op: Op) -> Run:
-    offset, code, entries = FIELDS[op.pick(FIELDS)]
+    field = op.pick(FIELDS)
+    offset, code, entries = FIELDS[field]
     place, *ordinal, value = op.take(3 if entries > 1 else 2)
+    if field in _CODES and op.immediate(value) not in range(_CODES[field]):
+        raise op.unsupported(f".{field} {op.immediate(value)} is not modelled: only Hopper's codes are")
     dtype, space = np.dtype(code), op.space
     offset += dtype.itemsize * sum(op.immediate(number, range(entries)) for number in ordinal)
     address, read = op.address(place, space), op.source(value, op.type)

@@ -1,10 +1,11 @@
 """Bulk transfers in flight, for bulk.py and tma.py.
 
 Data bound for shared memory lands when its mbarrier is tested. Data bound for global memory is read
-and written when its bulk group is waited for.
+and written when its bulk group is waited for; after a `.read` wait, the sanitizers still hold the write
+in flight.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,7 @@ from tirx_cuda.emulator.machine.shared_addresses import OFFSET_MASK, RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
 
 CHUNK = 16  # bytes: the unit of every bulk copy and swizzle
+_MAX_WRITING = 64  # beyond this many for a thread, the oldest count as written, which can only hide a race
 
 
 @dataclass
@@ -60,7 +62,7 @@ def deliver(
 ) -> None:
     """Start writing `values` to shared memory, to complete on the mbarrier at address `barrier`."""
     lane, stride = footprint.lanes[:1], batch.launch.shared_stride
-    ((found, _),) = batch.unit(Mbarriers).find(batch, lane, np.array([[barrier]], np.uint64))
+    ((found, _),) = batch.unit(Mbarriers).find(batch, lane, np.array([[barrier]], np.uint64), remote=True)
     if not found.offset // stride == footprint.start // stride == (footprint.end - 1) // stride:
         raise batch.fault(
             "out-of-bounds", f"the {what} of {batch.who(lane[0])} signals an mbarrier of another block"
@@ -143,6 +145,8 @@ class Stores(Unit):
     def __init__(self, batch: Batch) -> None:
         self.committed = np.zeros(batch.geometry.lanes, np.int64)
         self.in_flight: dict[int, list[_Store]] = defaultdict(list)
+        # Those that have only been waited for with `.read`, each with its group.
+        self.writing: dict[int, deque[tuple[int, flights.Flight | None]]] = defaultdict(deque)
 
     def start(self, batch: Batch, source: Footprint, target: Cells, reduction: Reduction | None) -> None:
         lane, access = int(source.lanes[0]), None
@@ -154,17 +158,19 @@ class Stores(Unit):
         store = _Store(batch.pc, int(self.committed[lane]), source, *cells, reduction, access, flight)
         self.in_flight[lane].append(store)
 
-    def land(self, batch: Batch, lane: int, oldest: int) -> None:
+    def land(self, batch: Batch, lane: int, oldest: int, only_read: bool = False) -> None:
         """Perform the lane's copies of groups before `oldest`."""
-        waiting_pc, queue = batch.pc, self.in_flight[lane]
+        waiting_pc, queue, writing = batch.pc, self.in_flight[lane], self.writing[lane]
         while queue and queue[0].group < oldest:
             store = queue.pop(0)
             batch.pc = store.pc  # its counts and faults belong to the copy, not to the wait
             self._perform(batch, lane, store)
-            flights.end(batch, store.flight)
+            writing.append((store.group, store.flight))
             if store.access is not None:
                 batch.unit(Races).complete(store.access, batch.unit(Clocks).tick())
         batch.pc = waiting_pc
+        while len(writing) > _MAX_WRITING or (writing and not only_read and writing[0][0] < oldest):
+            flights.end(batch, writing.popleft()[1])
 
     def _perform(self, batch: Batch, lane: int, store: _Store) -> None:
         cells = store.source.gather(batch.shared).view(CELLS[store.size])
@@ -210,9 +216,9 @@ def column(batch: Batch, value: Array, lane: int) -> Array:
 
 def span(batch: Batch, lane: int, address: int, size: int, align: int = CHUNK) -> Array:
     """The addresses of the chunks of a shared range."""
-    if size % CHUNK or size == 0:
+    if size % CHUNK:
         raise batch.fault(
-            "misaligned", f"{batch.who(lane)} copies {size} bytes, which is not a positive multiple of 16"
+            "misaligned", f"{batch.who(lane)} copies {size} bytes, which is not a multiple of 16"
         )
     shared_addresses.offsets_of(batch, np.array([lane]), np.array([address], np.uint64), size, align)
     return np.arange(0, size, CHUNK) + address % 2**32

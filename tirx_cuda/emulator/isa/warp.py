@@ -7,7 +7,15 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa.atomic import UFUNCS
-from tirx_cuda.emulator.isa.convergence import FULL, LANE_IN_WARP, ballot, collective, lane_ids, peers
+from tirx_cuda.emulator.isa.convergence import (
+    FULL,
+    LANE_IN_WARP,
+    ballot,
+    collective,
+    lane_ids,
+    matching,
+    peers,
+)
 from tirx_cuda.emulator.isa.floating import extremum
 from tirx_cuda.emulator.isa.op import SINK, Op
 from tirx_cuda.emulator.isa.table import form
@@ -99,8 +107,7 @@ def _match(op: Op) -> Run:
     result, agreed = op.pair(destination) if op.has("all") else (destination, SINK)
 
     def exchange(batch: Batch, lanes: Mask, group: Array, value: Array) -> Sequence[Array]:
-        equal = peers(batch, value) == batch.across(value)[..., None]
-        same = np.packbits(equal, axis=-1, bitorder="little").view(np.uint32)[..., 0] & group
+        same = matching(batch, value) & group
         return same * (same == group) if op.has("all") else same, same == group
 
     writes = [op.target(result, "b32"), op.target(agreed, "pred")]

@@ -175,6 +175,8 @@ def _multiply(op: Op) -> Run:
     (m, n, _), (d_type, a_type, b_type) = matrix.shape_of(op), op.types
     if n % 8 or not 8 <= n <= 256:
         raise op.invalid("the N of a wgmma must be a multiple of 8, up to 256")
+    if d_type == "s32" and n > 32 and n % 16:
+        raise op.invalid("above 32, the N of an integer wgmma must be a multiple of 16")
     a_in_registers = len(op.operands) > 1 and isinstance(op.operands[1], Group)
     scale_count = 0 if d_type == "s32" else 2
     transpose_count = 2 - a_in_registers if matrix.ELEMENT_BITS[a_type] == 16 else 0

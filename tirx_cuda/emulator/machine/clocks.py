@@ -28,6 +28,8 @@ class Clocks(Unit):
         self.proxy_fenced = np.zeros(self.lanes, np.int32)  # when each thread last ran fence.proxy.async
         self.memory_fenced = np.zeros(self.lanes, np.int32)  # and fence or membar
         self.flags: Array | None = None  # all that has been released through flags in memory
+        self.glimpsed: Array | None = None  # all that relaxed waits have seen, for a fence to acquire
+        self.has_glimpsed = np.zeros(self.lanes, bool)
         self.spans_blocks = False  # blocks of the cluster have synchronised with each other
         self.unit_agents: dict[Hashable, int] = {}
 
@@ -78,6 +80,18 @@ class Clocks(Unit):
         """Lanes with equal keys synchronise."""
         for key in np.unique(keys):
             self.synchronize(lanes[keys == key])
+
+    def acquire_relaxed(self, lanes: Array, vector: Array) -> None:
+        """What a relaxed operation of `lanes` sees counts only after their next fence."""
+        self.glimpsed = vector if self.glimpsed is None else np.maximum(self.glimpsed, vector)
+        self.has_glimpsed[lanes] = True
+
+    def memory_fence(self, lanes: Array, acquires: bool, releases: bool) -> None:
+        if acquires and self.glimpsed is not None and len(due := lanes[self.has_glimpsed[lanes]]):
+            self.acquire(due, self.glimpsed)
+            self.has_glimpsed[due] = False
+        if releases:
+            self.memory_fenced[lanes] = self.tick()
 
     def proxy_fence(self, lanes: Array) -> None:
         """A proxy fence covers the thread's own writes, and those of others that it knows of."""

@@ -39,8 +39,9 @@ def end(batch: Batch, flight: Flight | None) -> None:
 
 def check(batch: Batch, addresses: Array, threads: Array, size: int, writes: bool) -> None:
     """For an ordinary access; `addresses` and `threads` are 1-D."""
+    buffer = int(addresses[0]) >> TAG_SHIFT
     for flight in batch.unit(Flights).open:
-        if (writes or flight.writes) and flight.buffer == int(addresses[0]) >> TAG_SHIFT:
+        if flight.buffer == buffer and (writes or flight.writes):
             grain = max(size, flight.size)
             hit = np.isin(addresses // grain, flight.addresses.data // grain) & (addresses != 0)
             if hit.any():

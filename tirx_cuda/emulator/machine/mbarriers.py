@@ -14,12 +14,14 @@ import numpy as np
 from tirx_cuda.emulator.machine import shared_addresses
 from tirx_cuda.emulator.machine.batch import Batch, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
+from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import Array
 
 SIZE = 8
 MAX_COUNT = (1 << 20) - 1
+STAMP = 0x6D62_6172_7269_6572  # what a live barrier holds in memory, so that a store over it shows
 
 
 class Work(Protocol):
@@ -92,13 +94,28 @@ class Mbarrier:
         return f"the mbarrier at {shared_addresses.describe(batch, self.offset, lane)}, whose {state}"
 
 
+def locate(batch: Batch, lanes: Array, address: Array, remote: bool = False) -> Footprint:
+    """Only a `remote` operation, which returns nothing, may name another block's barrier."""
+    footprint = shared_addresses.footprint_of(batch, lanes, batch.common(address, lanes), SIZE)
+    if not remote and batch.geometry.ranks > 1:
+        foreign = footprint.offsets // batch.launch.shared_stride != batch.geometry.rank[lanes]
+        if foreign.any():
+            lane = lanes[foreign.argmax()]
+            place = shared_addresses.describe(batch, footprint.offsets[foreign.argmax()], lane)
+            problem = f"{batch.who(lane)} uses {place}, but another block's mbarrier can only be signalled"
+            raise batch.fault("out-of-bounds", problem)
+    return footprint
+
+
 class Mbarriers(Unit):
     def __init__(self, batch: Batch) -> None:
         self.at: dict[int, Mbarrier] = {}  # by offset in the row
 
-    def find(self, batch: Batch, lanes: Array, address: Array) -> Iterator[tuple[Mbarrier, Array]]:
+    def find(
+        self, batch: Batch, lanes: Array, address: Array, remote: bool = False
+    ) -> Iterator[tuple[Mbarrier, Array]]:
         """Each barrier at `address`, with the positions among `lanes` of those that name it. May fork."""
-        footprint = shared_addresses.footprint_of(batch, lanes, batch.common(address, lanes), SIZE)
+        footprint = locate(batch, lanes, address, remote)
         offsets = (
             [footprint.start]
             if footprint.end - footprint.start == SIZE
@@ -107,9 +124,14 @@ class Mbarriers(Unit):
         groups = [(offset, np.flatnonzero(footprint.offsets == offset)) for offset in offsets]
         for offset, positions in groups:
             if offset not in self.at:
-                place = shared_addresses.describe(batch, offset, lanes[positions[0]])
-                who = batch.who(lanes[positions[0]])
-                raise batch.fault("uninitialized", f"{who} uses {place} with no mbarrier.init before")
+                problem = "with no mbarrier.init before"
+            elif batch.checks and batch.shared[0, offset : offset + SIZE].view(np.uint64)[0] != STAMP:
+                problem = "as an mbarrier, but it has been overwritten since its mbarrier.init"
+            else:
+                continue
+            lane = lanes[positions[0]]
+            place = shared_addresses.describe(batch, offset, lane)
+            raise batch.fault("uninitialized", f"{batch.who(lane)} uses {place} {problem}")
         if batch.checks:
             batch.unit(Sanitizer).read(batch, footprint, Strength.ATOMIC)
         return ((self.at[offset], positions) for offset, positions in groups)

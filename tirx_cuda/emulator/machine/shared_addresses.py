@@ -16,6 +16,7 @@ from tirx_cuda.emulator.ptx.layout import readable
 
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
+NOT_SHARED = 1 << 31  # stands for a generic address outside the shared window
 _MAX_CACHED_FOOTPRINTS = 2048
 
 
@@ -66,6 +67,8 @@ def _variables(batch: Batch) -> tuple[Array, Array, list[str]]:
 
 
 def _describe_address(batch: Batch, address: int, lane: int) -> str:
+    if address == NOT_SHARED:
+        return "a generic address outside shared memory; for a shared address, add .shared to the instruction"
     rank, within = divmod(address, 1 << RANK_SHIFT)
     if rank >= batch.geometry.ranks:
         rank = int(batch.geometry.rank[lane])

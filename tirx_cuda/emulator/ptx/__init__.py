@@ -1,8 +1,8 @@
 """From PTX text to one flat list of instructions.
 
 syntax.py     the tree that the parser builds
-tokens.py     the lexer, and the grammar of constant expressions
-constants.py  the values of constants
+tokens.py     the lexer
+constants.py  constant expressions
 parser.py     directives, declarations and instructions
 names.py      resolves names
 link.py       inlines calls

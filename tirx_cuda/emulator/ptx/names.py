@@ -14,6 +14,7 @@ from tirx_cuda.emulator.ptx.syntax import (
     Not,
     Number,
     Operand,
+    Pointer,
     Register,
     Sum,
     Symbol,
@@ -113,13 +114,16 @@ class Names:
 
     def _initial_bytes(self, declaration: Declaration, symbol: Symbol, position: int, scope: Scope) -> bytes:
         width, line = declaration.element_bytes, declaration.line
-        match self.resolve(declaration.initializer[position], scope, line):
+        value, generic = self.resolve(declaration.initializer[position], scope, line), False
+        if isinstance(value, Group) and value.bracket == "generic":
+            value, generic = value.items[0], True
+        match value:
             case Number() as number if (bits := number_bits(number, declaration.type)) is not None:
                 return bits.to_bytes(width, "little")
             case Symbol() as target if width == 8:
-                symbol.pointers.append((position * width, target, 0))
+                symbol.pointers.append(Pointer(position * width, target, 0, generic))
             case Sum(Symbol() as target, offset) if width == 8:
-                symbol.pointers.append((position * width, target, offset))
+                symbol.pointers.append(Pointer(position * width, target, offset, generic))
             case _:
                 raise self.module.unsupported(f"this initializer of {symbol.name} is not modelled", line)
         return bytes(width)

@@ -1,9 +1,11 @@
 """Parses PTX text into a `Module`. Names are left unresolved."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
+from tirx_cuda.emulator.ptx.constants import constant
 from tirx_cuda.emulator.ptx.syntax import (
     TYPE_BITS,
     Address,
@@ -28,6 +30,7 @@ T = TypeVar("T")
 _SPACES = (".reg", ".param", ".local", ".shared", ".global", ".const")
 _LINKAGES = (".visible", ".extern", ".weak", ".common")
 _TEXTURE_TYPES = (".texref", ".samplerref", ".surfref")
+_MAX_PADDING = 1 << 20  # zeros that complete one row of an initializer
 
 
 @lru_cache(maxsize=32)
@@ -57,7 +60,7 @@ class _Parser:
         while tokens.peek() in _LINKAGES:
             tokens.take()
         if tokens.accept(".version"):
-            tokens.constant()
+            tokens.literal()
         elif tokens.accept(".target"):
             module.target_line = tokens.line
             module.target = self._separated(tokens.name)[0]
@@ -183,26 +186,38 @@ class _Parser:
             copies = tokens.count()
             tokens.expect(">")
         elements: int | None = 1
+        shape = []
         while tokens.accept("["):
-            length = None if tokens.peek() == "]" else tokens.integer()
+            length = None if tokens.peek() == "]" else tokens.whole(constant(tokens))
             if length is not None and length < 0:
                 raise tokens.error("an array cannot have a negative length")
             elements = None if length is None or elements is None else elements * length
+            shape.append(length or 0)
             tokens.expect("]")
-        initializer = tuple(self._initializer()) if tokens.accept("=") else ()
+        initializer = tuple(self._initializer([*shape, vector])) if tokens.accept("=") else ()
         return Declaration(name, space, type_, line, vector, align, elements, copies, initializer)
 
-    def _initializer(self) -> list[Operand]:
+    def _row(self, shape: list[int]) -> list[Operand]:
+        """An item of an initializer's list. As in C, zeros complete it if it is a list itself."""
+        is_list, values = self.tokens.peek() == "{", self._initializer(shape)
+        missing = math.prod(shape) - len(values) if is_list else 0
+        if missing < 0:
+            raise self.tokens.error("this row has more initial values than elements")
+        if missing > _MAX_PADDING:
+            raise self.tokens.unsupported(f"a row that lacks over {_MAX_PADDING} values is not modelled")
+        return values + [Number(0)] * missing
+
+    def _initializer(self, shape: list[int]) -> list[Operand]:
         tokens = self.tokens
         if tokens.accept("{"):
-            return [value for values in self._until("}", self._initializer) for value in values]
+            return [value for row in self._until("}", lambda: self._row(shape[1:])) for value in row]
         if tokens.peek(1) == "(" and tokens.peek()[:2].lower() == "0x":
             raise tokens.unsupported("masked addresses in initializers are not modelled")
         if tokens.peek(1) == "(" and tokens.accept("generic"):
             tokens.expect("(")
             name = Name(tokens.name())
             tokens.expect(")")
-            return [self._displaced(name)]
+            return [Group("generic", (self._displaced(name),))]
         return [self._operand()]
 
     def _block(self) -> Block:
@@ -255,10 +270,11 @@ class _Parser:
             return Group("{", tuple(self._until("}", self._operand)))
         if tokens.accept("["):
             return self._address()
-        if tokens.accept("!"):
-            return Not(Name(tokens.name()) if is_name(tokens.peek()) else tokens.constant())
+        if tokens.peek() == "!" and is_name(tokens.peek(1)):
+            tokens.take()
+            return Not(Name(tokens.take()))
         if not is_name(tokens.peek()) or tokens.peek() == "WARP_SZ":
-            return tokens.constant()
+            return constant(tokens)
         name = Name(tokens.take())
         if tokens.peek() == "[":
             raise tokens.unsupported(f"indexing is not modelled: write [{name.text}+bytes]")
@@ -267,7 +283,8 @@ class _Parser:
         return self._displaced(name)
 
     def _displaced(self, name: Name) -> Operand:
-        return Sum(name, self.tokens.integer()) if self.tokens.peek() in ("+", "-") else name
+        tokens = self.tokens
+        return Sum(name, tokens.whole(constant(tokens))) if tokens.peek() in ("+", "-") else name
 
     def _address(self) -> Address:
         parts = self._until("]", self._operand)

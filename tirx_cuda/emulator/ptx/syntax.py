@@ -28,6 +28,7 @@ class Name:
 class Number:
     value: int | float
     float_bits: int = 0  # 32 or 64 for the exact forms `0f...` and `0d...`, whose `value` is the bit pattern
+    unsigned: bool = field(default=False, compare=False)  # an integer is a .u64, or else an .s64
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,17 @@ class Symbol:
     dynamic: bool = False  # `.extern .shared`, sized by the launch
     address: int = 0
     contents: bytes = b""
-    pointers: list[tuple[int, "Symbol", int]] = field(default_factory=list)  # (at, target, plus) in contents
+    pointers: list["Pointer"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of `target`, `plus` some bytes, at offset `at` of a variable's initial contents."""
+
+    at: int
+    target: Symbol
+    plus: int
+    generic: bool  # or else within the target's state space
 
 
 @dataclass(frozen=True)
@@ -84,7 +95,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Group:
-    """A vector `{a, b}`, a pair `a|b`, or a call's list `(a, b)`."""
+    """A vector `{a, b}`, a pair `a|b`, a call's list `(a, b)`, or an initializer's `generic(a)`."""
 
     bracket: str
     items: tuple["Operand", ...]

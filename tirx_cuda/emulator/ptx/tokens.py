@@ -1,9 +1,6 @@
-"""A stream of PTX tokens, and the constant expressions made of them (PTX ISA 4.5)."""
+"""A stream of PTX tokens (PTX ISA 4)."""
 
-import operator
 import re
-from collections.abc import Callable
-from typing import Any
 
 from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.ptx.syntax import Module, Number
@@ -17,26 +14,12 @@ _TOKEN = re.compile(
     | 0[xXfFdDbB][0-9a-fA-F]+U?
     | (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?U?
     | \.\w+(?:::\w+)*
-    | << | >> | \n | [^\s\0]
+    | << | >> | [<>=!]= | && | \|\| | \n | [^\s\0]
     """,
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 END = ""
 MAX_NESTING = 100
-
-# operator: (precedence, meaning)
-_BINARY: dict[str, tuple[int, Callable[[Any, Any], Any]]] = {
-    "|": (1, operator.or_),
-    "^": (2, operator.xor),
-    "&": (3, operator.and_),
-    "<<": (4, lambda a, b: a << (b & 63)),
-    ">>": (4, lambda a, b: a >> (b & 63)),
-    "+": (5, operator.add),
-    "-": (5, operator.sub),
-    "*": (6, operator.mul),
-    "/": (6, lambda a, b: a / b if isinstance(a + b, float) else abs(a) // abs(b) * (-1 if a * b < 0 else 1)),
-}
-_UNARY: dict[str, Callable[[Any], Any]] = {"-": operator.neg, "+": operator.pos, "~": operator.invert}
 
 
 def is_name(token: str) -> bool:
@@ -118,45 +101,14 @@ class Tokens:
 
     def count(self) -> int:
         """A plain non-negative integer."""
-        return self._whole(self._literal())
+        return self.whole(self.literal())
 
-    def integer(self) -> int:
-        return self._whole(self.constant())
-
-    def _whole(self, number: Number) -> int:
+    def whole(self, number: Number) -> int:
         if number.float_bits or not isinstance(number.value, int):
             raise self.error("expected an integer, found a floating-point number")
         return number.value
 
-    def constant(self, above: int = 0) -> Number:
-        left = self._factor()
-        while self.peek() in _BINARY and _BINARY[self.peek()][0] > above:
-            precedence, meaning = _BINARY[self.take()]
-            left = self._apply(meaning, left, self.constant(precedence))
-        return left
-
-    def _factor(self) -> Number:
-        with self.nested():
-            if self.accept("("):
-                inner = self.constant()
-                self.expect(")")
-                return inner
-            if self.peek() not in _UNARY:
-                return self._literal()
-            sign, number = self.take(), self._factor()
-            if sign == "-" and number.float_bits:
-                return Number(int(number.value) ^ 1 << number.float_bits - 1, number.float_bits)
-            return self._apply(_UNARY[sign], number)
-
-    def _apply(self, meaning: Callable[..., Any], *numbers: Number) -> Number:
-        if any(number.float_bits for number in numbers):
-            raise self.error("an exact floating-point constant cannot be part of an expression")
-        try:
-            return Number(meaning(*(number.value for number in numbers)))
-        except (ArithmeticError, TypeError) as error:
-            raise self.error(f"bad constant expression ({error})") from None
-
-    def _literal(self) -> Number:
+    def literal(self) -> Number:
         text = "32" if self.peek() == "WARP_SZ" else self.peek().removesuffix("U").lower()
         try:
             if text[:2] in ("0f", "0d") and len(text) == (10 if text[1] == "f" else 18):
@@ -173,5 +125,5 @@ class Tokens:
             raise self.unexpected("a number") from None
         if isinstance(number.value, int) and number.value >> 64:
             raise self.error("an integer constant must fit in 64 bits")
-        self.at += 1
-        return number
+        unsigned = self.take().endswith("U") or (isinstance(number.value, int) and number.value >> 63)
+        return Number(number.value, unsigned=True) if unsigned and not number.float_bits else number
