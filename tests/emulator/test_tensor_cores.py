@@ -264,6 +264,17 @@ def test_ldmatrix_and_stmatrix(count, load, store):
     np.testing.assert_array_equal(after[:count], (loaded.swapaxes(1, 2) if store else loaded)[:count])
 
 
+def test_before_sm_80_ldmatrix_needs_a_valid_address_from_every_lane():
+    body = """
+        mov.u32 %r0, s; mad.lo.u32 %r0, %t, 16, %r0;
+        ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r1}, [%r0];"""
+    declarations = ".shared .align 16 .b8 s[128];"
+    emulator.launch(module(body, 0, declarations=declarations, target="sm_80"), "k", 1, 32)
+    with pytest.raises(emulator.KernelFault, match=r"thread \(?8\b") as fault:
+        emulator.launch(module(body, 0, declarations=declarations, target="sm_75"), "k", 1, 32)
+    assert fault.value.kind == "out-of-bounds"
+
+
 def test_movmatrix():
     x = np.arange(64, dtype="u2").reshape(8, 8)
     moved = evaluate("movmatrix.sync.aligned.m8n8.trans.b16", "u4", x.view("u4").ravel())

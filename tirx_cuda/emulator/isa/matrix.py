@@ -190,7 +190,9 @@ def _transposed(tiles: Array) -> Array:
 
 
 def _rows(batch: Batch, address: Reader, index: Array, count: int) -> Footprint:
-    """Lanes 8i to 8i + 7 give the rows of matrix i."""
+    """Lanes 8i to 8i + 7 give the rows of matrix i. On sm_75 the other lanes' addresses must be valid too."""
+    if count < 4 and batch.launch.kernel.arch.capability < 80:
+        shared_addresses.footprint_of(batch, index, batch.common(address(batch), index), _ROW_BYTES)
     givers = index if count == 4 else index[index % WARP_SIZE < 8 * count]
     return shared_addresses.footprint_of(batch, givers, batch.common(address(batch), givers), _ROW_BYTES)
 
