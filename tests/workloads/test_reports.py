@@ -57,6 +57,18 @@ def test_the_score_needs_a_gpu_time_and_a_baseline_from_the_same_gpu(tmp_path, c
         Baseline(path)
 
 
+@pytest.mark.parametrize(("hardware", "is_same"), [("NVIDIA\xa0H100 ", True), ("NVIDIA H200", False)])
+def test_a_missing_score_is_explained(tmp_path, capsys, hardware, is_same):
+    job = Job(case_of(tmp_path), Options("cuda", gpus=("NVIDIA H100",)))
+    (path := tmp_path / "baseline.jsonl").write_text(passed(job, 10, hardware).line())
+    with Report(None) as report:
+        report.expect([job])
+        report.add(job, passed(job, 10))
+    report.table(Baseline(path))
+    printed = capsys.readouterr().out
+    assert ("0.50" in printed, "1 without a score" in printed) == (is_same, not is_same)
+
+
 def test_a_baseline_may_hold_traces_that_were_never_run_but_no_impossible_time(tmp_path):
     job = Job(case_of(tmp_path), Options("cuda", gpus=("NVIDIA H100",)))
     timed = json.loads(passed(job, 10).line())

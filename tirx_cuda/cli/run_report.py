@@ -96,6 +96,8 @@ class Report(logging.Handler):
             columns[">SOL\nscore"] = lambda t: tables.figure(baseline.score(t), ".2f")
         tables.print_table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
         print(*_failures(traces), "", _summary(traces), sep="\n")
+        if baseline and (count := sum(t.passed and baseline.score(t) is None for t in traces)):
+            print(f"{count} without a score: it needs a GPU time, and the baseline's for that uuid and GPU.")
 
 
 def _error(found: Correctness | None) -> str | None:

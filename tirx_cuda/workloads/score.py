@@ -36,4 +36,4 @@ class Baseline:
 
 def _subject(trace: Trace) -> tuple[str, ...]:
     hardware = trace.evaluation.environment.hardware.replace("_", " ")  # harnesses write it both ways
-    return trace.definition, trace.workload.uuid, hardware
+    return trace.definition, trace.workload.uuid, " ".join(hardware.split())
