@@ -5,7 +5,7 @@ This package is also shipped alone, as `tirx_cuda_runtime`. So it imports only t
 
 artifact.py  `load`, and the `Artifact` that it returns
 manifest.py  the file's format
-routine.py   a function as data: its buffers, and a list of launches over views of them
+routine.py   a function as data: its buffers, a list of launches over views of them, and its checks
 player.py    runs one
 memory.py    who allocates those buffers: torch, or TVM's runtime
 dlpack.py    a view of memory as the host function expects to see it

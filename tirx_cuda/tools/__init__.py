@@ -8,5 +8,5 @@ inspection.py  one kernel's code, resources and profile
 planning.py    the plan of a function in a user's file
 export.py      artifacts from a user's file, and the runtime wheel
 doctor.py      whether this installation works
-user_files.py  loads a user's Python file
+user_files.py  loads a user's Python file, and finds what the options name in it
 """

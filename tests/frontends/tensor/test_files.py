@@ -31,7 +31,8 @@ def sharded(tmp_path):
 def test_shards_load_from_their_folder_or_index(sharded):
     index = sharded / "model.safetensors.index.json"
     index.write_bytes(index.read_text().encode("utf-8-sig"))
-    for path in (sharded, str(index)):
+    (shouted := index.with_name("INDEX.JSON")).write_bytes(index.read_bytes())
+    for path in (sharded, str(index), shouted):
         loaded = tc.load_safetensors(path, "interpreter")
         assert loaded.keys() == TENSORS.keys()
         for name, expected in TENSORS.items():

@@ -24,7 +24,7 @@ def load_safetensors(
     Writing to a loaded tensor never changes the file.
     """
     source = _entry(_path(path))
-    shards = _shards(source) if source.suffix == ".json" else {source: None}
+    shards = _shards(source) if source.suffix.lower() == ".json" else {source: None}
     tensors = {}
     for shard, names in shards.items():
         try:
