@@ -24,8 +24,7 @@ from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.lowering import Flag, Parameter
 from tirx_cuda.plan.planner import make_plan
 from tirx_cuda.registry import table
-from tirx_cuda.runtime.export.tracing import keep_checks
-from tirx_cuda.runtime.kernel import is_intercepted
+from tirx_cuda.runtime.export.tracing import is_exporting, keep_checks
 
 _MOST_CACHED = 256
 
@@ -113,7 +112,7 @@ class Executable:
         on_write: called before each step that changes an input's memory.
         """
         device, steps = self._device, self._steps
-        if is_intercepted() and not device.is_dry():  # the artifact would lack this work
+        if is_exporting() and not device.is_dry():  # the artifact would lack this work
             raise TraceError(f"cannot export work on the device {device.name!r}; give it device='emulator'")
         slots: list[Any] = [None] * self._count
         if self.written:

@@ -78,6 +78,10 @@ def trace(name: str, function: Callable[..., Any], args: Sequence[Any], options:
     return Routine(described, recorder.buffers(), recorder.launches, outputs, recorder.checks)
 
 
+def is_exporting() -> bool:
+    return _recording.get() is not None
+
+
 def keep_checks(flags: torch.Tensor, meanings: Sequence[tuple[bool, str]]) -> None:
     """An export in progress leaves it to the artifact to zero these flags, and to read them after a call."""
     if recorder := _recording.get():
