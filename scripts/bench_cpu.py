@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 
 import tirx_cuda as tc
 from scripts.baselines.inductor_kernels import CASES, GRAPH_CASES
+from tirx_cuda.dtypes import name_of
 
 Job = Callable[[], object]
 
@@ -83,8 +84,8 @@ def run(repeats: int) -> bool:
                 [times[1] / times[0], times[2] / times[0], firsts[1] / firsts[0], times[3] / times[0]]
             )
             figures = [*(1e3 * taken for taken in times), *firsts, *found[-1]]
-            table.add_row(name, str(dtype).removeprefix("torch."), *(f"{x:.2f}" for x in figures))
-    groups = {str(dtype).removeprefix("torch."): found for dtype, found in ratios.items()}
+            table.add_row(name, name_of(dtype), *(f"{x:.2f}" for x in figures))
+    groups = {name_of(dtype): found for dtype, found in ratios.items()}
     groups["both"] = [row for found in ratios.values() for row in found]
     means = {name: [geometric_mean(x) for x in zip(*found, strict=True)] for name, found in groups.items()}
     for name, figures in means.items():

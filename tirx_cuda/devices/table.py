@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.arch import Arch
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import DeviceError, GraphError
 from tirx_cuda.runtime import gpu
@@ -24,7 +24,7 @@ def device_for(name: str | torch.device, arch: str | None = None) -> Device:
                 f"torch sees no GPU for {name}; the device 'emulator' runs the same kernels without one"
             )
         number = int(index) if index else torch.cuda.current_device()
-    return _device(kind, gpu.default_arch(number) if arch is None else get_arch(arch), number)
+    return _device(kind, gpu.target_arch(arch, number), number)
 
 
 def emulator_for(device: Device) -> Device:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import ArchError, LaunchError
 from tirx_cuda.graph.layout import Layout
@@ -38,7 +38,7 @@ def target(inputs: Mapping[str, Any], out: Any, arch: str | None, oldest: str = 
             raise LaunchError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         if tensor.device != first.device:
             raise LaunchError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
-    chosen = gpu.default_arch(first.device.index) if arch is None else get_arch(arch)
+    chosen = gpu.target_arch(arch, first.device.index)
     if not chosen.has(oldest):
         raise ArchError(f"needs {oldest} or later, but the target is {chosen}")
     return chosen
