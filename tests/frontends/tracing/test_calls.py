@@ -293,10 +293,20 @@ def test_an_op_that_holds_functions_is_refused_by_name():
 
 
 def test_an_op_s_own_assertion_is_checked_when_it_runs():
+    compiled = tc.compile(lambda x: torch._assert_async(x.sum() > 0, "too small") or -x, "interpreter")
+    assert compiled(torch.tensor([3, 0])).tolist() == [-3, 0]
+    with pytest.raises(tc.GraphError, match="too small"):
+        compiled(torch.tensor([-4, 0]))
+
+
+def test_one_hot_checks_its_classes():
     compiled = tc.compile(lambda x: F.one_hot(x, 4), "interpreter")
     assert compiled(torch.tensor([3, 0])).tolist() == [[0, 0, 0, 1], [1, 0, 0, 0]]
-    with pytest.raises(tc.GraphError, match="one_hot"):
-        compiled(torch.tensor([4, 0]))
+    for wrong in (4, -1):
+        with pytest.raises(tc.GraphError, match="one_hot"):
+            compiled(torch.tensor([wrong, 0]))
+    with pytest.raises(tc.TraceError, match="depend on a tensor's values"):
+        tc.compile(F.one_hot, "interpreter")(torch.tensor([3, 0]))
 
 
 def test_a_bad_index_is_reported_at_its_line_when_it_runs():

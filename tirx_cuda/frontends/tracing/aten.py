@@ -15,6 +15,7 @@ from tirx_cuda.frontends.tensor.elementwise import Operand
 from tirx_cuda.frontends.tensor.maths import ONE, ZERO
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing import compat, windows
+from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import computed_in
 
 Lowering = Callable[..., Any]
@@ -131,6 +132,13 @@ def _power(base: Operand, exponent: Operand) -> Any:
     return _binary(Tensor.pow)(base, exponent)
 
 
+def _one_hot(classes: Tensor, count: int) -> Tensor:
+    """Torch 2.11's own decomposition does not check the classes."""
+    is_valid = (classes >= ZERO) & (classes < count)
+    checked = classes._checked(is_valid, 0, f"one_hot has a class outside 0 to {count - 1}", True)
+    return checked.unsqueeze(-1).eq(classes._new(build.arange(count)))
+
+
 def _arange(blank: Tensor, *bounds: Any) -> Tensor:
     start, step = (0, 1) if len(bounds) == 1 else (bounds[0], bounds[2] if len(bounds) > 2 else 1)
     counted = blank._positions(0)
@@ -165,6 +173,7 @@ LOWERINGS: dict[str, Lowering] = {
     "index_put": lambda x, *args: _index_put(x.clone(), *args),
     "index_put_": _index_put,
     "layer_norm": lambda x, *args: x.layer_norm(*args[:4]),
+    "one_hot": _one_hot,
     "pow": _power,
     "prims.convert_element_type": lambda x, dtype: x,
     "prims.copy_to": Tensor.set,
