@@ -105,6 +105,7 @@ METHODS = [
     lambda x: [x.add(x[0], alpha=0.3), x.sub(2, alpha=3), x.long().sub(x.gt(0).long() + 1, alpha=-2)],
     lambda x: x.index_add(1, x[0, 0, :2].argsort(), x[:, 2:], alpha=-0.5),
     lambda x: [x.round(decimals=2), (x * 100).round(decimals=-1), x.half().round(decimals=1)],
+    lambda x: [x.gt(0).any(()), x.all([]), x.gt(1).to(torch.uint8).any(0), x.gt(-1).to(torch.uint8).all(1)],
     lambda x: [x.movedim((0, 1), (2, 0)), x.movedim([-1, 0], [1, 2]), x[0, 0, 0].movedim(0, -1)],
     lambda x: call("scaled_dot_product_attention", x, x, x, None, 0.0, True),
     lambda x: [x.sum(0, dtype=None), x[0, 0, 0].argmax(0, True), x * np.float32(2), call("pad", x, (-1, 2))],

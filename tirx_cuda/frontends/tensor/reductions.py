@@ -75,10 +75,15 @@ class Reductions(Indexing):
         return self._reduce("min", dim, keepdim)
 
     def any(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self.to("bool").to("int32")._reduce("max" if self.numel() else "sum", dim, keepdim).to("bool")
+        """As in torch, an empty list of dimensions reduces none, and uint8 stays uint8."""
+        found = self.to("bool").to("int32")
+        if not isinstance(dim, Sequence) or dim:
+            found = found._reduce("max" if self.numel() else "sum", dim, keepdim)
+        return found.to("uint8" if self._dtype == "uint8" else "bool")
 
     def all(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return ~self.logical_not().any(dim, keepdim)
+        found = ~self.logical_not().any(dim, keepdim)
+        return found.to("uint8") if self._dtype == "uint8" else found
 
     def _floats(self, function: str) -> Self:
         if not self.is_floating_point():
