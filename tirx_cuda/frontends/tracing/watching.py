@@ -96,7 +96,15 @@ class _Items:
         (self.owner.update if isinstance(self.owner, dict | set) else self.owner.extend)(self._old)
 
 
-class _ClassAttributes(_Items):
+class _Attributes(_Items):
+    """Of an object. Their names are not compared, which would make a module's check a third slower."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space)
+        self.views = self.views[1:]
+
+
+class _ClassAttributes(_Attributes):
     def __init__(self, kind: type) -> None:
         super().__init__(vars(kind))
         self._kind = kind
@@ -175,7 +183,8 @@ def _inside(value: Any) -> tuple[list[_Place], list[Any]]:
     attributes = _get(value, "__dict__")
     if _is_followed(kind) or isinstance(value, torch.nn.Module | types.SimpleNamespace):
         places.append(_Slots([(value, name) for name in _slots_of(kind)]))
-        parts += [kind, attributes]
+        places += [] if attributes is _UNSET else [_Attributes(attributes)]
+        parts.append(kind)
     elif isinstance(attributes, dict):
         parts.append(attributes.get("__wrapped__"))
     return places, parts
