@@ -1,6 +1,7 @@
 """What a compiled function takes and gives, when it is traced again, and what it refuses."""
 
 import collections
+import copy
 import dataclasses
 import math
 import pickle
@@ -158,6 +159,35 @@ def test_nor_do_classes_slots_and_other_containers():
         change()
         check()
     assert len(set(results)) == len(results)
+
+
+def test_views_of_parameters_and_buffers():
+    class Viewing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.table = nn.Parameter(torch.randn(4, 4)), torch.randn(8, 4)
+            self.attention, self.cache = nn.MultiheadAttention(4, 2), torch.zeros(2, 3, 4)
+
+        def forward(self, x):
+            x = x @ self.weight.t() + self.table[: len(x)] + self.weight.detach().chunk(4)[1]
+            self.cache[1].add_(x.detach())
+            return self.attention(x, x, x)[0], self.table[:, None]
+
+    module, x = Viewing(), torch.randn(3, 4)
+    eager, compiled = copy.deepcopy(module), tc.compile(module, "interpreter")
+    for _ in range(2):
+        results = compiled(x)
+        torch.testing.assert_close((results, module.cache), (eager(x), eager.cache))
+    assert results[1].data_ptr() == module.table.data_ptr()
+
+
+def test_a_parameter_survives_a_function_that_would_replace_its_data():
+    module, x = nn.Linear(2, 2), torch.ones(2)
+    before = copy.deepcopy(module.state_dict())
+    for function in (lambda x: setattr(module.bias, "data", x + 1), lambda x: module.half()(x.half())):
+        with pytest.raises(tc.TraceError, match=r"data or|keeps a tensor"):
+            tc.compile(function, "interpreter")(x)
+        torch.testing.assert_close(module.state_dict(), before)
 
 
 def test_autocast_and_the_default_dtype_are_followed():

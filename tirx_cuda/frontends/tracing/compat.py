@@ -34,6 +34,11 @@ def fake_mode() -> AbstractContextManager[Any]:
     return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
 
 
+def without_view_tracking() -> AbstractContextManager[Any]:
+    """Even in inference mode, torch would tie a view of a real tensor to its base, and fail on a stand-in."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView))
+
+
 def is_literal(tensor: torch.Tensor) -> bool:
     """Whether it is a stand-in whose one value torch knows."""
     return getattr(tensor, "constant", None) is not None

@@ -91,11 +91,15 @@ class Inputs:
             raise GraphError("on an input it can have no storage_offset, and cannot reach past the end")
 
 
-class NoReading(TorchFunctionMode):
+class OpsOnly(TorchFunctionMode):
+    """Refuses what reads or changes a tensor without an op, which a trace would miss."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _READERS and not compat.is_literal(args[0]):
             raise refusal(f"cannot compile {name}(): it reads a tensor's values", data_dependent=True)
+        if name == "__set__" and not isinstance(args[0], FakeTensor) and isinstance(args[1], torch.Tensor):
+            raise refusal("cannot compile this call: it replaces a tensor's .data or .grad; use copy_()")
         return func(*args, **kwargs or {})

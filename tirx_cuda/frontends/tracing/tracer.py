@@ -15,7 +15,7 @@ from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing import aten, compat, library
 from tirx_cuda.frontends.tracing.compat import FakeTensor, TorchDispatchMode, decomposition_table, pytree
-from tirx_cuda.frontends.tracing.inputs import Inputs, NoReading, Shared
+from tirx_cuda.frontends.tracing.inputs import Inputs, OpsOnly, Shared
 from tirx_cuda.frontends.tracing.memory import Memory
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.graph.node import Node
@@ -38,7 +38,14 @@ class Tracer(TorchDispatchMode):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         # With no autograd, composite ops such as `linear` and `softmax` arrive whole.
-        with torch.inference_mode(), self.inputs.fake, self, NoReading(), intercepting(custom_op.call):
+        with (
+            torch.inference_mode(),
+            compat.without_view_tracking(),
+            self.inputs.fake,
+            self,
+            OpsOnly(),
+            intercepting(custom_op.call),
+        ):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
