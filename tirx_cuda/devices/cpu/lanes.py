@@ -56,8 +56,8 @@ def stream(address: Expr, words: Expr) -> None:
 
 
 def prefetch(element: Expr) -> None:
-    """For reading, into the second level of cache. It never faults, so the element need not exist."""
-    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(element), 0, 2, 1))
+    """For reading, into every level of cache. It never faults, so the element need not exist."""
+    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(element), 0, 3, 1))
 
 
 def let(value: Expr) -> Expr:
