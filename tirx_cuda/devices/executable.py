@@ -81,7 +81,8 @@ class Executable:
         self._count = len(schedule.buffers) + len(others)
         self._own = [(n, b.element_count, b.dtype) for n, b in enumerate(schedule.buffers) if b.input is None]
         self._arguments = [self._slots[node] for node in graph.arguments]
-        self._outputs = [(self._slots[node], node.shape) for node in graph.outputs]
+        self._outputs = [self._slots[node] for node in graph.outputs]
+        self.shapes = [node.shape for node in graph.outputs]
         updated = {node.inputs[0] for node in graph.nodes if OPS[node.op].kind == "update"}
         self.written = [number for number, node in enumerate(graph.arguments) if node in updated]
         flash = [task for task in self.plan._tasks if task.kind == "flash_attention"]
@@ -95,7 +96,7 @@ class Executable:
         return all(arguments[number] == value for number, value in self._assumed)
 
     def run(self, arguments: Sequence[Any], into: Sequence[Any] = ()) -> list[torch.Tensor]:
-        """Takes flat memory for each input, and a number for each scalar.
+        """Takes flat memory for each input, and a number for each scalar. Its outputs are flat too.
 
         into: for each output, None or flat, aligned memory that nothing else in the run uses.
         """
@@ -119,7 +120,7 @@ class Executable:
             arguments = kept_apart(arguments, set(self.written), device)
         for slot, value in zip(self._arguments, arguments, strict=True):
             slots[slot] = value - 2**64 if type(value) is int and value >= 2**63 else value  # as an int64
-        for (slot, _), memory in zip(self._outputs, into, strict=False):
+        for slot, memory in zip(self._outputs, into, strict=False):
             slots[slot] = memory
         for slot, count, dtype in self._own:
             if slots[slot] is None:
@@ -132,7 +133,7 @@ class Executable:
             if writes_input and on_write:
                 on_write()
             run(*[slots[slot] for slot in parameters])
-        outputs = [slots[slot].view(shape) for slot, shape in self._outputs]
+        outputs = [slots[slot] for slot in self._outputs]
         if not self._checks:
             return outputs, []
         if device.is_dry():
@@ -163,7 +164,7 @@ class Executable:
             for _ in range(1 if device.is_dry() else most):
                 if not device.is_dry() and values[len(types)]:
                     break
-                values[: len(types) + 1] = (x.view(-1) for x in body.run([values[i] for i in sources]))
+                values[: len(types) + 1] = body.run([values[i] for i in sources])
             for result, memory in zip(task.writes, args[len(node.inputs) :], strict=True):
                 memory.copy_(values[result.attrs])
 

@@ -85,17 +85,20 @@ class Fused:
     def run(self, values: list[Any], out: Any) -> Any:
         arguments = [x.data if at is None else argument_for(values[at], x) for at, x in self._arguments]
         if out is None:
-            return self._pack(self.executable.run(arguments))
+            return self._pack(self._shaped(self.executable.run(arguments)))
         outs, tensors = self._each("out", out), [x for x in values if isinstance(x, torch.Tensor)]
         given_outs = [x for x in outs if x is not None]
         if len(set(map(id, given_outs))) < len(given_outs):
             raise LaunchError("gemm: out gives one tensor for two outputs")
         into = [_direct(x, [*tensors, *(other for other in given_outs if other is not x)]) for x in outs]
-        results = self.executable.run(arguments, into)
+        results = self._shaped(self.executable.run(arguments, into))
         for given, result, memory in zip(outs, results, into, strict=True):
             if given is not None and memory is None:
                 given.detach().copy_(result)
         return self._pack([result if x is None else x for x, result in zip(outs, results, strict=True)])
+
+    def _shaped(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [memory.view(shape) for memory, shape in zip(outputs, self.executable.shapes, strict=True)]
 
     def _each(self, keyword: str, given: Any) -> list[Any]:
         """An option's value for each output."""

@@ -127,11 +127,11 @@ def realise(wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = 
         if failed
         else ()
     )
-    for storage, memory in zip(storages, outputs, strict=True):
+    for storage, memory, shape in zip(storages, outputs, executable.shapes, strict=True):
         if storage.node in spoilt and not storage.is_bound:
             storage.error = error_of(failed[0])  # its inputs have changed, so it cannot be tried again
         storage.is_bound, storage.is_updated = True, False
-        storage.node = input_of(memory)
+        storage.node = input_of(memory.view(shape))
     if failed:
         raise error_of(failed[0])
 
