@@ -76,6 +76,14 @@ def grouped(q, k, v):
     return call("scaled_dot_product_attention", q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True)
 
 
+def grouped_unmasked(q, k, v):
+    return call("scaled_dot_product_attention", q, k[:, :2], v[:, :2], enable_gqa=True)
+
+
+def one_key_head(q, k, v):
+    return written_out(q, k[:, :1], v[:, :1])
+
+
 def repeated(q, k, v):
     return written_out(q, *(x[:, :2].repeat_interleave(2, 1) for x in (k, v)))
 
@@ -90,6 +98,7 @@ def heads():
     [
         (written_out, "sm_80"),
         *((f, "sm_90a") for f in (written_out, by_hand, masked, added, grouped, repeated)),
+        *((f, "sm_90a") for f in (grouped_unmasked, one_key_head)),
     ],
 )
 def test_attention_is_one_launch_however_it_is_written(function, arch):
@@ -123,7 +132,8 @@ def merged(heads):
 
 
 @pytest.mark.parametrize(
-    ("attend", "arch"), [(written_out, "sm_80"), (written_out, "sm_90a"), (grouped, "sm_90a")]
+    ("attend", "arch"),
+    [(written_out, "sm_80"), (written_out, "sm_90a"), (grouped, "sm_90a"), (grouped_unmasked, "sm_80")],
 )
 def test_attention_stores_its_heads_merged_for_the_next_projection(attend, arch):
     def function(q, k, v, weight):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from tirx_cuda.graph import build
@@ -16,13 +16,15 @@ from tirx_cuda.plan.abilities import ATTENTION_DTYPES, CHUNK, HEAD_DIMS, LEAST_S
 from tirx_cuda.plan.masks import Mismatch, causal_period, hides, known_number
 from tirx_cuda.plan.operands import place_in, strided
 
+_LARGE_GROUP = 16  # query heads for one key head
+
 
 @dataclass(frozen=True)
 class Attention:
     ops: tuple[Node, ...]  # the second matmul is the last
     masks: tuple[Node, ...]  # the kernel masks by itself, and never reads these
     operands: tuple[Node, Node, Node]  # as the two matmuls take them
-    queries: int  # of one head; a matmul's rows may be those of several
+    queries: int  # after which the mask repeats; a matmul's rows may be those of several heads
     scale: float
     result: Node  # what it stores: the second matmul, or a view that reorders it
 
@@ -32,26 +34,36 @@ class Attention:
         (count, rows, head_dim), keys = q.shape, k.shape[2]
         if (place := place_in(self.result, self.ops[-1])) is None:
             return None
-        for batch in _divisors(count):
-            for repeats in _divisors(count // batch):
-                heads = count // batch // repeats
-                shape = (batch, heads * repeats * rows // self.queries, 1, self.queries, head_dim)
-                out = place.reshape(shape)
-                found = [
-                    strided(q, shape, stored),
-                    strided(k, (batch, heads, repeats, head_dim, keys), stored),
-                    strided(v, (batch, heads, repeats, keys, head_dim), stored),
-                    (self.result, out) if out else None,
-                ]
-                orders = ((0, 1, 3, 4), (0, 1, 4, 3), (0, 1, 3, 4), (0, 1, 3, 4))
-                views = [
-                    (f[0], f[1].permute(o))
-                    for f, o in zip(found, orders, strict=True)
-                    if f and (f[1].shape[2] == 1 or not f[1].strides[2])
-                ]
-                if len(views) == len(found) and all(_is_in_chunks(*view) for view in views):
-                    return views
+        for queries, batch, repeats in self._cuts():
+            heads = count // batch // repeats
+            shape = (batch, heads * repeats * rows // queries, 1, queries, head_dim)
+            out = place.reshape(shape)
+            found = [
+                strided(q, shape, stored),
+                strided(k, (batch, heads, repeats, head_dim, keys), stored),
+                strided(v, (batch, heads, repeats, keys, head_dim), stored),
+                (self.result, out) if out else None,
+            ]
+            orders = ((0, 1, 3, 4), (0, 1, 4, 3), (0, 1, 3, 4), (0, 1, 3, 4))
+            views = [
+                (f[0], f[1].permute(o))
+                for f, o in zip(found, orders, strict=True)
+                if f and (f[1].shape[2] == 1 or not f[1].strides[2])
+            ]
+            if len(views) == len(found) and all(_is_in_chunks(*view) for view in views):
+                return views
         return None
+
+    def _cuts(self) -> Iterator[tuple[int, int, int]]:
+        """What the matmuls' sizes may stand for: a head's queries, the batch, and repeats of a key head.
+
+        With no mask to tell, the rows may be those of any group of heads. Each head reads the keys again.
+        """
+        count = self.operands[0].shape[0]
+        for group in [1] if self.masks else _divisors(self.queries):
+            if group <= max(_LARGE_GROUP, queries := self.queries // group):
+                for batch in _divisors(count):
+                    yield from ((queries, batch, repeats) for repeats in _divisors(count // batch))
 
 
 def match(graph: Graph, product: Node, result: Node | None = None) -> Attention | None:
