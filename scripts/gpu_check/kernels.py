@@ -44,6 +44,7 @@ GENERATED = {
     "linear_relu": _generated(
         "linear_relu", lambda m, n, k: [(m, k), (n, k), (n,)], flops=LIBRARY["gemm"].flops, peer="cuBLAS"
     ),
+    "merged_heads": _generated("merged_heads", lambda *shape: [shape] * 3, peer="SDPA"),
 }
 CASES = LIBRARY | GENERATED
 
@@ -155,10 +156,12 @@ def _small(arch: Arch) -> Iterator[Call]:
         for dtype in ("bfloat16", "float16", "float32"):
             yield from (Call(function, sizes, dtype) for sizes in ((8, 4096), (5, 1001)))
         yield from (Call(function, sizes) for sizes in ((70, 64), (1, 131072)))
-    yield from (Call(name, (70, 1000), "float32") for name in GENERATED if name != "linear_relu")
+    for name in ("transposed_add", "layer_norm", "column_sums", "running_sums"):
+        yield Call(name, (70, 1000), "float32")
     if not arch.has("sm_80"):
         return
     yield Call("linear_relu", (136, 264, 200))
+    yield Call("merged_heads", (2, 200, 3, 64))
     ragged = Call("gemm", (264, 264, 584))  # tiles hang over each edge, and every stage is used again
     yield from _gemm_configs(ragged, arch)
     for transposed in ((0,), (1,), (0, 1)):

@@ -24,6 +24,7 @@ FUNCTIONS: dict[str, Any] = {
     "column_sums": lambda x: (x * x).sum(0),
     "running_sums": lambda x: x.cumsum(-1),
     "linear_relu": lambda x, weight, bias: F.linear(x, weight, bias).relu(),
+    "merged_heads": lambda *qkv: _attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2).contiguous(),
 }
 
 
