@@ -18,12 +18,13 @@ import torch
 from scripts.gpu_check import intrinsics, kernels
 from tirx_cuda.arch import get_arch
 from tirx_cuda.dtypes import name_of
-from tirx_cuda.files import replacing
+from tirx_cuda.files import Kind, check_output, writing
 from tirx_cuda.runtime import timing
 from tirx_cuda.runtime.export import wheel
 
 MOST_BYTES = 50 << 20
 _CHUNK = 6144  # a byte for each thread of an intrinsic's check, so that equal operands are equal chunks
+_BUNDLE = Kind("a bundle", rb"PK\x03\x04.{26}__main__\.py.*(artifacts/0\.tirx|tirx_cuda_runtime/)")
 _REMOTE = Path(__file__).with_name("remote")
 
 Check = dict[str, Any]
@@ -57,6 +58,7 @@ class Store:
 
 def build(path: Path, arch_name: str, python: str, only: str) -> int:
     arch = get_arch(arch_name)
+    check_output(path, _BUNDLE)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _add_packages(folder / "site", python)
@@ -77,7 +79,7 @@ def build(path: Path, arch_name: str, python: str, only: str) -> int:
         shutil.copytree(_REMOTE, folder, dirs_exist_ok=True)
         source = Path(timing.__file__).read_text().replace("from tirx_cuda.", f"from {wheel.NAME}.")
         (folder / "timing.py").write_text(source)
-        with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        with writing(path, _BUNDLE) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
             for member in _files(folder):
                 archive.write(member, member.relative_to(folder))
     size = path.stat().st_size

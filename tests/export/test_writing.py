@@ -63,7 +63,8 @@ def test_each_architecture_gets_its_own_cubin_and_exports_are_repeatable(kernel,
 
 
 def test_a_failed_export_keeps_the_old_file(kernel, path, monkeypatch):
-    path.write_text("old")
+    kernel.export(path)
+    old = path.read_bytes()
     for archs in ([], "sm_81", [80], 80):
         with pytest.raises(tc.ArchError):
             kernel.export(path, archs)
@@ -79,7 +80,7 @@ def test_a_failed_export_keeps_the_old_file(kernel, path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": ""})
     with pytest.raises(tc.BuildError, match="needs a linker"):
         kernel.export(path)
-    assert (path.read_text(), sorted(os.listdir(path.parent))) == ("old", ["out.tirx", "pipe"])
+    assert (path.read_bytes(), sorted(os.listdir(path.parent))) == (old, ["out.tirx", "pipe"])
 
 
 def test_damage_is_refused_unless_it_changes_nothing(good, path):
@@ -101,7 +102,7 @@ def test_damage_is_refused_unless_it_changes_nothing(good, path):
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        ('"version": 1', '"version": 3', tc.FileError, "version 3, but this loader reads only up to 2"),
+        ('"version": 1', '"version": 99', tc.FileError, "version 99, but this loader reads only up to"),
         ('"host": "', '"host": "riscv', tc.ArchError, "exported on riscv"),
         ("tirx-cuda artifact", "something else", tc.FileError, "not an artifact"),
         ('"buffer": 1', '"buffer": 2', tc.FileError, "does not lie in its buffer"),
@@ -179,9 +180,9 @@ def test_tracing_tells_inputs_constants_and_workspaces_apart(kernel, path):
     tc.export(function, path, torch.empty(2, 8, device="meta"), 0.5, archs="sm_90")
     routine = manifest.read(path).variants["sm_90"]
     whole = View(0, "float32", (2, 8), (8, 1))
-    assert (routine.inputs, routine.buffers) == ([whole, 0.5], [table.numpy().tobytes(), 64])
+    assert (routine.inputs, routine.buffers) == ([whole, 0.5], [table[4:].numpy().tobytes(), 64])
     assert [launch.args for launch in routine.launches] == [
-        [View(2, "float32", (8,), (1,), 16), View(0, "float32", (8,), (1,), 32), 0.5],
+        [View(2, "float32", (8,), (1,)), View(0, "float32", (8,), (1,), 32), 0.5],
         [View(0, "float32", (16,), (1,)), View(3, "float32", (16,), (1,)), 2],
     ]
     assert routine.outputs == {"tail": View(3, "float32", (4, 2), (1, 4), 32), "rest": [whole, None]}
@@ -263,7 +264,7 @@ def example(): return torch.empty(2, 64)
         ("mine.py:softmax", "--inputs", "other"): "no function called other",
         ("mine.py:softmax", "--inputs", "example", "--fast-math"): "applies only",
         ("mine.py", "--arch", "hopper"): "unknown architecture",
-        ("mine.py", "-o", "mine.py"): "is the source file",
+        ("mine.py", "-o", "mine.py"): "is not an artifact",
         ("--runtime", "mine.py"): "cannot write",
     }.items():
         assert message in run(*args, code=2)

@@ -19,14 +19,16 @@ from tirx_cuda.errors import GraphError, IndexingError, TraceError
 from tirx_cuda.graph.graph import Graph, Structure
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, stored_part
+from tirx_cuda.graph.reads import elements_read
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.lowering import Flag, Parameter
 from tirx_cuda.plan.planner import make_plan
 from tirx_cuda.registry import table
-from tirx_cuda.runtime.export.tracing import is_exporting, keep_checks
+from tirx_cuda.runtime.export.tracing import is_exporting, keep_checks, reading_only
 
 _MOST_CACHED = 256
+_AS_USUAL = contextlib.nullcontext()
 
 _cache: OrderedDict[tuple[Structure, Device, bool], Executable] = OrderedDict()
 _lock = threading.Lock()
@@ -129,10 +131,11 @@ class Executable:
             flags = device.allocate(len(self._checks), "int32")
             flags = flags if device.is_dry() else flags.zero_()
             slots[-len(self._checks) :] = [flags[n : n + 1] for n in range(len(flags))]
-        for run, parameters, writes_input in steps:
-            if writes_input and on_write:
-                on_write()
-            run(*[slots[slot] for slot in parameters])
+        with reading_only(arguments, self._elements_read) if is_exporting() else _AS_USUAL:
+            for run, parameters, writes_input in steps:
+                if writes_input and on_write:
+                    on_write()
+                run(*[slots[slot] for slot in parameters])
         outputs = [slots[slot] for slot in self._outputs]
         if not self._checks:
             return outputs, []
@@ -141,6 +144,9 @@ class Executable:
             return outputs, []
         device.synchronise()
         return outputs, [node.attrs for node, flag in zip(self._checks, flags.tolist(), strict=True) if flag]
+
+    def _elements_read(self, place: int) -> Any:
+        return elements_read(self.plan._graph, self.plan._graph.arguments[place])
 
     @functools.cached_property
     def _steps(self) -> list[tuple[Compiled, list[int], bool]]:

@@ -7,6 +7,7 @@ rules.py      type rules
 ops.py        the op table: each op's type rule, meaning and cost
 build.py      makes nodes, folding constants and merging views as it goes
 graph.py      nodes in order, without common subexpressions or dead code
+reads.py      which elements of its inputs a graph reads
 rewrites.py   what makes a graph safe and parallel to run
 stored.py     a graph as JSON values
 """

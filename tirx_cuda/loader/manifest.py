@@ -9,7 +9,9 @@ import dataclasses
 import hashlib
 import json
 import platform
+import struct
 import zipfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +21,7 @@ from tirx_cuda.errors import Error, FileError
 from tirx_cuda.loader.routine import Check, Launch, Routine, View
 
 FORMAT = "tirx-cuda artifact"
-VERSION = 2  # which added a routine's checks
+VERSION = 3  # 2 added a routine's checks, and 3 sparse constants
 _MANIFEST = "manifest.json"
 
 
@@ -31,6 +33,32 @@ class Library:
     contents: bytes
 
 
+class Sparse(bytes):
+    """A constant of which only some runs of bytes are used, and stored. The others are zeros."""
+
+    edges: Sequence[int]  # where each run starts and ends
+
+    @staticmethod
+    def of(size: int, edges: Sequence[int], used: bytes) -> Sparse:
+        data, at = bytearray(size), 0
+        for start, end in _runs(edges):
+            data[start:end] = used[at : at + end - start]
+            at += end - start
+        if (len(data), at) != (size, len(used)):
+            raise ValueError("a sparse constant's runs do not match its bytes")
+        result = Sparse(data)
+        result.edges = edges
+        return result
+
+    @property
+    def used(self) -> bytes:
+        return b"".join(self[start:end] for start, end in _runs(self.edges))
+
+
+def _runs(edges: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return zip(edges[::2], edges[1::2], strict=True)
+
+
 @dataclass(frozen=True)
 class Contents:
     name: str
@@ -40,7 +68,10 @@ class Contents:
     @property
     def version(self) -> int:
         """The oldest that can hold it, so that runtimes which are already deployed load all that they can."""
-        return 2 if any(isinstance(v, Routine) and v.checks for v in self.variants.values()) else 1
+        routines = [variant for variant in self.variants.values() if isinstance(variant, Routine)]
+        if any(isinstance(buffer, Sparse) for routine in routines for buffer in routine.buffers):
+            return 3
+        return 2 if any(routine.checks for routine in routines) else 1
 
 
 def write(file: IO[bytes], contents: Contents) -> None:
@@ -54,6 +85,10 @@ def write(file: IO[bytes], contents: Contents) -> None:
     def encode(value: Any) -> Any:
         if isinstance(value, Library):
             return {"library": {"function": value.function, "file": stored("kernels", value.contents, ".so")}}
+        if isinstance(value, Sparse):
+            runs = stored("runs", struct.pack(f"<{len(value.edges)}Q", *value.edges), ".u64")
+            file = stored("constants", value.used, ".bin")
+            return {"sparse": {"size": len(value), "runs": runs, "file": file}}
         if isinstance(value, bytes):
             return {"constant": stored("constants", value, ".bin")}
         if isinstance(value, Routine | Launch | Check | View):
@@ -115,6 +150,9 @@ def _contents(manifest: dict[str, Any], members: dict[str, bytes]) -> Contents:
                 return Library(str(body["function"]), members[body["file"]])
             case "constant":
                 return members[body]
+            case "sparse":
+                edges = [edge for (edge,) in struct.iter_unpack("<Q", members[body["runs"]])]
+                return Sparse.of(body["size"], edges, members[body["file"]])
             case "view":
                 return View(**body | {"shape": tuple(body["shape"]), "strides": tuple(body["strides"])})
             case "routine" | "launch" | "check" | "dict":

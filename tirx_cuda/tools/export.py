@@ -5,10 +5,11 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from tirx_cuda.files import check_output
 from tirx_cuda.loader.artifact import load
 from tirx_cuda.runtime import gpu
 from tirx_cuda.runtime.export import tracing, wheel
-from tirx_cuda.runtime.export.writing import chosen_archs
+from tirx_cuda.runtime.export.writing import ARTIFACT, chosen_archs
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.tools import user_files
 from tirx_cuda.tools.inspection import find_kernel
@@ -28,8 +29,7 @@ def export_target(
     elif fast_math:
         raise UserFileError(f"--fast-math applies only to a @T.prim_func, which {target} is not")
     output = output or Path(f"{name or found.name}.tirx")
-    if output.exists() and output.samefile(path):
-        raise UserFileError(f"{output} is the source file; choose another --output")
+    check_output(output, ARTIFACT)
 
     if inputs is None and isinstance(found, Kernel):
         found.export(output, archs)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pydantic_core
 
 from tirx_cuda.errors import FileError
+from tirx_cuda.files import reporting
 from tirx_cuda.workloads import files, trace
 from tirx_cuda.workloads.job import Job
 from tirx_cuda.workloads.messages import log
@@ -33,7 +34,8 @@ class Journal:
             raise FileError(f"{path}: cannot write the traces: {error.strerror}") from None
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._finished = self._recover()
+            with reporting(path):
+                self._finished = self._recover()
         except BaseException as error:
             self._file.close()
             if isinstance(error, BlockingIOError):
@@ -47,13 +49,15 @@ class Journal:
 
     def append(self, record: Trace) -> None:
         line = memoryview(record.line().encode() + b"\n")
-        try:
-            with self._lock:
+        with reporting(self._path), self._lock:
+            end = self._file.seek(0, os.SEEK_END)
+            try:
                 while line:
                     line = line[self._file.write(line) :]
                 os.fsync(self._file.fileno())
-        except OSError as error:
-            raise FileError(f"{self._path}: cannot write a trace: {error.strerror}") from None
+            except OSError:
+                self._file.truncate(end)
+                raise
 
     def close(self) -> None:
         with self._lock:

@@ -7,12 +7,13 @@ from typing import Any
 
 from tirx_cuda.arch import get_arch
 from tirx_cuda.errors import FileError
-from tirx_cuda.files import replacing
+from tirx_cuda.files import Kind, check_output, writing
 from tirx_cuda.tools.roofline import reference_gpu
 from tirx_cuda.workloads.messages import printable
 from tirx_cuda.workloads.trace import Trace
 
 _FORMATS = (".png", ".svg", ".pdf")
+_PLOT = Kind("a plot", rb"(\x89PNG|<\?xml|%PDF).*matplotlib\.org")
 _MOST_NAMED, _MOST_CHARACTERS = 20, 48
 
 
@@ -24,6 +25,7 @@ def check(path: Path) -> None:
         raise FileError(f"{path}: a plot's name must end in one of {', '.join(_FORMATS)}")
     if not path.parent.is_dir():
         raise FileError(f"{path}: no such folder")
+    check_output(path, _PLOT)
 
 
 def save(traces: Sequence[Trace], path: Path) -> None:
@@ -45,11 +47,8 @@ def save(traces: Sequence[Trace], path: Path) -> None:
         figure.legend(
             [h for h, _ in legend], [t for _, t in legend], loc="outside right upper", frameon=False
         )
-        try:
-            with replacing(path) as file:
-                figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
-        except OSError as error:
-            raise FileError(f"{path}: cannot write the plot: {error.strerror}") from None
+        with writing(path, _PLOT) as file:
+            figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
 
 
 def _roofs(axes: Any, traces: Sequence[Trace]) -> list[tuple[Any, str]]:

@@ -23,6 +23,7 @@ from typing import Any
 Record = dict[str, Any]
 
 _GOOD = ("passed", "launched")  # the second is a rehearsal's word for what was too large to emulate
+_REPORT = re.compile(rb'\Z|\{\s*"version": \d+,\s*"bundle":')  # or an empty file
 _SLOWNESS = {"start": 12, "compiled": 12, "timing": 3}
 
 
@@ -35,7 +36,23 @@ def parse_options() -> argparse.Namespace:
         "--patience", type=float, default=10, help="seconds after which a small check has hung"
     )
     parser.add_argument("--machine", default="machine:Gpu", help=argparse.SUPPRESS)
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.output = output = options.output.resolve()
+    if output.exists() and not (output.is_file() and _REPORT.match(output.read_bytes())):
+        parser.error(f"{output} exists, and is not a report; choose another name, or delete it first")
+    return options
+
+
+def write(path: Path, text: str) -> None:
+    """Replaces the file whole, and keeps its permissions."""
+    try:
+        path.touch()
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            (unfinished := Path(folder, path.name)).write_text(text)
+            unfinished.chmod(path.stat().st_mode)
+            unfinished.replace(path)
+    except OSError as error:
+        sys.exit(f"cannot write {path}: {error.strerror}")
 
 
 def work(
@@ -89,9 +106,7 @@ def main() -> int:
         def save() -> None:
             report["summary"] = collections.Counter(result["status"] for result in results.values())
             report["seconds"] = round(time.monotonic() - started, 1)
-            unfinished = options.output.with_name(options.output.name + ".tmp")
-            unfinished.write_text(json.dumps(report, indent=1))
-            unfinished.replace(options.output)
+            write(options.output, json.dumps(report, indent=1))
 
         save()
         while waiting and time.monotonic() < started + options.seconds:

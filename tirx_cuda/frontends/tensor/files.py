@@ -10,10 +10,11 @@ import safetensors.torch
 import torch
 
 from tirx_cuda.errors import FileError, GraphError
-from tirx_cuda.files import replacing
+from tirx_cuda.files import Kind, writing
 from tirx_cuda.frontends.tensor.tensor import Tensor, realize
 
 _INDEX = ".safetensors.index.json"
+_SAFETENSORS = Kind("a safetensors file", rb".{4}\x00{4}\{")  # its header's length, and then JSON
 
 
 def load_safetensors(
@@ -55,11 +56,9 @@ def save_safetensors(
         plain[name] = data.clone() if address in seen else data  # the library refuses shared memory
         seen.add(address)
     try:
-        with replacing(target) as file:
-            mode = Path(file.name).stat().st_mode
+        with writing(target, _SAFETENSORS) as file:
             safetensors.torch.save_file(plain, file.name, {"format": "pt", **(metadata or {})})
-            Path(file.name).chmod(mode)  # the library ignores the umask
-    except (OSError, safetensors.SafetensorError) as error:
+    except safetensors.SafetensorError as error:
         raise FileError(f"cannot write {target}: {error}") from None
 
 

@@ -12,21 +12,25 @@ import tvm_ffi
 
 from tirx_cuda.compiler.program import Program
 from tirx_cuda.errors import BuildError
+from tirx_cuda.files import reporting
 from tirx_cuda.loader.manifest import Library
 from tirx_cuda.registry import compat
 from tirx_cuda.runtime import gpu
 
 _LINKERS = ("ld", "ld.lld", "cc")
+_OVERHEAD = 1 << 15  # bytes; more than the headers and padding of an object file or a library
 
 
 def link(program: Program) -> Library:
     linker = _linker()
     module, device = gpu.modules(program, str.encode)
     module.import_module(device)
-    with tempfile.TemporaryDirectory() as name:
+    with reporting("a temporary file in TMPDIR"), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        module.write_to_file(str(folder / "host.o"), "o")
-        _write_object(compat.packed_with_cubin(module, program.cubin), module, folder / "device.o")
+        holder = _holding(compat.packed_with_cubin(module, program.cubin), module, folder / "device.ll")
+        size = (folder / "host.o").write_bytes(_object_file(module))
+        size += (folder / "device.o").write_bytes(_object_file(holder))
+        (folder / "kernel.so").write_bytes(bytes(size + _OVERHEAD))  # so that the linker will have room
         command = [*linker, "-shared", "-s", "-o", "kernel.so", "host.o", "device.o"]
         try:
             subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
@@ -46,10 +50,18 @@ def _linker() -> list[str]:
     return chosen
 
 
-def _write_object(data: bytes, host: Any, path: Path) -> None:
-    """An object file that holds these bytes where tvm-ffi looks for a library's imported modules."""
+def _holding(data: bytes, host: Any, path: Path) -> Any:
+    """An LLVM module that holds these bytes where tvm-ffi looks for a library's imported modules."""
     lines = [line for line in host.inspect_source("ll").splitlines() if line.startswith("target ")]
     escaped = data.hex("\\")
     lines.append(f'@__tvm_ffi__library_bin = constant [{len(data)} x i8] c"\\{escaped}", align 8')
-    path.with_suffix(".ll").write_text("\n".join(lines))
-    tvm_ffi.load_module(path.with_suffix(".ll"), keep_module_alive=False).write_to_file(str(path), "o")
+    path.write_text("\n".join(lines))
+    return tvm_ffi.load_module(path, keep_module_alive=False)
+
+
+def _object_file(module: Any) -> bytes:
+    """LLVM ends the process if a write fails. So it writes to memory, once we know that it may."""
+    with open(os.memfd_create("object"), "rb") as file:
+        os.ftruncate(file.fileno(), len(module.inspect_source("ll")) + _OVERHEAD)  # meets any RLIMIT_FSIZE
+        module.write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()

@@ -2,8 +2,10 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from tirx_cuda.errors import LaunchError, TraceError
 from tirx_cuda.loader.routine import Check, Launch, Number, Routine, View
 from tirx_cuda.runtime import gpu
 from tirx_cuda.runtime.custom_op import is_tracing
+from tirx_cuda.runtime.export.constants import Read, used_part
 from tirx_cuda.runtime.export.writing import Archs, Location, chosen_archs, write_function
 from tirx_cuda.runtime.kernel import Kernel, intercepting
 
@@ -73,9 +76,7 @@ def trace(name: str, function: Callable[..., Any], args: Sequence[Any], options:
         _recording.reset(token)
     if not recorder.launches:
         raise TraceError(f"cannot export {name}: it launches no kernel")
-    described = [recorder.describe(value) for value in inputs]
-    outputs = pytree.tree_map(recorder.describe, result)
-    return Routine(described, recorder.buffers(), recorder.launches, outputs, recorder.checks)
+    return recorder.routine(inputs, result)
 
 
 def is_exporting() -> bool:
@@ -88,6 +89,25 @@ def keep_checks(flags: torch.Tensor, meanings: Sequence[tuple[bool, str]]) -> No
         recorder.checks += [
             Check(recorder.describe(flags[n]), *meaning) for n, meaning in enumerate(meanings)
         ]
+
+
+@contextlib.contextmanager
+def reading_only(arguments: Sequence[Any], elements_read: Callable[[int], Any]) -> Iterator[None]:
+    """Tells an export in progress that the launches inside read only some of these flat tensors.
+
+    elements_read: from the place of a tensor among the arguments to a NumPy mask of its elements.
+    """
+    recorder = _recording.get()
+    assert recorder is not None
+    outer = recorder.declared
+    constants = {n: x for n, x in enumerate(arguments) if recorder.is_constant(x)}
+    for place, tensor in constants.items():
+        recorder.reads[_key(tensor)].append(Read(recorder.view_of(tensor), elements_read(place)))
+    recorder.declared = outer | set(map(_key, constants.values()))
+    try:
+        yield
+    finally:
+        recorder.declared = outer
 
 
 class _NoReading(TorchFunctionMode):
@@ -109,6 +129,9 @@ class _Recorder(TorchDispatchMode):
         self.launches: list[Launch] = []
         self.checks: list[Check] = []
         self._numbers = {_key(t): index for index, t in enumerate(inputs) if isinstance(t, torch.Tensor)}
+        self.reads: dict[StorageWeakRef, list[Read]] = defaultdict(list)  # of each constant
+        self.declared: set[StorageWeakRef] = set()  # the constants whose reads `reading_only` has given
+        self._inputs = set(self._numbers)
         self._allocated: set[StorageWeakRef] = set()
         self._storages: dict[StorageWeakRef, torch.UntypedStorage] = {}
 
@@ -136,6 +159,17 @@ class _Recorder(TorchDispatchMode):
     def describe(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        view = self.view_of(value)
+        if self.is_constant(value):
+            self.reads[_key(value)].append(Read(view, _key(value) not in self.declared))
+        return view
+
+    def is_constant(self, value: Any) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return False
+        return _key(value) not in self._inputs and _key(value) not in self._allocated
+
+    def view_of(self, value: torch.Tensor) -> View:
         key = _key(value)
         if key not in self._numbers:
             if value.is_meta and key not in self._allocated:
@@ -145,15 +179,24 @@ class _Recorder(TorchDispatchMode):
         layout = name_of(value.dtype), tuple(value.shape), value.stride()
         return View(self._numbers[key], *layout, int(value.storage_offset()) * value.itemsize)
 
-    def buffers(self) -> list[int | bytes]:
-        return [
-            storage.nbytes() if key in self._allocated else _bytes_of(storage)
-            for key, storage in self._storages.items()
-        ]
+    def routine(self, inputs: Sequence[Any], result: Any) -> Routine:
+        described, outputs = list(map(self.describe, inputs)), pytree.tree_map(self.describe, result)
+        buffers: list[int | bytes] = []
+        starts: dict[int, int] = {}  # of each constant in its storage
+        for key, storage in self._storages.items():
+            if key in self._allocated:
+                buffers.append(storage.nbytes())
+            else:
+                starts[self._numbers[key]], data = used_part(storage, self.reads[key])
+                buffers.append(data)
 
+        def moved(value: Any) -> Any:
+            if not isinstance(value, View) or value.buffer not in starts:
+                return value
+            return replace(value, offset=value.offset - starts[value.buffer] if value.end else 0)
 
-def _bytes_of(storage: torch.UntypedStorage) -> bytes:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy().tobytes()
+        launches = [replace(launch, args=list(map(moved, launch.args))) for launch in self.launches]
+        return Routine(described, buffers, launches, pytree.tree_map(moved, outputs), self.checks)
 
 
 def _key(tensor: torch.Tensor) -> StorageWeakRef:

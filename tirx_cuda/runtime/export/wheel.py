@@ -11,12 +11,12 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tirx_cuda.errors import FileError
-from tirx_cuda.files import replacing
+from tirx_cuda.files import Kind, reporting, writing
 from tirx_cuda.loader import driver
 
 NAME = "tirx_cuda_runtime"
 
+_WHEEL = Kind("the runtime's wheel", rb"PK\x03\x04.{26}" + NAME.encode())
 _PACKAGE = Path(driver.__file__).parent.parent
 _REQUIRED = ("apache-tvm-ffi", "nvidia-cuda-runtime")
 _FRONT_DOOR = f'''"""Loads and launches what tirx-cuda exported, without its compiler."""
@@ -45,15 +45,13 @@ def write_wheel(folder: Path) -> Path:
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
 
     path = folder / f"{stem}-{tag}.whl"
-    try:
+    with reporting(path):
         os.makedirs(folder, exist_ok=True)
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, data in files.items():
-                member = zipfile.ZipInfo(name)
-                member.external_attr = 0o100644 << 16  # a regular file that anyone may read
-                archive.writestr(member, data, zipfile.ZIP_DEFLATED)
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path, _WHEEL) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in files.items():
+            member = zipfile.ZipInfo(name)
+            member.external_attr = 0o100644 << 16  # a regular file that anyone may read
+            archive.writestr(member, data, zipfile.ZIP_DEFLATED)
     return path
 
 

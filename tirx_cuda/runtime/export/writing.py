@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.errors import ArchError, FileError, LaunchError
-from tirx_cuda.files import replacing
+from tirx_cuda.files import Kind, writing
 from tirx_cuda.loader import manifest
 from tirx_cuda.loader.dlpack import DLTensor
 from tirx_cuda.loader.driver import ARGUMENT_ERRORS
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 Archs = Iterable[str] | str | None
 Location = str | os.PathLike[str]
+
+# A zip file whose first member is the manifest, and which has a kernel.
+ARTIFACT = Kind("an artifact", rb"PK\x03\x04.{26}manifest\.json.*kernels/[0-9a-f]{16}\.so")
 
 _SOME_ADDRESS = 1 << 32  # the host function never follows a device's pointers
 
@@ -75,8 +78,5 @@ def write_function(path: Location, name: str, routines: Mapping[str, Routine]) -
 def _write(path: Location, contents: manifest.Contents) -> None:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"export takes a path, not {type(path).__name__}")
-    try:
-        with replacing(Path(path)) as file:
-            manifest.write(file, contents)
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    with writing(Path(path), ARTIFACT) as file:
+        manifest.write(file, contents)
