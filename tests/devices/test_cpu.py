@@ -13,10 +13,12 @@ import torch
 
 import tirx_cuda as tc
 from tests.devices.support import assert_same, call, cat, check, randn
+from tirx_cuda.devices import executable
 from tirx_cuda.devices.cpu import jit, threads
-from tirx_cuda.devices.cpu.host import this_host
+from tirx_cuda.devices.cpu.host import REGISTERS, Host, this_host
 from tirx_cuda.devices.cpu.kernels import kernel_for
 from tirx_cuda.devices.cpu.passes import passes_of
+from tirx_cuda.devices.table import device_for
 from tirx_cuda.plan.lowering import lower
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -91,10 +93,32 @@ def test_columns_in_more_than_one_block():
     check(lambda x: (x.sum(0), x.amax(0) * 2), randn(9, 2500), device="cpu")
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((2**22,), 0), ((600, 2**13), 1), ((200, 2**13), 0)])
+@pytest.fixture(params=[4, 8, 16], ids=["sse2", "avx2", "avx512"])
+def _each_width(request, monkeypatch):
+    """LLVM splits a vector that is wider than the host's, so any host can add in the order of any other."""
+    monkeypatch.setattr(Host, "lanes", property(lambda _: REGISTERS * request.param))
+    host = this_host()
+    own = dataclasses.replace(host, features=host.features + host.features[:1] * request.param)  # its own key
+    monkeypatch.setattr(device_for("cpu"), "host", own)
+    monkeypatch.setattr(executable, "_cache", type(executable._cache)())
+
+
+@pytest.mark.usefixtures("_each_width")
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((2**22,), 0), ((600, 2**13), 1), ((200, 2**13), 0), ((600, 4095), 1), ((600, 2**11), 1)],
+)
 def test_long_sums_do_not_drift(shape, dim):
     x = torch.tensor(0.1).expand(shape).contiguous()
     torch.testing.assert_close(lazy(x).sum(dim).torch().double(), x.double().sum(dim), rtol=2e-6, atol=0)
+
+
+@pytest.mark.usefixtures("_each_width")
+@pytest.mark.parametrize("k", [3, 2**11, 2**18 + 7])
+def test_long_dot_products_do_not_drift(k):
+    a, b = torch.full((2, k), 0.1), torch.full((5, k), 0.7)
+    found = (lazy(a) @ lazy(b).T).torch().double()
+    torch.testing.assert_close(found, a.double() @ b.double().T, rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize(("width", "times"), [(4096, 1), (2**17, 2)])

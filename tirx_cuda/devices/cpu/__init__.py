@@ -10,6 +10,7 @@ frame.py       a loop's arguments
 strides.py     accesses that are regular in most vectors
 scope.py       a loop's steps, loads and stores over one vector
 passes.py      divides the work along a row into passes
+sums.py        sums that do not drift
 loops.py       a loop as a function of a range of rows
 jit.py         from TIR to machine code, by way of the disk cache
 threads.py     shares a function's rows among threads

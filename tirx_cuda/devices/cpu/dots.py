@@ -4,7 +4,6 @@ Reading the weights is all the work. BLAS would first copy them into panels, and
 """
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +15,10 @@ from tirx_cuda.devices.cpu import jit, lanes
 from tirx_cuda.devices.cpu.arithmetic import CpuArithmetic
 from tirx_cuda.devices.cpu.host import REGISTERS, Host
 from tirx_cuda.devices.cpu.lanes import let, run_of, spread
+from tirx_cuda.devices.cpu.sums import Carry, carrying
 from tirx_cuda.devices.cpu.threads import Launcher
 from tirx_cuda.graph.elements import computed_in
-from tirx_cuda.kernels.fused.casts import scalar, word_of
+from tirx_cuda.kernels.fused.casts import cast, scalar, word_of
 from tirx_cuda.kernels.parts.language import Expr, assign, ceil_div, divide
 
 _GROUP = 4  # columns of b, which share each load of a
@@ -56,15 +56,16 @@ def _emit(dtype: str, result: str, size: int, arguments: Any, begin: Expr, end: 
         columns = [let(tirx.min(group * _GROUP + i, n - 1)) for i in range(_GROUP)]  # the last may repeat
         left = let(batch * a_batch + row * a_row)
         rights = [let(batch * b_batch + column * b_column) for column in columns]
-        sums = [scalar(0, wide)] * _GROUP
-        for count, start, stop in ((size, T.int64(0), whole), (1, whole * size, k)):
-            parts = [let(spread(x, count)) for x in sums]
-            with T.serial(start, stop) as vector:
-                x = load(a, left + vector * count, count)
-                for part, right in zip(parts, rights, strict=True):
-                    assign(part, lanes.llvm("fmuladd", x, load(b, right + vector * count, count), part))
-                    if count > 1:
-                        lanes.prefetch(b[right + vector * count + _GROUP * b_column])
-            sums = [lanes.folded(part, operator.add) for part in parts]
+        carries = [Carry.of(let(spread(scalar(0, wide), size))) for _ in columns]
+        with carrying(whole, carries) as vector:
+            x = load(a, left + vector * size, size)
+            for (part, _), right in zip(carries, rights, strict=True):
+                assign(part, lanes.llvm("fmuladd", x, load(b, right + vector * size, size), part))
+                lanes.prefetch(b[right + vector * size + _GROUP * b_column])
+        sums = [carry.total for carry in carries]
+        with T.serial(whole * size, k) as rest:
+            x = let(cast("float64", load(a, left + rest, 1)))
+            for total, right in zip(sums, rights, strict=True):
+                assign(total, total + x * cast("float64", load(b, right + rest, 1)))
         for column, total in zip(columns, sums, strict=True):
-            assign(out[(batch * m + row) * n + column], arithmetic.to_bits(result, total))
+            assign(out[(batch * m + row) * n + column], arithmetic.to_bits(result, let(cast(wide, total))))

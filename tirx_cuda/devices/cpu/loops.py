@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -15,6 +15,7 @@ from tirx_cuda.devices.cpu.lanes import let, run_of, spread
 from tirx_cuda.devices.cpu.passes import Pass, passes_of
 from tirx_cuda.devices.cpu.scope import Scope
 from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
+from tirx_cuda.devices.cpu.sums import MOST_TERMS, Carry, carrying
 from tirx_cuda.graph.build import identity
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.graph.rules import REDUCTIONS
@@ -25,7 +26,6 @@ from tirx_cuda.plan.vectors import VECTOR, Vectors
 
 BLOCK = 1024  # neighbouring rows that go down their columns together
 
-_MOST_TERMS = 256  # that one float32 lane may add up
 _FEWEST_LANES, _AVX512 = 8, 64
 _WIDE = 1024  # columns
 _LONG = 64  # steps, from which the longest vectors would run out of registers
@@ -79,14 +79,18 @@ def _sweep(
     end: Expr | int,
     fixed: Mapping[str, Expr] | None = None,
     known: Mapping[int, Expr] | None = None,
+    carries: Sequence[Carry] = (),
 ) -> Iterator[Scope]:
-    """Enters a loop over the whole vectors, and then one over the elements that are left."""
+    """Enters a loop over the whole vectors, and then one over the elements that are left.
+
+    carries: what the first loop adds to. It must then begin at 0.
+    """
     first, last = (x // size if isinstance(x, int) else divide(x, size)[0] for x in (begin, end))
     for count, start, stop in ((size, first, last), (1, last * size, end)):
         if isinstance(stop, int) and start == stop:
             continue
-        ends = (tirx.const(x, frame.index_type) if isinstance(x, int) else x for x in (start, stop))
-        with T.serial(*ends) as vector:
+        ends = [tirx.const(x, frame.index_type) if isinstance(x, int) else x for x in (start, stop)]
+        with carrying(ends[1], carries) if carries and count > 1 else T.serial(*ends) as vector:
             yield Scope(frame, {**(fixed or {}), VECTOR: vector}, along, count, known)
 
 
@@ -97,11 +101,11 @@ def _store(scope: Scope, stores: list[Store]) -> None:
 
 
 class _Total:
-    """How a reduction accumulates. Where float32 would lose too much, it does so in float64."""
+    """How a reduction accumulates. A sum or a product of float32 does so in float64, unless it is brief."""
 
-    def __init__(self, frame: PackedFrame, step: Step, terms: int | None) -> None:
+    def __init__(self, frame: PackedFrame, step: Step, is_brief: bool = False) -> None:
         self.arithmetic = frame.arithmetic
-        is_long = step.op == "prod" or (step.op == "sum" and (terms is None or terms > _MOST_TERMS))
+        is_long = step.op == "prod" or (step.op == "sum" and not is_brief)
         self.step, self.dtype = step, "float64" if step.dtype == "float32" and is_long else step.dtype
         self.identity = scalar(identity(step.op, step.dtype), self.dtype)
 
@@ -129,9 +133,17 @@ def _along_rows(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
 
 def _pass(own: Scope, work: Pass, size: int, kept: Mapping[int, Any]) -> None:
     frame, loop = own.frame, own.loop
-    totals = {n: _Total(frame, loop.steps[n], loop.width and loop.width // size) for n in work.reductions}
-    sums = {(n, count): let(spread(x.identity, count)) for n, x in totals.items() for count in (size, 1)}
-    for scope in _sweep(frame, COLUMN, size, 0, loop.width or frame.width, own.place, own.values):
+    totals = {
+        (n, count): _Total(frame, loop.steps[n], is_brief=count > 1)
+        for n in work.reductions
+        for count in (size, 1)
+    }
+    sums = {(n, count): let(spread(total.identity, count)) for (n, count), total in totals.items()}
+    is_long = not loop.width or loop.width // size > MOST_TERMS
+    narrow = [n for n in work.reductions if totals[n, size].dtype != totals[n, 1].dtype]
+    carries = {n: Carry.of(sums[n, size]) for n in narrow if is_long}
+    width = loop.width or frame.width
+    for scope in _sweep(frame, COLUMN, size, 0, width, own.place, own.values, list(carries.values())):
         columns = run_of(scope.first(), scope.size)
         ahead = Scope(frame, {**scope.place, ROW: own.place[ROW] + 1}, COLUMN, scope.size)
         for access in work.prefetches:
@@ -140,20 +152,21 @@ def _pass(own: Scope, work: Pass, size: int, kept: Mapping[int, Any]) -> None:
         scope.compute(work.steps)
         for n in work.keeps:
             T.buffer_store(kept[n], spread(scope.values[n], scope.size), [columns])
-        for n, total in totals.items():
-            assign(sums[n, scope.size], total.add(sums[n, scope.size], scope))
+        for n in work.reductions:
+            assign(sums[n, scope.size], totals[n, scope.size].add(sums[n, scope.size], scope))
         _store(scope, work.stores)
-    for n, total in totals.items():
-        result = lanes.folded(sums[n, size], total.combine)
+    for n in work.reductions:
+        total = totals[n, 1]
+        result = carries[n].total if n in carries else lanes.folded(sums[n, size], totals[n, size].combine)
         if size > 1:
-            result = total.combine(result, sums[n, 1])
+            result = total.combine(let(cast(total.dtype, result)), sums[n, 1])
         own.values[n] = let(cast(total.step.dtype, result))
 
 
 def _down_columns(frame: PackedFrame, size: int, begin: Expr, end: Expr) -> None:
     """A block of rows at a time, so that memory is read in long runs."""
     loop = frame.loop
-    totals = {n: _Total(frame, step, None) for n, step in loop.reductions.items()}
+    totals = {n: _Total(frame, step) for n, step in loop.reductions.items()}
     sums = {n: lanes.array(total.dtype, BLOCK) for n, total in totals.items()}
     with T.serial(divide(end - begin + (BLOCK - 1), BLOCK)[0]) as block:
         start = let(begin + block * BLOCK)
