@@ -1,9 +1,10 @@
-"""Build time, instruction counts and launch cost, each beside its peer in one run.
+"""The time to a first launch, instruction counts and launch cost, each beside its peer in one run.
 
 .venv/bin/python -m scripts.bench_plugin [build] [kernels] [launch]
 """
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -29,6 +30,7 @@ from tirx_cuda.compiler import header
 from tirx_cuda.kernels import launching
 from tirx_cuda.kernels.rowwise import api
 from tirx_cuda.registry.function import render
+from tirx_cuda.runtime import gpu
 from tirx_cuda.tools.bench import error_of
 from tirx_cuda.tools.cases import CASES
 
@@ -39,7 +41,6 @@ ROUNDS = 15
 
 @contextlib.contextmanager
 def empty_caches() -> Iterator[None]:
-    render.cache_clear()
     with tempfile.TemporaryDirectory() as folder:
         names = ("TIRX_CUDA_CACHE_DIR", "TRITON_CACHE_DIR")
         with mock.patch.dict(os.environ, dict.fromkeys(names, folder)):
@@ -47,6 +48,11 @@ def empty_caches() -> Iterator[None]:
 
 
 def milliseconds(call: Callable[[], object]) -> float:
+    """With nothing remembered in memory, as in a process that has yet to meet the kernel."""
+    render.cache_clear()
+    launching.built.cache_clear()
+    launching.forget_shortcuts()
+    gpu._loaded.clear()
     start = time.perf_counter()
     call()
     return (time.perf_counter() - start) * 1e3
@@ -81,39 +87,44 @@ def handwritten_rmsnorm() -> Any:
     return rmsnorm
 
 
-def build_times() -> None:
-    x = torch.zeros(2, WIDTH, dtype=torch.bfloat16)
+def first_launch() -> None:
+    x, out, w = (standin.as_cuda(torch.zeros(shape).bfloat16()) for shape in [(2, WIDTH)] * 2 + [(WIDTH,)])
     function, types, constants, multiples_of_16, options = triton_kernels.KERNELS["rmsnorm"]
-
-    def library() -> None:
-        launching.built.cache_clear()
-        launching.built(api.RMSNORM, api.RMSNORM.spec_for([x, x[0], x]), ARCH)
 
     def one_round() -> dict[str, float]:
         times, parsed = {}, handwritten_rmsnorm()
+        calls = {
+            "library": lambda: tc.kernels.rmsnorm(x, w, out=out, arch=ARCH.name),
+            "tc.build": lambda: tc.build(parsed, ARCH.name)(x, w, out),
+        }
         with empty_caches():
             times["triton"] = milliseconds(
                 lambda: compile_triton(function, types, constants, 90, multiples_of_16, **options)
             )
             times["parse"] = milliseconds(handwritten_rmsnorm)
-        for name, build in (("library", library), ("tc.build", lambda: tc.build(parsed, ARCH.name))):
-            with empty_caches():
-                times[name], times[f"{name} hit"] = milliseconds(build), milliseconds(build)
-            with empty_caches(), mock.patch.object(header, "candidates", lambda source, arch: [source]):
-                times[f"{name} stock"] = milliseconds(build)
+        for name, call in calls.items():
+            with standin.watching() as driver:
+                with empty_caches():
+                    times[name], times[f"{name} hit"] = milliseconds(call), milliseconds(call)
+                with empty_caches(), mock.patch.object(header, "candidates", lambda source, arch: [source]):
+                    times[f"{name} stock"] = milliseconds(call)
+            if (len(driver.images), len(driver.launches)) != (3, 3):
+                sys.exit(f"{name}: each call must load its cubin and launch it")
         return times
 
     rounds = [one_round() for _ in range(ROUNDS + 1)][1:]  # the first loads each compiler
     ms = {key: min(times[key] for times in rounds) for key in rounds[0]}
-    print(f"\nCold build of bf16 RMSNorm to a cubin, best of {ROUNDS}; Triton takes {ms['triton']:.0f} ms")
+    print(f"\nbf16 RMSNorm, from the call to its launch on the stand-in driver, best of {ROUNDS}")
+    print(f"  Triton takes {ms['triton']:.0f} ms to reach a cubin, without its launcher. Of that time:")
     for name in ("library", "tc.build"):
-        cold = ms[name]
+        cold, hit = ms[name], ms[f"{name} hit"]
         print(
-            f"  {name:9}{cold:4.0f} ms: {cold / ms['triton']:.2f} of Triton's time, "
-            f"{ms[f'{name} stock'] / cold:.1f}x the stock header's speed; "
-            f"a disk hit is {cold / ms[f'{name} hit']:.0f}x as fast again"
+            f"  {name:9}cold {cold / ms['triton']:.2f} ({cold:.0f} ms), a disk hit {hit / ms['triton']:.3f} "
+            f"({hit:.1f} ms); cold is {ms[f'{name} stock'] / cold:.1f}x the stock header's speed"
         )
-    print(f"  The library's time includes tracing. Before tc.build, TVM parses for {ms['parse']:.0f} ms.")
+    print(
+        f"  The library's includes tracing. Before tc.build, TVM parses for {ms['parse'] / ms['triton']:.2f}."
+    )
 
 
 def instruction_counts() -> None:
@@ -147,13 +158,13 @@ def instruction_counts() -> None:
         )
 
 
-def launch_cost() -> None:
+def on_standin(part: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "scripts.bench_plugin", "launch-on-stand-in"]
+        command = [sys.executable, "-m", "scripts.bench_plugin", f"{part}-on-stand-in"]
         subprocess.run(command, env=standin.environment(Path(folder)), check=True)
 
 
-def launch_cost_on_standin() -> None:
+def launch_cost() -> None:
     x, up, out, w = (standin.as_cuda(torch.zeros(s).bfloat16()) for s in [(8, WIDTH)] * 3 + [(WIDTH,)])
     calls = {
         api.RMSNORM: ("rmsnorm(x, w, 1e-6, out=out)", "bare(x, w, out, 1e-6)", [x, w, out]),
@@ -171,8 +182,12 @@ def launch_cost_on_standin() -> None:
         print(f"  {operation.name:9}{ours / bare:.2f}x a bare tvm-ffi call ({ours:.2f} and {bare:.2f} us)")
 
 
-PARTS = {"build": build_times, "kernels": instruction_counts, "launch": launch_cost}
+PARTS = {
+    "build": functools.partial(on_standin, "build"),
+    "kernels": instruction_counts,
+    "launch": functools.partial(on_standin, "launch"),
+}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
-        (PARTS | {"launch-on-stand-in": launch_cost_on_standin})[part]()
+        (PARTS | {"build-on-stand-in": first_launch, "launch-on-stand-in": launch_cost})[part]()

@@ -49,6 +49,10 @@ class Faulty(StandIn):
             return result
 
         return faulty
+
+class Broken(StandIn):
+    def load(self, path):
+        raise RuntimeError(f"kernel_{path.stem}: the driver refuses {len(str(path)) + os.getpid()} bytes")
 """
 EXPECTED = {
     "intrinsic exp2_approx": "passed",
@@ -73,8 +77,9 @@ def test_faults_are_reported_and_stop_nothing(tmp_path):
 
     def run(*options):
         command = [sys.executable, path, "-o", output, "--only", "^(?!torch)", *options]
-        assert subprocess.run(command, env=environment, cwd=tmp_path).returncode == 1
-        return json.loads(output.read_text())
+        child = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+        assert child.returncode == 1
+        return json.loads(output.read_text()) | {"stderr": child.stderr}
 
     checks = {
         check["name"]: check for check in run("--machine", "faulty:Faulty", "--patience", "8")["checks"]
@@ -85,6 +90,11 @@ def test_faults_are_reported_and_stop_nothing(tmp_path):
     assert checks["intrinsic named_barrier"]["differences"][0]["example"]["index"] == 5
     assert checks["kernel softmax 8x4096 bfloat16"]["differ_from_emulator"] == 0
     assert set(checks["timing rmsnorm 8x4096 bfloat16"]["microseconds"].values()) == {None}
+
+    report = run("--machine", "faulty:Broken")  # a fault that every check shares
+    assert report["summary"] == {"error": 3, "not run": len(EXPECTED) - 3}
+    assert report["stopped_by"] == report["checks"][0]
+    assert report["checks"][0]["error"] in report["stderr"]
 
     report = run()  # the real machine, which finds no GPU
     assert (report["machine"]["status"], report["summary"]) == ("error", {"not run": len(EXPECTED)})

@@ -59,7 +59,8 @@ def _play(scenario: Callable[..., object], arch: Arch, store: Store) -> list[Che
                 if not isinstance(arg, int | float)
             ]
         check = {"kind": "intrinsic", "detail": kernel.name, "args": before, "results": results}
-        recorded.append(check | {"artifact": store.artifact(kernel.export)})
+        alone = tc.Kernel(kernel._program)  # with no second cubin for tensors that overlap
+        recorded.append(check | {"artifact": store.artifact(alone.export)})
 
     scenario(run)
     return recorded

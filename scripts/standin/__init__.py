@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from tirx_cuda.arch import parse_arch
+
 _SOURCE = Path(__file__).with_name("driver.c")
 _Hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
 _MAJOR_VERSION = 75  # cudaDevAttrComputeCapabilityMajor; the next is the minor
@@ -77,11 +79,13 @@ class Driver:
     types: list[Any] = field(default_factory=list)
     load_result: int = 0
     capabilities: tuple[int, ...] = (90,)  # of each GPU
+    version: int = 13020
     calls: list[str] = field(default_factory=list)
     images: list[int] = field(default_factory=list)
     attributes: list[tuple[int, int]] = field(default_factory=list)
     tensor_maps: list[dict[str, Any]] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    workspaces: list[tuple[int, int]] = field(default_factory=list)  # size (0 for a free) and stream
     waits: list[int] = field(default_factory=list)  # the streams that were synchronised
 
     def answer(self, name: bytes, args: Any) -> int:
@@ -91,6 +95,13 @@ class Driver:
         if name == b"cudaDeviceGetAttribute":
             version = divmod(self.capabilities[args[2]], 10)
             ctypes.c_int.from_address(args[0]).value = version[args[1] - _MAJOR_VERSION]
+        if name == b"cuDeviceGetAttribute":  # it is asked only for the most shared memory of a block
+            most = parse_arch(f"sm_{self.capabilities[args[2]]}").shared_per_block
+            ctypes.c_int.from_address(args[0]).value = most
+        if name == b"cuDriverGetVersion":
+            ctypes.c_int.from_address(args[0]).value = self.version
+        if name in (b"cuMemAllocAsync", b"cuMemFreeAsync"):
+            self.workspaces.append((args[0], args[1]))
         if name == b"cuModuleLoadData":
             self.images.append(args[0])
             return self.load_result
@@ -126,6 +137,11 @@ def current_device() -> int:
     device = ctypes.c_int()
     ctypes.CDLL("libcudart.so.13").cudaGetDevice(ctypes.byref(device))
     return device.value
+
+
+def contexts() -> ctypes.c_uint:
+    """A bit for each GPU that has a context. A test may clear them."""
+    return ctypes.c_uint.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_contexts")
 
 
 @contextlib.contextmanager

@@ -12,14 +12,16 @@ typedef uintptr_t word;
 /* Takes the function's name and its arguments as words, and returns its status. */
 extern int (*standin_hook)(const char* name, const word* args);
 
+extern __thread int standin_device; /* the current one */
+extern unsigned standin_contexts;   /* a bit for each GPU that has one */
+
 #define REPORT(...) (standin_hook ? standin_hook(__func__, (const word[]){__VA_ARGS__}) : 0)
 
 #ifdef CUDART
 
-static __thread int current_device;
-
-int cudaGetDevice(int* device) { return *device = current_device, 0; }
-int cudaSetDevice(int device) { return current_device = device, 0; }
+int cudaGetDevice(int* device) { return *device = standin_device, 0; }
+int cudaSetDevice(int device) { return standin_contexts |= 1u << device, standin_device = device, 0; }
+int cudaDeviceSynchronize(void) { return REPORT(standin_device); }
 int cudaGetDeviceCount(int* count) { return *count = 1, REPORT((word)count); }
 const char* cudaGetErrorName(int error) { return "cudaErrorNotSupported"; }
 const char* cudaGetErrorString(int error) { return "the stand-in does not model this call"; }
@@ -51,6 +53,28 @@ REFUSED(cudaStreamDestroy) REFUSED(cudaStreamEndCapture) REFUSED(cudaStreamWaitE
 #else
 
 int (*standin_hook)(const char* name, const word* args);
+__thread int standin_device;
+unsigned standin_contexts = 1; /* as if the program had made its first tensor */
+
+int cuCtxGetDevice(int* device) { return *device = standin_device, 0; }
+int cuDriverGetVersion(int* version) { return *version = 13020, REPORT((word)version); }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  return *flags = 0, *active = standin_contexts >> device & 1, 0;
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == 97 ? 227 * 1024 : 0; /* the most shared memory of a block on Hopper */
+  return REPORT((word)value, attribute, device);
+}
+
+int cuMemAllocAsync(void** memory, size_t size, word stream) {
+  if (!size || size >> 36) return size ? 2 : 1; /* out of memory, or an invalid value */
+  *memory = memset(aligned_alloc(256, (size / 256 + 1) * 256), 0xFF, size);
+  return REPORT(size, stream);
+}
+
+int cuMemFreeAsync(void* memory, word stream) { return free(memory), REPORT(0, stream); }
 
 int cuModuleLoadData(word* module, word image) { return *module = image, REPORT(image); }
 int cuModuleUnload(word module) { return REPORT(module); }

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import tirx_cuda as tc
 from scripts import standin
 from scripts.standin import as_cuda, emulating
-from tests.runtime.programs import axpy, reverse_in_cluster
+from tests.runtime.programs import axpy, chained, reverse_in_cluster
 
 
 @pytest.fixture
@@ -120,7 +120,14 @@ def test_a_bad_index_or_divisor_is_reported_as_in_process(driver, exported):
         assert torch.equal(loaded(*map(as_cuda, (x, good, two))), (x[good] // 2)[good] // 2)
 
     torch.cuda.is_current_stream_capturing.return_value = True  # to wait would spoil the capture
-    assert loaded(*map(as_cuda, (x, good + 9, two))).shape == (3, 8)
+    assert loaded(*map(as_cuda, (x, good + 9, two))).shape == (
+        3,
+        8,
+    )  # the stand-in runs it, as a replay would
+    torch.cuda.is_current_stream_capturing.return_value = False
+    with pytest.raises(tc.IndexingError, match="earlier replay"):
+        loaded(*map(as_cuda, (x, good, two)))
+    assert torch.equal(loaded(*map(as_cuda, (x, good, two))), (x[good] // 2)[good] // 2)
 
 
 def test_a_function_launches_on_torchs_current_stream(driver, exported, monkeypatch):
@@ -130,3 +137,20 @@ def test_a_function_launches_on_torchs_current_stream(driver, exported, monkeypa
     )
     loaded(as_cuda(halves(2, 64)))
     assert driver.launches[0].stream == 0x50
+
+
+def test_a_function_marks_what_it_writes_and_refuses_to_write_over_another_argument(driver, exported):
+    x = halves(4, 128)
+    loaded = exported(lambda a, b, arch: tc.kernels.softmax(a, out=b, arch=arch), x[:, :64], x[:, 64:])
+    left, right = as_cuda(x[:, :64]), as_cuda(x[:, 64:])
+    loaded(left, right)
+    torch.testing.assert_close(x[:, 64:], x[:, :64].softmax(-1))
+    assert (left._version, right._version) == (0, 1)
+    with pytest.raises(tc.LaunchError, match="shares memory"):
+        loaded(left, as_cuda(x[:, 32:96]))
+
+
+def test_a_function_may_give_a_kernel_views_that_overlap(driver, exported):
+    kernel, x = tc.build(chained), torch.tensor([0, 10, 20, 30, 40], dtype=torch.int32)
+    exported(lambda x: kernel(x[:4], x[1:]), x)(as_cuda(x))
+    assert x.tolist() == [0, 1, 2, 3, 3]

@@ -8,11 +8,13 @@ from importlib import metadata
 
 import pytest
 import torch
+import tvm_ffi
 
 import tirx_cuda as tc
 from scripts import standin
 from tests.runtime.programs import axpy
 from tests.support import ROOT
+from tirx_cuda.loader import driver
 from tirx_cuda.runtime.export.wheel import write_wheel
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in driver needs a C compiler")
@@ -82,3 +84,12 @@ def test_one_with_checks_reports_them_and_can_be_captured_too(tmp_path):
     index.sub_(1)
     graph.replay()
     assert torch.equal(y, x[index])
+
+
+def test_an_older_tvm_ffi_is_named(monkeypatch):
+    monkeypatch.setattr(tvm_ffi, "__version__", "0.1.11")
+    with pytest.raises(
+        tc.DeviceError, match=r"needs apache-tvm-ffi 0\.1\.14 or later, but 0\.1\.11"
+    ) as caught:
+        driver.load_runtime.__wrapped__()
+    assert "driver" not in str(caught.value)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import tirx_cuda as tc
 from scripts import standin
 from scripts.standin import as_cuda
 from scripts.standin.emulating import EmulatingDriver
-from tests.runtime.programs import axpy, reverse_in_cluster, tma_copy
+from tests.runtime.programs import axpy, chained, double_in_fours, reverse, reverse_in_cluster, tma_copy
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels import launching
 from tirx_cuda.kernels.rowwise.api import RMSNORM, SOFTMAX
@@ -232,3 +233,103 @@ def test_a_cubin_outlives_its_kernel_and_the_current_device_is_kept(driver):
         gc.collect()
     assert (len(driver.images), len(driver.launches), standin.current_device()) == (1, 2, 0)
     assert "cuModuleUnload" not in driver.calls
+
+
+@pytest.fixture(params=["built", "exported"])
+def make(request, tmp_path):
+    """A kernel, or the same from an artifact."""
+
+    def make(function, arch="sm_90a"):
+        kernel = tc.build(function, arch)
+        if request.param == "built":
+            return kernel
+        kernel.export(tmp_path / "kernel.tirx")
+        return tc.load(tmp_path / "kernel.tirx")
+
+    return make
+
+
+def test_what_cannot_be_launched_is_not(driver, make):
+    x = torch.ones(9)
+    make(double_in_fours)(as_cuda(x[:0].view(0, 4)))
+    with pytest.raises(tc.LaunchError, match="X is misaligned"):
+        make(double_in_fours)(as_cuda(x[1:].view(2, 4)))
+    with pytest.raises(tc.LaunchError, match="A is misaligned"):
+        make(tma_copy)(as_cuda(torch.zeros(1025)[1:].view(16, 64)), as_cuda(torch.zeros(8, 32)))
+    with pytest.raises(tc.LaunchError, match="alpha does not fit in float32"):
+        make(axpy)(as_cuda(x[1:]), as_cuda(torch.ones(8)), 1e39)
+    assert driver.launches == []
+    given, written = as_cuda(x[1:]), as_cuda(torch.ones(8))
+    make(axpy)(given, written, 1.0)
+    assert (len(driver.launches), given._version, written._version) == (1, 0, 1)
+
+
+def test_shared_memory_grows_on_each_gpu_and_a_workspace_follows_its_stream(make):
+    kernel = make(reverse)
+    with standin.watching(EmulatingDriver(capabilities=(90, 90))) as driver:
+        with pytest.raises(tc.LaunchError, match="more shared memory"):
+            kernel(as_cuda(torch.zeros(60000, dtype=torch.int32)))
+        for device, size in ((0, 5), (0, 13000), (1, 13000), (1, 14000), (0, 7)):
+            x = torch.arange(size, dtype=torch.int32)
+            given = tvm_ffi.from_dlpack(as_cuda(x, device))
+            with tvm_ffi.use_raw_stream(given.device, size):
+                kernel(given)
+            assert x.tolist() == list(range(size))[::-1]
+            assert driver.workspaces[-2:] == [(4 * size, size), (0, size)]
+    assert driver.launches[-2].shared_bytes == 28
+    assert len(driver.workspaces) == 10
+    assert not {"cudaMalloc", "cudaStreamSynchronize"} & set(driver.calls)
+
+
+def test_tensors_that_overlap(make):
+    x = torch.tensor([0, 10, 20, 30, 40], dtype=torch.int32)
+    with standin.watching(EmulatingDriver()):
+        make(chained)(as_cuda(x[:4]), as_cuda(x[1:]))
+    assert x.tolist() == [0, 1, 2, 3, 3]
+
+
+class Foreign:
+    """A tensor of another library, such as CuPy."""
+
+    def __init__(self, stream):
+        self._tensor = tvm_ffi.from_dlpack(as_cuda(torch.ones(4)))
+        if stream:
+            self.__cuda_array_interface__ = {"stream": stream}
+
+    def __dlpack__(self, **options):
+        return self._tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._tensor.__dlpack_device__()
+
+
+@pytest.mark.parametrize(("streams", "used"), [((0x70, 0x70), 0x70), ((0x70, 0x80), 0), ((None, None), 0)])
+def test_other_libraries_tensors_keep_their_order(driver, make, streams, used):
+    make(axpy)(*map(Foreign, streams), 1.0)
+    events = [call for call in driver.calls if call in ("cuLaunchKernelEx", "cudaDeviceSynchronize")]
+    waits = [] if used else ["cudaDeviceSynchronize"]
+    assert (events, driver.launches[0].stream) == ([*waits, "cuLaunchKernelEx", *waits], used)
+
+
+@pytest.mark.parametrize(("version", "is_cleared"), [(13010, True), (13020, False)])
+def test_an_old_drivers_tensor_map_is_mended_on_blackwell(make, version, is_cleared):
+    class Faulty(standin.Driver):
+        def answer(self, name, args):
+            if name == b"cuTensorMapEncodeTiled":
+                ctypes.memset(args[0], 0xFF, 128)
+            if name == b"cuLaunchKernelEx":
+                self.words = list((ctypes.c_uint64 * 16).from_address((POINTER * 2).from_address(args[2])[1]))
+            return super().answer(name, args)
+
+    with standin.watching(Faulty(capabilities=(100,), version=version)) as driver:
+        make(tma_copy, "sm_100a")(as_cuda(torch.zeros(16, 64)), as_cuda(torch.zeros(8, 32)))
+    assert [2**64 - 1 - word for word in driver.words] == [0, is_cleared << 21, *[0] * 14]
+
+
+def test_a_new_thread_that_uses_one_gpu_makes_no_context_on_another(driver, make):
+    driver.capabilities, contexts = (90, 90), standin.contexts()
+    before, contexts.value = contexts.value, 0
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(make(double_in_fours), as_cuda(torch.ones(1, 4), 1)).result()
+    found, contexts.value = contexts.value, before
+    assert found == 0b10

@@ -30,6 +30,50 @@ def reverse_in_cluster(B: T.Buffer((4, 64), "int32")):
     B[b, t] = shared[16320 + t]
 
 
+@T.prim_func(s_tir=True)
+def reverse(x: T.handle):
+    """Through shared memory and then a workspace, both of the tensor's size."""
+    n = T.int32()
+    X = T.match_buffer(x, (n,), "int32")
+    middle = T.alloc_buffer((n,), "int32")
+    for _ in T.thread_binding(T.min(n, 1), thread="blockIdx.x"):
+        shared = T.alloc_buffer((n,), "int32", scope="shared.dyn")
+        for t in T.thread_binding(1024, thread="threadIdx.x"):
+            for i in range((n + 1023) // 1024):
+                if i * 1024 + t < n:
+                    shared[i * 1024 + t] = X[i * 1024 + t]
+        for t in T.thread_binding(1024, thread="threadIdx.x"):
+            for i in range((n + 1023) // 1024):
+                if i * 1024 + t < n:
+                    middle[i * 1024 + t] = shared[n - 1 - i * 1024 - t]
+    for b in T.thread_binding((n + 1023) // 1024, thread="blockIdx.x"):
+        for t in T.thread_binding(1024, thread="threadIdx.x"):
+            if b * 1024 + t < n:
+                X[b * 1024 + t] = middle[b * 1024 + t]
+
+
+@T.prim_func
+def chained(A: T.Buffer((4,), "int32"), B: T.Buffer((4,), "int32")):
+    """Each store changes the next load, if B starts at A or one element after it."""
+    T.device_entry()
+    T.cta_id([1])
+    T.thread_id([1])
+    for i in T.unroll(3):
+        B[i] = A[i] + 1
+    B[3] = A[0] + A[3]
+
+
+@T.prim_func
+def double_in_fours(x: T.handle):
+    n = T.int32()
+    X = T.match_buffer(x, (n, 4), "float32")
+    T.device_entry()
+    b = T.cta_id([n])
+    T.thread_id([1])
+    for i in T.vectorized(4):
+        X[b, i] = X[b, i] * 2.0
+
+
 @tc.register_codegen("ptx.fetch_tile", arch="sm_90")
 def fetch_tile(tile: tc.ptr("shared"), tensor_map: tc.u64, barrier: tc.ptr("shared")) -> None:
     return tc.asm("""

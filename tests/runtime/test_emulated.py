@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from tests.runtime.programs import axpy, reverse_in_cluster, tma_copy
-from tests.support import map_function, run_map
+from tests.support import map_function
 from tirx_cuda import emulator
 
 
@@ -80,14 +80,6 @@ def test_a_fault_keeps_its_type_and_names_the_buffer():
     with pytest.raises(emulator.KernelFault, match=r"(?s)values.*values_ptr\[") as caught:
         tc.build(overrun)(torch.zeros(31))
     assert pickle.loads(pickle.dumps(caught.value)).kind == "out-of-bounds"
-
-
-def test_a_wide_load_from_an_offset_view_is_misaligned():
-    x = torch.arange(12.0)
-    assert run_map(lambda v: v * 2.0, x[1:10]).tolist() == list(range(2, 20, 2))
-    with pytest.raises(emulator.KernelFault) as caught:
-        run_map(lambda v: v * 2.0, x[1:9], lanes=4)
-    assert caught.value.kind == "misaligned"
 
 
 def test_offsets_are_64_bit():

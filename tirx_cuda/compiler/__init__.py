@@ -7,6 +7,12 @@ narrow_types.py bf16 and fp8 on targets that lack them
 lower.py        a function to CUDA source and a host function
 header.py       TVM's header without its slow includes
 nvrtc.py        CUDA source to PTX and a cubin
+pointers.py     which pointers a kernel's PTX writes through, and how each must be aligned
+origins.py      which tensor each pointer of the host function leads to
+scalars.py      the host function refuses a number that does not fit
+launches.py     its launches: empty grids, alignment, shared memory and tensor maps
+host.py         the host function as assembly
+modules.py      a module of several public functions as a module for each
 toolkit.py      NVIDIA's wheels: headers and the disassembler
 cache.py        the disk cache
 fingerprint.py  its keys

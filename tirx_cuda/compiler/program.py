@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import dataclasses
 import json
@@ -10,26 +11,34 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from tvm import ir, tirx
 
-from tirx_cuda.arch import Arch
-from tirx_cuda.compiler import cache, fingerprint, header, nvrtc
+from tirx_cuda.arch import Arch, parse_arch
+from tirx_cuda.compiler import cache, fingerprint, header, host, nvrtc, pointers, scalars
+from tirx_cuda.compiler.launches import Launches, addresses_of
 from tirx_cuda.compiler.lower import (
     DYNAMIC_SHARED,
+    KernelSignature,
     as_module,
     bind_target,
+    compiled_by,
     entry_of,
     kernel_signatures,
     lower,
 )
+from tirx_cuda.compiler.origins import Origins
 from tirx_cuda.errors import BuildError
+from tirx_cuda.registry import compat
 from tirx_cuda.registry.arguments import constant
-from tirx_cuda.registry.compat import calls_in
+from tirx_cuda.registry.compat import packed
 from tirx_cuda.selection import rewrite
 
 Entry = TypeVar("Entry", "Program", nvrtc.Compiled)
+
+# TVM's runtime cannot pass these. The driver copies only the low bytes that the cubin's parameter has.
+_PASSED_AS = dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], "int32") | {"uint64": "int64"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,13 @@ class Resources:
     threads: int | None  # in a block, if that is a constant
 
 
+class Signature(TypedDict):
+    """What the host function passes to launch one kernel: a value for each parameter, then each size."""
+
+    parameters: list[str]
+    sizes: dict[str, int | None]  # by TVM's tag, such as "blockIdx.x"; with the value, if it is a constant
+
+
 @dataclass(frozen=True)
 class Program:
     name: str
@@ -52,9 +68,11 @@ class Program:
     ptx: str
     cubin: bytes
     log: str
-    launcher: str  # `Lowered.launcher` as TVM's JSON
-    threads: int | None
-    dynamic_shared_bytes: int
+    fast_math: bool
+    host: str  # the host function, from `host.assembled`
+    kernels: dict[str, Signature]
+    kernel_table: str  # the same as TVM's runtime reads it, in base 64
+    written: list[int]  # the places of the tensors that it may write
     rules: dict[str, int] = dataclasses.field(default_factory=dict)  # that fired; never in the cache
 
     @property
@@ -62,17 +80,30 @@ class Program:
         def most(pattern: str) -> int:
             return max((sum(map(int, match.groups())) for match in re.finditer(pattern, self.log)), default=0)
 
+        launches = [kernel["sizes"] for kernel in self.kernels.values()]
+        blocks = [[size for tag, size in sizes.items() if tag.startswith("threadIdx")] for sizes in launches]
+        threads = [math.prod(size or 0 for size in block) for block in blocks]
+        dynamic = max((sizes.get(DYNAMIC_SHARED) or 0 for sizes in launches), default=0)
         return Resources(
             registers=most(r"Used (\d+) registers"),
             spill_bytes=most(r"(\d+) bytes spill stores, (\d+) bytes spill loads"),
-            shared_bytes=most(r"(\d+) bytes smem") + self.dynamic_shared_bytes,
+            shared_bytes=most(r"(\d+) bytes smem") + dynamic,
             stack_bytes=most(r"(\d+) bytes stack frame"),
-            threads=self.threads,
+            threads=max(threads, default=None) if all(threads) else None,
         )
 
-    def static_shared_bytes(self, kernel: str) -> int:
-        report = self.log.partition(f"entry function '{kernel}'")[2].partition("entry function")[0]
-        return int(match[1]) if (match := re.search(r"(\d+) bytes smem", report)) else 0
+    @property
+    def cuda_module(self) -> bytes:
+        """The cubin as TVM's runtime loads it."""
+        return compat.serialised_cuda_module(base64.b64decode(self.kernel_table), self.cubin)
+
+    def for_overlapping_tensors(self) -> Program:
+        """TVM promises NVRTC that no two tensors overlap, so that it may reorder their loads and stores."""
+        source = self.cuda_source.replace("__restrict__", "")
+        compiled = _compile_source([source], parse_arch(self.arch), self.fast_math)
+        return dataclasses.replace(
+            self, cuda_source=source, ptx=compiled.ptx, cubin=compiled.cubin, log=compiled.log
+        )
 
 
 def compile_function(func: Any, arch: Arch, fast_math: bool, select: bool = True) -> Program:
@@ -90,27 +121,45 @@ def compile_recipe(recipe: str, trace: Callable[[], tirx.PrimFunc], arch: Arch) 
 
 def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
     entry, lowered = entry_of(module), lower(module, arch)
-    sources = header.candidates(lowered.source, arch)
-    key = fingerprint.of_source(sources[-1], arch, fast_math)
+    name, sources = str(entry.attrs["global_symbol"]), header.candidates(lowered.source, arch)
+    functions, devices = compat.split_host_device_mods(lowered.launcher)
+    kernels = kernel_signatures(lowered.launcher)
+    with compat.deferring_ctrl_c():
+        table = _kernel_table(devices)
+
+    def compile_host() -> tuple[str, dict[str, Signature], Origins, Launches]:
+        origins = Origins(functions, kernels)
+        launches = Launches(kernels, origins, arch)
+        module = host.assembled(scalars.checked(launches.guarded(functions)), name)
+        return module, _signatures(functions, kernels), origins, launches
+
     with ThreadPoolExecutor(1) as background:  # NVRTC lets go of the GIL
-        saving = background.submit(lambda: (ir.save_json(lowered.launcher), _launch_sizes(lowered.launcher)))
-        compiled = _cached(nvrtc.Compiled, key, lambda: _first_that_compiles(sources, arch, fast_math))
-    launcher, launches = saving.result()
-    blocks = [[size for tag, size in sizes.items() if tag.startswith("threadIdx")] for sizes in launches]
-    is_constant = all(isinstance(size, int) for block in blocks for size in block)
-    shared = [sizes.get(DYNAMIC_SHARED) for sizes in launches]
+        compiling = background.submit(compile_host)
+        compiled = _compile_source(sources, arch, fast_math)
+    assembly, signatures, origins, launches = compiling.result()
+    uses = {key: pointers.uses(compiled.ptx, key, addresses_of(kernel)) for key, kernel in kernels.items()}
+    blanks: dict[str, int] = {}
+    for key, use in uses.items():
+        blanks |= launches.blanks(key, use.alignments, _static_shared_bytes(compiled.log, key))
     return Program(
-        name=str(entry.attrs["global_symbol"]),
+        name=name,
         arch=arch.name,
         parameters=[str(parameter.name) for parameter in entry.params],
         cuda_source=compiled.source,
         ptx=compiled.ptx,
         cubin=compiled.cubin,
         log=compiled.log,
-        launcher=launcher,
-        threads=max(map(math.prod, blocks), default=None) if is_constant else None,
-        dynamic_shared_bytes=max((size for size in shared if isinstance(size, int)), default=0),
+        fast_math=fast_math,
+        host=host.filled(assembly, blanks),
+        kernels=signatures,
+        kernel_table=base64.b64encode(table).decode(),
+        written=origins.written({key: use.written for key, use in uses.items()}),
     )
+
+
+def _compile_source(sources: list[str], arch: Arch, fast_math: bool) -> nvrtc.Compiled:
+    key = fingerprint.of_source(sources[-1], arch, fast_math)
+    return _cached(nvrtc.Compiled, key, lambda: _first_that_compiles(sources, arch, fast_math))
 
 
 def _first_that_compiles(sources: list[str], arch: Arch, fast_math: bool) -> nvrtc.Compiled:
@@ -120,15 +169,35 @@ def _first_that_compiles(sources: list[str], arch: Arch, fast_math: bool) -> nvr
     return nvrtc.compile_source(sources[-1], arch, fast_math)
 
 
-def _launch_sizes(launcher: ir.IRModule) -> list[dict[str, Any]]:
-    """For each launch in the host code, its sizes by tag: ints where they are constants."""
-    kernels, launches = kernel_signatures(launcher), []
-    for call in calls_in(launcher):
-        callee = call.args[0] if call.args else None
-        if isinstance(callee, ir.StringImm) and callee.value in kernels:
-            _, sizes = kernels[callee.value].split([constant(arg) for arg in call.args[1:]])
-            launches.append(sizes)
-    return launches
+def _static_shared_bytes(log: str, kernel: str) -> int:
+    report = log.partition(f"entry function '{kernel}'")[2].partition("entry function")[0]
+    return int(match[1]) if (match := re.search(r"(\d+) bytes smem", report)) else 0
+
+
+def _signatures(functions: ir.IRModule, kernels: dict[str, KernelSignature]) -> dict[str, Signature]:
+    signatures = {}
+    for call in compat.calls_in(functions):
+        if kernel := kernels.get(name := packed.callee_of(call)):
+            _, sizes = kernel.split([constant(arg) for arg in call.args[1:]])
+            signatures[name] = Signature(
+                parameters=[str(parameter.name).removesuffix("_ptr") for parameter in kernel.parameters],
+                sizes={tag: size if isinstance(size, int) else None for tag, size in sizes.items()},
+            )
+    return signatures
+
+
+def _kernel_table(devices: dict[Any, ir.IRModule]) -> bytes:
+    """TVM derives it from the kernels' signatures, and then asks for code."""
+
+    def passable(var: tirx.Var) -> tirx.Var:
+        wider = isinstance(var.ty, ir.PrimType) and _PASSED_AS.get(compat.dtype_of(var))
+        return tirx.Var(var.name, wider) if wider else var
+
+    ((target, signatures),) = devices.items()
+    for name, f in signatures.functions.items():
+        signatures[name] = tirx.PrimFunc([*map(passable, f.params)], f.body, f.ret_type, f.attrs)
+    with compiled_by(str.encode):
+        return compat.kernel_table(compat.codegen_build(signatures, target))
 
 
 def _cached(kind: type[Entry], key: str | None, make: Callable[[], Entry]) -> Entry:

@@ -13,7 +13,7 @@ import tvm_ffi
 
 from tirx_cuda.arch import best_for, parse_arch
 from tirx_cuda.errors import ArchError, DeviceError, Error, FileError, LaunchError
-from tirx_cuda.loader import driver, manifest
+from tirx_cuda.loader import arguments, driver, manifest
 from tirx_cuda.loader.dlpack import device_of
 from tirx_cuda.loader.manifest import Contents, Library
 from tirx_cuda.loader.player import Player
@@ -68,7 +68,7 @@ class Artifact:
             if device is None:
                 raise LaunchError(f"{self.name} needs CUDA tensors; an artifact does not hold the emulator")
             arch, run = self._runners.get(device) or self._runners.setdefault(device, self._prepare(device))
-            return run(*args)
+            return arguments.in_stream_order(run, args)
         except Error:
             raise
         except (*driver.ARGUMENT_ERRORS, RuntimeError) as error:
@@ -84,8 +84,20 @@ class Artifact:
                 "export it again with that architecture"
             )
         variant = self._contents.variants[arch.name]
-        run = _open(variant) if isinstance(variant, Library) else Player(variant, device, _open)
+        run = _kernel(variant) if isinstance(variant, Library) else Player(variant, device, _open)
         return arch.name, driver.keeping_device(run)
+
+
+def _kernel(library: Library) -> Runner:
+    usual = _open(library)
+    other = None if library.for_overlaps is None else Library(library.function, library.for_overlaps)
+
+    def run(*args: Any) -> None:
+        written = library.may_write(len(args))
+        (_open(other) if other and arguments.overlap(args, written) else usual)(*args)
+        arguments.mark_written(args, written)
+
+    return run
 
 
 def _open(library: Library) -> Runner:

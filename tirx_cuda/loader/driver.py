@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import re
+import sys
 import threading
 from collections.abc import Callable
 from importlib import metadata
@@ -18,6 +20,7 @@ LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
 ARGUMENT_ERRORS = (TypeError, ValueError, AssertionError, OverflowError, BufferError)
 
 _COMPUTE_VERSION = 4  # in TVM's DeviceAttrKind
+_TVM_FFI = (0, 1, 14)  # the release that TVM's libraries were built against
 _loading = threading.Lock()
 
 
@@ -38,16 +41,36 @@ def library_folder() -> Path:
 @functools.cache
 def load_runtime() -> ctypes.CDLL:
     """Returns CUDA's runtime. TVM skips its own in silence if that is not on the loader's path."""
-    try:
-        with _loading:
-            ctypes.CDLL("libcuda.so.1")
+    if tuple(map(int, re.findall(r"\d+", tvm_ffi.__version__)[:3])) < _TVM_FFI:
+        needed = ".".join(map(str, _TVM_FFI))
+        raise DeviceError(
+            f"TVM's runtime needs apache-tvm-ffi {needed} or later, but {tvm_ffi.__version__} is installed. "
+            "If another package pins that, as vLLM, SGLang and TileLang may, give each its own environment"
+        )
+    with _loading:
+        try:
+            _libcuda()
             cudart = _cudart()
+        except OSError as error:
+            raise DeviceError(
+                f"cannot load TVM's CUDA runtime, which needs a CUDA 13 driver: {error}"
+            ) from error
+        try:
             for name, proof in zip(LIBRARIES, ("runtime.GetDeviceAttr", "device_api.cuda"), strict=True):
                 if not tvm_ffi.get_global_func(proof, allow_missing=True):
                     ctypes.CDLL(str(library_folder() / name), ctypes.RTLD_GLOBAL)
-    except OSError as error:
-        raise DeviceError(f"cannot load TVM's CUDA runtime, which needs a CUDA 13 driver: {error}") from error
+        except OSError as error:
+            needs = "a CUDA 13 driver" if re.search(r": cu[A-Z]|libcuda", str(error)) else "another tvm-ffi"
+            raise DeviceError(
+                f"cannot load TVM's CUDA runtime beside apache-tvm-ffi {tvm_ffi.__version__}; "
+                f"it may need {needs}: {error}"
+            ) from error
     return cudart
+
+
+@functools.cache
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # a host function calls it too
 
 
 def _cudart() -> ctypes.CDLL:
@@ -70,17 +93,41 @@ def keeping_device(function: Callable[..., Any]) -> Callable[..., Any]:
     """A host function makes its tensors' GPU the current one, and would leave it so."""
     cudart, count = load_runtime(), ctypes.c_int()
     cudart.cudaGetDeviceCount(ctypes.byref(count))
-    get_device, set_device = cudart.cudaGetDevice, cudart.cudaSetDevice
+    get_device = cudart.cudaGetDevice
 
     def call(*args: Any) -> Any:
-        before = ctypes.c_int()
+        before, after = ctypes.c_int(), ctypes.c_int()
         get_device(ctypes.byref(before))
         try:
             return function(*args)
         finally:
-            set_device(before)
+            get_device(ctypes.byref(after))
+            if after.value != before.value:
+                _return_to(before.value)
 
     return call if count.value > 1 else function
+
+
+def _return_to(device: int) -> None:
+    """Choosing a GPU makes a context there, of hundreds of MiB. A new thread starts on GPU 0, used or not."""
+    flags, is_active, torch = ctypes.c_uint(), ctypes.c_int(), sys.modules.get("torch")
+    _libcuda().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(is_active))
+    if is_active.value:
+        load_runtime().cudaSetDevice(device)
+    elif torch is not None and torch.cuda.is_initialized():
+        torch.cuda._maybe_exchange_device(device)  # torch notes the choice, and acts on it when it must
+
+
+def wait_for(device: int) -> None:
+    """Until all that is queued on this GPU has run."""
+
+    def wait() -> None:
+        cudart.cudaSetDevice(device)
+        if status := cudart.cudaDeviceSynchronize():
+            raise DeviceError(f"GPU {device} reports CUDA error {status}")
+
+    cudart = load_runtime()
+    keeping_device(wait)()
 
 
 def explain(error: Exception, name: str, arch: str) -> Error:

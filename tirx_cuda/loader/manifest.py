@@ -31,6 +31,12 @@ class Library:
 
     function: str
     contents: bytes
+    written: tuple[int, ...] | None = None  # the places of the tensors that it may write; None if not known
+    for_overlaps: bytes | None = None  # the same, compiled for tensors that share memory
+
+    def may_write(self, count: int) -> Sequence[int]:
+        """Of so many arguments."""
+        return range(count) if self.written is None else [place for place in self.written if place < count]
 
 
 class Sparse(bytes):
@@ -84,7 +90,15 @@ def write(file: IO[bytes], contents: Contents) -> None:
 
     def encode(value: Any) -> Any:
         if isinstance(value, Library):
-            return {"library": {"function": value.function, "file": stored("kernels", value.contents, ".so")}}
+            library: dict[str, Any] = {
+                "function": value.function,
+                "file": stored("kernels", value.contents, ".so"),
+            }
+            if value.written is not None:
+                library["written"] = value.written
+            if value.for_overlaps is not None:
+                library["for_overlaps"] = stored("kernels", value.for_overlaps, ".so")
+            return {"library": library}
         if isinstance(value, Sparse):
             runs = stored("runs", struct.pack(f"<{len(value.edges)}Q", *value.edges), ".u64")
             file = stored("constants", value.used, ".bin")
@@ -147,7 +161,11 @@ def _contents(manifest: dict[str, Any], members: dict[str, bytes]) -> Contents:
         ((tag, body),) = value.items()
         match tag:
             case "library":
-                return Library(str(body["function"]), members[body["file"]])
+                written = tuple(body["written"]) if "written" in body else None
+                if not all(type(place) is int and place >= 0 for place in written or ()):
+                    raise ValueError(f"{written} are not places of arguments")
+                other = members[body["for_overlaps"]] if "for_overlaps" in body else None
+                return Library(str(body["function"]), members[body["file"]], written, other)
             case "constant":
                 return members[body]
             case "sparse":

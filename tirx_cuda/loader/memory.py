@@ -33,7 +33,10 @@ class TvmMemory:
     def zeros(self, size: int) -> Any:
         return self.upload(bytes(size))
 
-    def download(self, buffer: Any) -> bytes | None:
+    def is_captured(self) -> bool:
+        return False  # no graph can capture a `cudaMalloc`
+
+    def download(self, buffer: Any) -> bytes:
         """Waits for the stream. TVM copies on the default one, which need not follow ours."""
         tvm_ffi.get_global_func("runtime.Device_StreamSync")(
             buffer.device, tvm_ffi.get_raw_stream(buffer.device)
@@ -69,10 +72,14 @@ class TorchMemory:
     def zeros(self, size: int) -> Any:
         return self.allocate(size).zero_()
 
-    def download(self, buffer: Any) -> bytes | None:
-        """Waits for the stream. None while a CUDA graph captures it, when nothing runs and none may wait."""
+    def is_captured(self) -> bool:
+        """By a CUDA graph, when nothing runs and none may wait."""
         with self.torch.cuda.device(self.device):
-            return None if self.torch.cuda.is_current_stream_capturing() else bytes(buffer.tolist())
+            return bool(self.torch.cuda.is_current_stream_capturing())
+
+    def download(self, buffer: Any) -> bytes:
+        """Waits for the stream."""
+        return bytes(buffer.tolist())
 
     def tensor(self, buffer: Any, view: View) -> Any:
         start = (buffer.storage_offset() * buffer.itemsize + view.offset) // view.itemsize

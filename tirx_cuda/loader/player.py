@@ -1,14 +1,16 @@
 """Runs a routine on one GPU."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tvm_ffi
 
+from tirx_cuda.loader.arguments import mark_written, overlap
 from tirx_cuda.loader.dlpack import DLTensor, device_of
 from tirx_cuda.loader.manifest import Library
-from tirx_cuda.loader.memory import Memory, memory_for
-from tirx_cuda.loader.routine import INPUT_ALIGNMENT, Number, Routine, View, map_views
+from tirx_cuda.loader.memory import Memory, TorchMemory, memory_for
+from tirx_cuda.loader.routine import INPUT_ALIGNMENT, Check, Number, Routine, View, map_views
 
 
 class Player:
@@ -20,6 +22,11 @@ class Player:
         self._steps: list[tuple[Any, list[View | Number], set[int]]] = []
         self._buffers: dict[int, Any] = dict(enumerate(routine.buffers, len(routine.inputs)))
         self._flag_buffers = {check.flag.buffer for check in routine.checks}
+        self._graphs_flags: dict[int, Any] = {}  # which every CUDA graph sets, and which none clears
+        self._was_captured = False
+        written = [[each.args[n] for n in each.kernel.may_write(len(each.args))] for each in routine.launches]
+        self._written = sorted(_buffers_in(written) & set(range(len(routine.inputs))))
+        self._knows_writes = all(launch.kernel.written is not None for launch in routine.launches)
         needed_later = _buffers_in(routine.outputs) | self._flag_buffers
         for launch in reversed(routine.launches):
             used = _buffers_in(launch.args)
@@ -31,9 +38,12 @@ class Player:
         if len(args) != len(routine.inputs):
             raise TypeError(f"takes {len(routine.inputs)} arguments, but got {len(args)}")
         inputs = [self._check(index, arg) for index, arg in enumerate(args)]
-        live = dict(enumerate(args)) | self._uploaded(memory)
-        for number in self._flag_buffers:
-            live[number] = memory.zeros(self._buffers[number])
+        if self._written and self._knows_writes and overlap(args, self._written):
+            raise ValueError("an argument that it writes shares memory with another; pass a copy of one")
+        is_captured = bool(routine.checks) and memory.is_captured()
+        flags = self._flags(memory, is_captured)
+        mark_written(args, self._written)
+        live = dict(enumerate(args)) | self._uploaded(memory) | flags
 
         def buffer(view: View) -> Any:
             if view.buffer not in live:
@@ -53,14 +63,34 @@ class Player:
                 launch(*(value.handle if isinstance(value, DLTensor) else value for value in values))
                 for number in finished:
                     del live[number]
-        if routine.checks:
-            self._raise_if_flagged({number: memory.download(live[number]) for number in self._flag_buffers})
+        if not is_captured and (check := self._flagged(flags, memory)):
+            raise check.error()
         return map_views(result, routine.outputs)
 
-    def _raise_if_flagged(self, buffers: dict[int, bytes | None]) -> None:
-        for check in self._routine.checks:
-            if (data := buffers[check.flag.buffer]) and any(data[check.flag.offset : check.flag.end]):
-                raise check.error()
+    def _flags(self, memory: Memory, is_captured: bool) -> dict[int, Any]:
+        """For one call. A graph's replay cannot raise, so the next call from Python does."""
+
+        def zeros() -> dict[int, Any]:
+            return {number: memory.zeros(self._buffers[number]) for number in self._flag_buffers}
+
+        if is_captured:
+            if not self._graphs_flags:
+                raise ValueError("call it once before a CUDA graph captures it")
+            self._was_captured = True
+            return self._graphs_flags
+        if isinstance(memory, TorchMemory):
+            self._graphs_flags = self._graphs_flags or zeros()
+            if self._was_captured and (check := self._flagged(self._graphs_flags, memory)):
+                for buffer in self._graphs_flags.values():
+                    buffer.zero_()
+                raise replace(check, message=f"in an earlier replay of a CUDA graph: {check.message}").error()
+        return zeros()
+
+    def _flagged(self, flags: dict[int, Any], memory: Memory) -> Check | None:
+        data = {number: memory.download(buffer) for number, buffer in flags.items()}
+        return next(
+            (c for c in self._routine.checks if any(data[c.flag.buffer][c.flag.offset : c.flag.end])), None
+        )
 
     def _uploaded(self, memory: Memory) -> dict[int, Any]:
         if type(memory) not in self._constants:

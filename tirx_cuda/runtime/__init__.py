@@ -2,7 +2,6 @@
 
 kernel.py    `build` and `Kernel`
 custom_op.py a kernel's call as a torch op
-host.py      the host function, compiled by LLVM
 gpu.py       CUDA tensors: TVM's CUDA runtime with our cubin
 emulated.py  CPU tensors: the emulator in place of that runtime
 tensors.py   CPU memory as the host function expects to see it

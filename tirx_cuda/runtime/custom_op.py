@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import tvm_ffi
-from tvm import ir, tirx
-
-from tirx_cuda.compiler.lower import as_module, entry_of
-from tirx_cuda.registry import compat
 
 library = torch.library.Library("tirx_cuda", "DEF")  # type: ignore[no-untyped-call]
 
@@ -51,29 +45,10 @@ def arguments(kinds: str, read: Sequence[Any], written: Sequence[Any], numbers: 
 
 
 def _written(number: int) -> tuple[int, ...]:
-    return kernels[number]._written  # type: ignore[no-any-return]
+    return tuple(kernels[number]._program.written)
 
 
 _written._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as `assume_constant_result` marks it
-
-
-def written_by(function: Any) -> tuple[int, ...]:
-    """The parameters that it may write: all but the buffers of which it only takes elements' values."""
-    entry, uses = entry_of(as_module(function)), Counter[int]()
-
-    def count(node: Any) -> None:
-        is_load = isinstance(node, ir.TensorLoad)
-        uses[compat.identity(node.source if is_load else node)] += -1 if is_load else 1
-
-    tvm_ffi.structural_walk(entry.body, ((ir.Var, ir.TensorLoad), count))
-    addresses = [call for call in compat.calls_in(entry.body) if compat.op_name(call) == "tirx.address_of"]
-    for escape in (*addresses, *compat.effects_in(entry.body)):
-        uses.update(compat.identity(x.source) for x in escape.args if isinstance(x, ir.TensorLoad))
-    return tuple(
-        number
-        for number, parameter in enumerate(entry.params)
-        if uses[compat.identity(parameter)] or not tirx.is_buffer_var(parameter)
-    )
 
 
 define(

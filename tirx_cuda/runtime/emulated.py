@@ -11,18 +11,47 @@ from typing import Any
 
 import numpy as np
 import tvm_ffi
-from tvm import ir
 
 from tirx_cuda import emulator
-from tirx_cuda.compiler.lower import DYNAMIC_SHARED, KernelSignature, kernel_signatures
+from tirx_cuda.compiler import host, launches
+from tirx_cuda.compiler.lower import DYNAMIC_SHARED
 from tirx_cuda.compiler.program import Program
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.registry import compat
-from tirx_cuda.runtime.host import compile_host
+from tirx_cuda.registry.compat import packed
 from tirx_cuda.runtime.tensors import HostTensor, is_tensor
 
 _PREFIX = "tirx_cuda.emulated."
 _WORKSPACE_ALIGNMENT = 256  # as from cudaMalloc
+# `allocate` passes its size to the packed function at ALLOCATOR. A workspace lasts until the call ends.
+_ROUTINES = {
+    host.ALLOCATE: f"""
+@{host.ALLOCATE} = internal global ptr @allocate
+@{host.FREE} = internal global ptr @release
+declare i32 @TVMFFIFunctionCall(ptr, ptr, i32, ptr)
+
+define internal ptr @allocate(i32 %type, i32 %device, i64 %size, i32 %code, i32 %bits) {{
+  %argument.at = alloca {{i32, i32, i64}}
+  %result.at = alloca {{i64, ptr}}
+  %argument = insertvalue {{i32, i32, i64}} {{i32 {packed.INT}, i32 0, i64 0}}, i64 %size, 2
+  store {{i32, i32, i64}} %argument, ptr %argument.at
+  store {{i64, ptr}} zeroinitializer, ptr %result.at
+  call i32 @TVMFFIFunctionCall(ptr inttoptr (i64 ALLOCATOR to ptr), ptr %argument.at, i32 1, ptr %result.at)
+  %result = load {{i64, ptr}}, ptr %result.at
+  %memory = extractvalue {{i64, ptr}} %result, 1
+  ret ptr %memory
+}}
+
+define internal i32 @release(i32 %type, i32 %device, ptr %memory) {{ ret i32 0 }}
+""",
+    launches.SHARED_TO_CLAIM: f"""
+define internal i64 @{launches.SHARED_TO_CLAIM}(i32 %kernel) {{ ret i64 0 }}
+define internal i32 @{launches.SHARED_CLAIMED}(i32 %kernel) {{ ret i32 0 }}
+""",
+    launches.MEND_TENSOR_MAP: f"""
+define internal i32 @{launches.MEND_TENSOR_MAP}(ptr %map, i64 %last) {{ ret i32 0 }}
+""",
+}
 
 
 @dataclass
@@ -30,16 +59,16 @@ class _Call:
     """One run of a host function, standing in for the CUDA runtime."""
 
     program: Program
-    kernels: list[tuple[str, KernelSignature]]
     tensors: list[HostTensor]
     tensor_maps: dict[int, emulator.TensorMap] = field(default_factory=dict)
 
     def launch(self, index: int, *values: Any) -> None:
-        entry, signature = self.kernels[index]
-        arguments, sizes = signature.split(list(values))
+        entry, signature = [*self.program.kernels.items()][index]
+        names, fixed = signature["parameters"], signature["sizes"]
+        arguments, sizes = values[: len(names)], dict(zip(fixed, values[len(names) :], strict=True))
 
         def dimensions(tag: str) -> list[int]:
-            return [sizes.get(f"{tag}.{axis}") or 1 for axis in "xyz"]  # TVM's runtime turns 0 into 1 too
+            return [sizes.get(f"{tag}.{axis}", 1) for axis in "xyz"]
 
         cluster = dimensions("clusterCtaIdx")
         emulator.launch(
@@ -48,9 +77,9 @@ class _Call:
             dimensions("blockIdx"),
             dimensions("threadIdx"),
             [self._argument(value) for value in arguments],
-            sizes.get(DYNAMIC_SHARED, 0),
+            fixed.get(DYNAMIC_SHARED) or sizes.get(DYNAMIC_SHARED, 0),  # without what only opts in
             None if cluster == [1, 1, 1] else cluster,
-            names=[str(parameter.name).removesuffix("_ptr") for parameter in signature.parameters],
+            names=names,
             source=self.program.cuda_source,
         )
 
@@ -69,11 +98,11 @@ class _Call:
         )
         self.tensor_maps[where.value or 0] = encoded
 
-    def allocate(self, _device_type: int, _device: int, size: int, *_dtype: int) -> ctypes.c_void_p:
+    def allocate(self, size: int) -> ctypes.c_void_p:
         memory = np.full(size + _WORKSPACE_ALIGNMENT, 0xFF, np.uint8)  # NaN in every float type
         start = -memory.ctypes.data % _WORKSPACE_ALIGNMENT
         self.tensors.append(HostTensor.of("workspace", memory[start : start + size]))
-        return ctypes.c_void_p(memory.ctypes.data + start)
+        return ctypes.c_void_p(self.tensors[-1].address)
 
     def ignore(self, *_: Any) -> int:
         return 0
@@ -116,28 +145,16 @@ def _global(method: str, *bound: int) -> str:
 
 def launcher(program: Program, dry: bool = False) -> Callable[..., Any]:
     """If `dry`, only the host function runs, and so only checks the arguments."""
-    module = ir.load_json(program.launcher)
-    kernels = list(kernel_signatures(module).items())
-    names = {name: _global("launch", index) for index, (name, _) in enumerate(kernels)}
-    names["__tvm_set_device"] = names["tirx.TVMBackendFreeWorkspace"] = _global("ignore")
-    names["runtime.cuTensorMapEncodeTiled"] = _global("encode_tensor_map")
-    names["tirx.TVMBackendAllocWorkspace"] = _global("allocate")
-
-    def redirect(call: ir.Call) -> ir.Call:
-        op, args = getattr(call.op, "name", ""), list(call.args)
-        if op == "tirx.tvm_call_packed_lowered" and args[0].value in names:
-            return ir.Call(call.op, [names[args[0].value], *args[1:]], ret_ty=call.ty)
-        return ir.Call("tirx.tvm_call_packed", [names[op], *args], ret_ty=call.ty) if op in names else call
-
-    host = compat.split_host_device_mods(module)[0]
-    function = compile_host(host, lambda lowered: tvm_ffi.structural_map(lowered, (ir.Call, redirect)))[
-        program.name
-    ]
+    renamed = {name: _global("launch", index) for index, name in enumerate(program.kernels)}
+    renamed |= {"__tvm_set_device": _global("ignore"), packed.ENCODE: _global("encode_tensor_map")}
+    allocator = str(compat.identity(tvm_ffi.get_global_func(_global("allocate"))))
+    routines = {symbol: text.replace("ALLOCATOR", allocator) for symbol, text in _ROUTINES.items()}
+    function = host.loaded(host.linked(program.host, routines, renamed))[program.name]
 
     def run(*args: Any) -> Any:
         names = (*program.parameters, *["an extra argument"] * len(args))
         tensors = {i: HostTensor.of(names[i], arg) for i, arg in enumerate(args) if is_tensor(arg)}
-        token = _current.set((_DryCall if dry else _Call)(program, kernels, list(tensors.values())))
+        token = _current.set((_DryCall if dry else _Call)(program, list(tensors.values())))
         try:
             return function(*(tensors[i].handle if i in tensors else arg for i, arg in enumerate(args)))
         finally:

@@ -12,10 +12,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.compiler import toolkit
+from tirx_cuda.compiler import modules, toolkit
 from tirx_cuda.compiler.program import Program, Resources, compile_function
-from tirx_cuda.errors import ArchError, Error, LaunchError
-from tirx_cuda.loader import driver
+from tirx_cuda.errors import ArchError, BuildError, Error, LaunchError
+from tirx_cuda.loader import arguments, driver
 from tirx_cuda.runtime import custom_op, emulated, gpu
 from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
@@ -32,9 +32,28 @@ def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select
     arch: such as `"sm_80"`. The default is the GPU present, or else `"sm_90a"`.
     fast_math: allow approximate division and functions, and flush subnormal numbers to zero.
     select: rewrite what a rule of instruction selection matches.
+
+    `result["name"]` is each public function of a module. The result itself is the only one, or else `main`.
     """
-    compile_for = functools.partial(compile_function, func, fast_math=bool(fast_math), select=bool(select))
-    return Kernel(compile_for(gpu.target_arch(arch)), compile_for, func)
+    target, parts = gpu.target_arch(arch), modules.split(func)
+    if not parts:
+        raise BuildError("the module has no public function")
+
+    @functools.cache
+    def named(name: str) -> Kernel:
+        if name not in parts:
+            raise BuildError(f"the module has no public function called {name!r}; it has {', '.join(parts)}")
+        compile_for = functools.partial(
+            compile_function, parts[name], fast_math=bool(fast_math), select=bool(select)
+        )
+        return Kernel(compile_for(target), compile_for, named if len(parts) > 1 else None)
+
+    if len(parts) == 1 or "main" in parts:
+        return named("main" if "main" in parts else next(iter(parts)))
+    for name in parts:
+        if not modules.is_called(name, parts):
+            named(name)
+    return _Unchosen(list(parts), named)
 
 
 @contextlib.contextmanager
@@ -58,17 +77,31 @@ class Kernel:
     emulator. Either way the kernel works on the tensors' own memory.
     """
 
+    __iter__ = None  # or Python would try `self[0]`
+
     def __init__(
-        self, program: Program, compile_for: Callable[[Arch], Program] | None = None, source: Any = None
+        self,
+        program: Program,
+        compile_for: Callable[[Arch], Program] | None = None,
+        named: Callable[[str], Kernel] | None = None,
+        is_users: bool | None = None,
     ) -> None:
-        self._program, self._compile_for, self._source = program, compile_for, source
+        self._program, self._compile_for, self._named = program, compile_for, named
+        # The library sees to it that its own kernels are given no tensors whose overlap could harm them.
+        self._checks_overlap = compile_for is not None if is_users is None else is_users
         custom_op.kernels[id(self)] = self
+
+    def __getitem__(self, name: str) -> Kernel:
+        """The public function of this name, in the module that was built."""
+        if self._named is None and name != self.name:
+            raise BuildError(f"there is no function called {name!r}, only {self.name}")
+        return self if self._named is None else self._named(name)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(self._program.parameters)}) for {self.arch}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self._program,)
+        return Kernel, (self._program, None, None, self._checks_overlap)
 
     @property
     def name(self) -> str:
@@ -109,15 +142,23 @@ class Kernel:
             return custom_op.call(self, args)
         if interceptor := _interceptor.get():
             return interceptor(self, args)
-        on_gpu = _is_for_gpu(args)
+        on_gpu, written = _is_for_gpu(args), self._program.written
         try:
-            (self._on_gpu if on_gpu else self._emulated)(*args)
-        except Error:
+            kernel = self._for_overlaps if self._checks_overlap and arguments.overlap(args, written) else self
+            if on_gpu:
+                arguments.in_stream_order(kernel._on_gpu, args)
+            else:
+                kernel._emulated(*args)
+        except LaunchError:
+            raise
+        except (Error, KeyboardInterrupt):  # which leave the tensors partly written
+            arguments.mark_written(args, written)
             raise
         except (*driver.ARGUMENT_ERRORS, RuntimeError) as error:
             if on_gpu:
                 raise driver.explain(error, self.name, self.arch) from None
             raise LaunchError(f"{self.name}: {error}") from None
+        return arguments.mark_written(args, written)
 
     def export(self, path: writing.Location, archs: writing.Archs = None) -> None:
         """Write an artifact that `load` launches without the compiler.
@@ -147,10 +188,8 @@ class Kernel:
         return self._compile_for(arch)
 
     @functools.cached_property
-    def _written(self) -> tuple[int, ...]:
-        """The places of the arguments that it may write."""
-        everything = tuple(range(len(self._program.parameters)))
-        return everything if self._source is None else custom_op.written_by(self._source)
+    def _for_overlaps(self) -> Kernel:
+        return Kernel(self._program.for_overlapping_tensors())
 
     @functools.cached_property
     def _on_gpu(self) -> Callable[..., Any]:
@@ -159,6 +198,24 @@ class Kernel:
     @functools.cached_property
     def _emulated(self) -> Callable[..., Any]:
         return emulated.launcher(self._program)
+
+
+class _Unchosen(Kernel):
+    """A module that has several public functions and no `main`. It can only be asked for one of them."""
+
+    def __init__(self, names: list[str], named: Callable[[str], Kernel]) -> None:
+        self._names, self._named = names, named
+
+    def __repr__(self) -> str:
+        return f"<Kernels {', '.join(self._names)}>"
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute != "_program":
+            raise AttributeError(attribute)
+        names = ", ".join(self._names)
+        raise LaunchError(
+            f"the module has the public functions {names}; choose one, as in built[{self._names[0]!r}]"
+        )
 
 
 def _is_for_gpu(args: tuple[Any, ...]) -> bool:

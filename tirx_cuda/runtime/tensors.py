@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import tvm_ffi
 from torch.utils.dlpack import from_dlpack
 
 from tirx_cuda.dtypes import name_of
+from tirx_cuda.emulator.views import view_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.loader.dlpack import DL_CUDA, DLTensor
+
+_DL_CPU = 1
 
 
 def is_tensor(value: object) -> bool:
@@ -27,29 +32,46 @@ def is_on_gpu(tensor: Any) -> bool:
 class HostTensor:
     name: str
     value: Any  # a torch tensor or a NumPy array
-    address: int
+    address: int  # as the host function sees it
     size: int  # bytes from its first element to the end of its last
     descriptor: DLTensor
 
     @staticmethod
     def of(name: str, value: Any) -> HostTensor:
         if isinstance(value, np.ndarray):
-            address, dtype = value.ctypes.data, value.dtype.name
+            address, dtype, shape = value.ctypes.data, value.dtype.name, value.shape
             if not value.dtype.isnative or any(s < 0 or s % value.itemsize for s in value.strides):
                 raise LaunchError(f"{name} is reversed or byte-swapped; pass a plain copy of it")
             strides = [stride // value.itemsize for stride in value.strides]
-        else:
-            value = value if isinstance(value, torch.Tensor) else from_dlpack(value)
+            if view_of(value, name).is_allocation:  # which NumPy aligns to 16 bytes, and a GPU to 256
+                address <<= 8
+        elif isinstance(value, torch.Tensor):
             if value.device.type != "cpu" or value.layout != torch.strided:
                 raise LaunchError(f"{name} must be a dense tensor on the CPU or a CUDA GPU")
-            address, dtype, strides = value.data_ptr(), name_of(value.dtype), [*value.stride()]
-        shape = list(value.shape)
+            address, dtype, shape, strides = (
+                value.data_ptr(),
+                name_of(value.dtype),
+                value.shape,
+                [*value.stride()],
+            )
+        elif value.__dlpack_device__()[0] != _DL_CPU:
+            raise LaunchError(f"{name} must be a dense tensor on the CPU or a CUDA GPU")
+        elif (tensor := tvm_ffi.from_dlpack(value)).dtype.lanes == 1:
+            return HostTensor.of(name, from_dlpack(tensor))
+        else:  # neither torch nor NumPy has vectors, so the emulator is given the bytes
+            address, dtype, shape, strides = (
+                tensor.data_ptr(),
+                str(tensor.dtype),
+                tensor.shape,
+                [*tensor.strides],
+            )
+            value = _bytes_at(address, _size(shape, strides, tensor.dtype.itemsize))
         try:
             descriptor = DLTensor.of(address, 0, dtype, shape, strides)
         except ValueError:
             raise LaunchError(f"{name} has dtype {dtype}, which TVM does not have") from None
-        last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-        return HostTensor(name, value, address, 0 if 0 in shape else (last + 1) * value.itemsize, descriptor)
+        itemsize = value.itemsize if descriptor.lanes == 1 else tvm_ffi.dtype(dtype).itemsize
+        return HostTensor(name, value, address, _size(shape, strides, itemsize), descriptor)
 
     @property
     def handle(self) -> ctypes.c_void_p:
@@ -59,7 +81,17 @@ class HostTensor:
         """The tensor itself, or the rest of its bytes if the host code has offset its pointer."""
         if address == self.address:
             return self.value
-        size = self.address + self.size - address
-        rest = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
-        rest.flags.writeable = not isinstance(self.value, np.ndarray) or self.value.flags.writeable
+        is_array, skipped = isinstance(self.value, np.ndarray), address - self.address
+        start = self.value.ctypes.data if is_array else self.address
+        rest = _bytes_at(start + skipped, self.size - skipped)
+        rest.flags.writeable = not is_array or self.value.flags.writeable
         return rest
+
+
+def _size(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else (last + 1) * itemsize
+
+
+def _bytes_at(address: int, size: int) -> Any:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))

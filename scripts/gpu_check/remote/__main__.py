@@ -1,7 +1,8 @@
 """Checks and times tirx-cuda's library on this machine's GPU, and writes one JSON report.
 
 A fault spoils a CUDA context and a deadlock never returns, so the checks run in a child process. When it
-dies or falls silent, that check is marked and a new child goes on from the next.
+dies or falls silent, that check is marked and a new child goes on from the next, unless several in a row
+have ended in the same way.
 """
 
 import argparse
@@ -24,6 +25,8 @@ Record = dict[str, Any]
 
 _GOOD = ("passed", "launched")  # the second is a rehearsal's word for what was too large to emulate
 _REPORT = re.compile(rb'\Z|\{\s*"version": \d+,\s*"bundle":')  # or an empty file
+_MOST_ALIKE = 3  # children that may end in the same way, one after another
+_FATAL = ("error", "crashed", "hung")  # each costs a new child, and so seconds of importing torch
 _SLOWNESS = {"start": 12, "compiled": 12, "timing": 3}
 
 
@@ -90,6 +93,13 @@ def work(
         child.kill()
 
 
+def cause_of(result: Record) -> str:
+    """Why a child ended, without the names and numbers that differ from one check to the next."""
+    error = re.findall(r"(?m)^[\w.]*(?:Error|Exception)\b.*", result.get("error", ""))[-1:]
+    plain = re.sub(r"(?<=: )\w+: |\d+", "", "".join(error))  # a kernel's name comes first in our errors
+    return f"{result['status']} {result.get('exit_code')} {plain}"
+
+
 def main() -> int:
     options, started = parse_options(), time.monotonic()
     with tempfile.TemporaryDirectory() as name, zipfile.ZipFile(Path(__file__).parent) as bundle:
@@ -109,7 +119,8 @@ def main() -> int:
             write(options.output, json.dumps(report, indent=1))
 
         save()
-        while waiting and time.monotonic() < started + options.seconds:
+        alike: list[Record] = []
+        while waiting and time.monotonic() < started + options.seconds and len(alike) < _MOST_ALIKE:
             answers = work(Path(name), options, waiting, started + options.seconds)
             machine = next(answers)
             report["machine"] = report["machine"] or machine
@@ -120,7 +131,21 @@ def main() -> int:
             for answer, index in zip(answers, list(waiting), strict=False):
                 results[index].update(answer)
                 print(f"{answer['status']:9}{waiting.pop(index)['name']}", flush=True)
+                if answer["status"] not in _FATAL:
+                    alike.clear()
+                elif alike and cause_of(alike[0]) == cause_of(answer):
+                    alike.append(results[index])
+                else:
+                    alike[:] = [results[index]]
                 save()
+        if len(alike) >= _MOST_ALIKE:
+            first = report["stopped_by"] = alike[0]
+            details = first.get("error") or first.get("exit_code", "no answer in time")
+            print(
+                f"stopped: {len(alike)} checks in a row ended alike; --only can leave them out. "
+                f"The first was {first['name']}, with the status {first['status']}:\n{details}",
+                file=sys.stderr,
+            )
         save()
     print(f"{options.output}: {dict(report['summary'])} in {report['seconds']} s")
     return int(any(result["status"] not in _GOOD for result in results.values()))

@@ -11,7 +11,6 @@ import tirx_cuda as tc
 from tests.frontends.tracing.support import agrees, kinds, meta, seeded  # noqa: F401
 from tests.runtime.programs import axpy, tma_copy
 from tirx_cuda import emulator, kernels
-from tirx_cuda.runtime.custom_op import written_by
 
 pytestmark = pytest.mark.filterwarnings("error:tirx_cuda leaves")
 
@@ -91,7 +90,7 @@ def test_a_kernel_that_fills_one_tensor_and_adds_to_another(compiler):
         assert sum(profile.entry.startswith("sums") for profile in profiles) == 1
 
 
-def test_a_kernel_that_was_unpickled_may_write_anything():
+def test_a_kernel_that_was_unpickled_knows_what_it_writes():
     kernel = pickle.loads(pickle.dumps(tc.build(axpy)))
     compiled = tc.compile(lambda x, y: kernel(x, y, 3.0), "interpreter")
     agrees(
@@ -100,8 +99,8 @@ def test_a_kernel_that_was_unpickled_may_write_anything():
 
 
 def test_which_tensors_a_kernel_may_write():
-    assert written_by(sums) == (1, 2)
-    assert written_by(tma_copy) == (0, 1)  # a tensor map could be stored through
+    assert tc.build(sums)._program.written == [1, 2]
+    assert tc.build(tma_copy)._program.written == [1]  # it only loads through its tensor map
 
 
 @tc.register_codegen("cuda.traced_blend", pure=True)

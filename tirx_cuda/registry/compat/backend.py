@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -71,20 +72,27 @@ def vector_type(element: DType, lanes: int) -> tuple[str, tuple[str, ...]]:
     return f"{unsigned}{_INTEGER_NAMES[element.bits]}{lanes}", ()
 
 
-def packed_with_cubin(host: Any, cubin: bytes) -> bytes:
-    """A host module's one CUDA import as tvm-ffi reads it from a library, with `cubin` for its code.
-
-    With no driver TVM would keep the source there. The import must have been "compiled" to its own source.
-    """
-
-    def field(data: bytes) -> bytes:
-        return len(data).to_bytes(8, "little") + data
-
-    packed = tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(host)
-    # The tree of imports, each module's kind, and then CUDA's: its format, its functions and its code.
-    head, kind, module = ctypes.string_at(packed.data_ptr(), packed.numel())[8:].partition(field(b"cuda"))
-    code = field(host.imports[0].inspect_source("cuda").encode())
+def kernel_table(device: Any) -> bytes:
+    """How to call each kernel of a CUDA module, as TVM stores that. The module's code must be its source."""
+    packed = tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(device)
+    # The tree of imports, the module's kind, and then its format, this table and its code.
+    module = ctypes.string_at(packed.data_ptr(), packed.numel()).partition(_field(b"cuda"))[2]
+    code = _field(device.inspect_source("cuda").encode())
     if not module.endswith(code):
         raise BuildError(f"TVM {tvm.__version__} stores a CUDA module in a way that we do not know")
-    functions = module[16 + int.from_bytes(module[8:16], "little") : -len(code)]
-    return field(head + kind + field(field(b"cubin") + functions + field(cubin)))
+    return module[16 + int.from_bytes(module[8:16], "little") : -len(code)]
+
+
+def serialised_cuda_module(table: bytes, cubin: bytes) -> bytes:
+    return _field(b"cubin") + table + _field(cubin)
+
+
+def packed_imports(cuda_module: bytes) -> bytes:
+    """What tvm-ffi reads from a library whose one import is this serialised module."""
+    starts, children = (0, 1, 1), (1,)  # the tree of imports, as compressed rows
+    tree = struct.pack("<6Q", len(starts), *starts, len(children), *children)
+    return _field(tree + _field(b"_lib") + _field(b"cuda") + _field(cuda_module))
+
+
+def _field(data: bytes) -> bytes:
+    return len(data).to_bytes(8, "little") + data

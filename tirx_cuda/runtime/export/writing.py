@@ -41,20 +41,22 @@ def chosen_archs(archs: Archs, default: Callable[[], str | Arch]) -> list[Arch]:
 
 def write_kernel(path: Location, kernel: Kernel, archs: Archs = None) -> None:
     programs = [kernel._program_for(arch) for arch in chosen_archs(archs, lambda: kernel.arch)]
-    _write(path, manifest.Contents(kernel.name, {program.arch: link(program) for program in programs}))
+    libraries = {program.arch: link(program, kernel._checks_overlap) for program in programs}
+    _write(path, manifest.Contents(kernel.name, {**libraries}))
 
 
 def write_function(path: Location, name: str, routines: Mapping[str, Routine]) -> None:
     """`routines` has one for each architecture, whose launches name `Kernel`s."""
 
     @functools.cache
-    def prepared(kernel: Kernel, arch: str) -> tuple[manifest.Library, Callable[..., Any]]:
+    def prepared(kernel: Kernel, arch: str, may_overlap: bool) -> tuple[manifest.Library, Callable[..., Any]]:
         program = kernel._program_for(get_arch(arch))
+        program = program.for_overlapping_tensors() if may_overlap else program
         return link(program), emulated.launcher(program, dry=True)
 
     def checked(launch: Launch, arch: str) -> Launch:
         """A wrong argument must fail now, and not on the machine that loads the artifact."""
-        library, check = prepared(launch.kernel, arch)
+        library, check = prepared(launch.kernel, arch, _may_overlap(launch))
         values = map_views(lambda view: view.at(_SOME_ADDRESS, device=0), launch.args)
         try:
             check(*(value.handle if isinstance(value, DLTensor) else value for value in values))
@@ -73,6 +75,13 @@ def write_function(path: Location, name: str, routines: Mapping[str, Routine]) -
 
     variants = {get_arch(arch).name: linked(routine, arch) for arch, routine in routines.items()}
     _write(path, manifest.Contents(name, {**variants}))
+
+
+def _may_overlap(launch: Launch) -> bool:
+    """Whether a user's kernel writes to a buffer that it is also given through another argument."""
+    buffers = [arg.buffer if isinstance(arg, View) else None for arg in launch.args]
+    written = [buffers[place] for place in launch.kernel._program.written if place < len(buffers)]
+    return launch.kernel._checks_overlap and any(buffers.count(buffer) > 1 for buffer in written)
 
 
 def _write(path: Location, contents: manifest.Contents) -> None:
