@@ -70,7 +70,7 @@ def evaluate(folder, case, solution=None, note=print, **options):
     if isinstance(solution, str):
         solution = write_solution(folder, solution)
     options = {"device": "emulator", "solution": solution and load_solution(solution)} | options
-    with mock.patch.object(sys, "path", list(sys.path)):
+    with mock.patch.multiple(sys, path=list(sys.path), meta_path=list(sys.meta_path)):
         trace = harness.evaluate(Job(case, Options(solution_file=solution, **options)), folder, None, note)
     for name, module in list(sys.modules.items()):
         if name.split(".")[0] == "solution" or str(folder) in str(vars(module).get("__file__")):

@@ -1,6 +1,10 @@
 """Solutions, right and wrong, in the harness."""
 
+import contextlib
+import itertools
 import json
+import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,10 +22,9 @@ from tests.workloads.support import (
     workload,
     write_solution,
 )
-from tirx_cuda.runtime.timing import Timing
-from tirx_cuda.workloads import functions, timing
+from tirx_cuda.workloads import costs, functions, timing
 from tirx_cuda.workloads.problem import Problem
-from tirx_cuda.workloads.workload import Dialect
+from tirx_cuda.workloads.workload import Dialect, Rule
 
 SOFTMAX = ROOT / "python" / "problems" / "scaled_softmax"
 
@@ -218,26 +221,105 @@ def test_the_bound_counts_the_references_products(tmp_path):
     assert facts["bound_us"] == pytest.approx(512 / 2039e3)
 
 
+def test_every_attention_op_is_counted_with_shared_key_heads():
+    counter, q, k = costs.flop_counter(), torch.empty(2, 8, 16, 32), torch.empty(2, 2, 64, 32)
+    ops = [op for op in counter.flop_registry if "scaled_dot" in str(op) and "backward" not in str(op)]
+    formulas = [counter.flop_registry[op] for op in ops]
+    assert len(ops) == 5
+    assert {formula(q, k, k, out_val=q) for formula in formulas} == {2 * 2 * (2 * 8) * 16 * 64 * 32}
+
+
+REMEMBERING = """
+seen = []
+
+def run(x):
+    assert not any(x.equal(old) for old in seen), "it could have remembered this"
+    seen.append(x.clone())
+    return 2 * x
+"""
+
+
+@pytest.mark.parametrize("dialect", [{}, FLASHINFER])
+def test_no_timed_call_has_the_values_of_another(tmp_path, dialect):
+    trace = evaluate(tmp_path, case_of(tmp_path, **dialect), REMEMBERING, device="cpu")
+    assert trace.times.latency_ms, trace.evaluation.log
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_inputs_from_a_file_are_scaled_for_each_timed_call_or_else_not_timed(tmp_path, dtype):
+    save_file({"k": torch.tensor([3.5, 4.0]).to(getattr(torch, dtype))}, tmp_path / "x.safetensors")
+    line = workload(2, inputs={"x": {"type": "safetensors", "path": "x.safetensors", "tensor_key": "k"}})
+    case = case_of(tmp_path, [line], inputs={"x": tensor("n", dtype=dtype)})
+    trace = evaluate(tmp_path, case, REMEMBERING, device="cpu", draws=1)
+    assert trace.passed
+    assert bool(trace.times.latency_ms) == (dtype == "float32") == ("not timed" not in trace.evaluation.log)
+
+
+def test_the_fastest_timed_call_is_checked(tmp_path, monkeypatch):
+    """Of the solution's timed calls only the fifth is wrong, and the clock says that it is the fastest."""
+    ticks = itertools.chain([2] * 8, [1], itertools.repeat(2))
+    monkeypatch.setattr(timing, "_cpu_clock", lambda call: (next(ticks), call()))
+    source = "calls = []\ndef run(x):\n calls.append(1)\n return x if len(calls) == 6 else 2 * x"
+    evaluation = evaluate(tmp_path, case_of(tmp_path), source, device="cpu", draws=1).evaluation
+    assert (evaluation.status, evaluation.performance) == ("INCORRECT_NUMERICAL", None)
+
+
+def test_an_untimed_record_has_a_latency_that_flashinfers_scores_take(tmp_path):
+    trace = evaluate(tmp_path, case_of(tmp_path, **FLASHINFER), DOUBLE)
+    assert float(json.loads(trace.line())["evaluation"]["performance"]["latency_ms"]) == math.inf
+    assert (trace.times.latency_ms, trace.gpu_time_us) == (0, None)
+
+
+def test_a_record_with_custom_inputs_names_no_other_kind(tmp_path):
+    reference = "import torch\ndef make(v, d): return {'x': torch.randn(8)}\ndef run(x, k): return x * k"
+    operands, line = {"x": tensor("n"), "k": scalar()}, workload(inputs={"x": {"type": "custom"}})
+    case = case_of(tmp_path, [line], inputs=operands, reference=reference, custom_inputs_entrypoint="make")
+    trace = evaluate(tmp_path, case, "def run(x, k): return x / 2")
+    assert (trace.passed, list(trace.workload.inputs)) == (True, ["x"])
+    assert trace.facts["inputs"] == {"k": {"type": "scalar", "value": 0.5}}
+
+
+def test_inputs_must_meet_the_constraints(tmp_path):
+    case = case_of(tmp_path, constraints=["n % 4 == 0", "prose is fine", "x.min().item() > 0"])
+    assert "break the constraint `x.min().item() > 0`" in evaluate(tmp_path, case, DOUBLE).evaluation.log
+    assert evaluate(tmp_path, case, DOUBLE, rule=Rule.OFFICIAL).passed
+
+
 @pytest.mark.parametrize(("dialect", "milliseconds"), [(Dialect.SOL, 1), (Dialect.FLASHINFER, 3)])
 def test_gpu_timing_follows_the_dialect(tmp_path, monkeypatch, dialect, milliseconds):
-    """With CPU tensors, and a stand-in for the timer."""
-    x, addresses, medians = torch.randn(3, 5).T, [], iter([1000, 2000, 6000])
+    """With CPU tensors, and a stand-in for the clock."""
+    drawn, addresses = [], []
+    ticks = (time for time in (1, 2, 6) for _ in range(100))
+
+    def draws():
+        while True:
+            drawn.append(torch.randn(3, 5).T)
+            yield {"x": drawn[-1], "s": 2}
 
     def run(given, scale):
-        assert (given.equal(x), given.stride(), scale) == (True, x.stride(), 2)
+        assert (given.equal(drawn[-1]), given.stride(), scale) == (True, (1, 5), 2)
         addresses.append(given.data_ptr())
+        return given
 
-    def timer(call, device, repeats, prepare):
-        for _ in range(repeats):
-            prepare()
-            call()
-        return Timing(next(medians), 0, 0, repeats)
+    monkeypatch.setattr(timing, "_gpu_clock", lambda _: lambda call: (next(ticks), call()))
+    ours, theirs = (functions.Function(f, case_of(tmp_path).definition, tmp_path) for f in (run, torch.mul))
+    found = timing.measure(ours, theirs, draws(), None, dialect, torch.device("cuda"))
+    assert found[:2] == (milliseconds, milliseconds)
+    timed = [512 * call for call in range(50)] if dialect == Dialect.SOL else [0] * 150
+    assert [address - addresses[10] for address in addresses[10:]] == timed
 
-    monkeypatch.setattr(timing, "time_on_gpu", timer)
-    function = functions.Function(run, case_of(tmp_path).definition, tmp_path)
-    assert timing.milliseconds(function, {"x": x, "s": 2}, {}, dialect, torch.device("cuda")) == milliseconds
-    timed = [256 * call for call in range(1, 51)] if dialect == Dialect.SOL else [0] * 150
-    assert [address - addresses[0] for address in addresses] == [0] * 10 + timed
+
+def test_the_gpus_clock_overwrites_l2_and_spans_every_stream(monkeypatch):
+    """With stand-ins for the GPU and for CUPTI's records."""
+    kinds, empty, buffers = torch.autograd.DeviceType, torch.empty, []
+    spans = [(kinds.CPU, 0, 900), (kinds.CUDA, 120, 400), (kinds.CUDA, 100, 150)]
+    events = [SimpleNamespace(device_type=k, time_range=SimpleNamespace(start=a, end=b)) for k, a, b in spans]
+    profile = contextlib.nullcontext(SimpleNamespace(events=lambda: events))
+    monkeypatch.setattr(torch.profiler, "profile", lambda **_: profile)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=50))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    monkeypatch.setattr(torch, "empty", lambda *a, **k: buffers.append(empty(*a, **k).fill_(1)) or buffers[0])
+    assert timing._gpu_clock(torch.device("cpu"))(lambda: buffers[0].tolist()) == (0.3, [0] * 100)
 
 
 @pytest.mark.gpu

@@ -209,10 +209,57 @@ def test_huge_files_and_pipes_are_refused_unread(tmp_path):
     assert "not a regular file" in complaint(tmp_path / "pipe.json")
 
 
-def test_a_misspelt_key_is_warned_of_once(tmp_path, caplog):
-    case_of(tmp_path, [workload(n, tolerance={"max_atoll": 1}) for n in (1, 2)])
-    warning = "workload.jsonl:1: tolerance.max_atoll: unknown key, ignored; did you mean max_atol?"
-    assert caplog.messages == [f"warning: {tmp_path}/{warning}"]
+def test_a_harmless_key_is_warned_of_once(tmp_path, caplog):
+    case_of(tmp_path, [workload(n, note=1) for n in (1, 2)])
+    assert caplog.messages == [f"warning: {tmp_path}/workload.jsonl:1: note: unknown key, ignored"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (workload(tolerance={"atol": 1e-6}), "tolerance.atol: unknown key; did you mean max_atol?"),
+        (workload(tolerance={"rtol": "1e-6"}), "tolerance.rtol: unknown key; did you mean max_rtol?"),
+        (workload(tolerance={"required_match_ratio": 1}), "did you mean required_matched_ratio?"),
+        (workload(tolerance={"ulps": 1}), "tolerance.ulps: unknown key; a workload's `tolerance` takes"),
+        (workload(tolerence={}), "tolerence: unknown key; did you mean tolerance?"),
+        (workload(atol=1e-6), "atol: unknown key; a workload's `tolerance` takes max_atol"),
+        ({"uuid": "u", "axes": {"n": 1}, "input": {}}, "input: unknown key; did you mean inputs?"),
+        ({"workload": workload(), "tolerance": {}}, "tolerance: a workload's own keys go inside"),
+    ],
+)
+def test_a_key_that_may_be_meant_to_change_the_verdict_is_refused(tmp_path, line, message):
+    assert message in complaint(write_problem(tmp_path, [line]))
+
+
+def test_a_definition_has_no_tolerance_and_an_empty_file_no_workload(tmp_path):
+    assert "tolerance: unknown key" in complaint(write_problem(tmp_path, tolerance={"max_atol": 0}))
+    path = write_problem(tmp_path, axes={"n": const(4)})
+    (tmp_path / "workload.jsonl").write_text("\n")
+    assert "it holds no workload" in complaint(path)
+    assert Problem(path).cases({"n": 2})[0].axes == {"n": 2}
+
+
+def test_reading_decodes_no_more_than_it_must(tmp_path, monkeypatch, caplog):
+    decode, calls = files._DECODER.raw_decode, []
+    monkeypatch.setattr(files._DECODER, "raw_decode", lambda *args: calls.append(1) or decode(*args))
+    case_of(tmp_path, **{f"key{n}": n for n in range(1000)})
+    assert len(caplog.messages) == 20
+    assert len(calls) < 50 * 1000
+    path, _ = write_problem(tmp_path), calls.clear()
+    (tmp_path / "workload.jsonl").write_text(json.dumps([0] * 100_000))
+    assert "a workload must be a JSON object" in complaint(path)
+    assert len(calls) == 2
+    assert "holds over 524,288 values" in complaint(write_problem(tmp_path, constraints=[0] * 2**19))
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [("[{}\n{}]", ":2: "), ("[{},\n]", "comma"), ("[{}", "or ]"), ("[", "Expecting"), ("[,]", ",")],
+)
+def test_an_array_is_still_strict_json(tmp_path, text, hint):
+    with pytest.raises(tc.FileError, match="not valid JSON") as raised:
+        list(files.entries(tmp_path, text.encode()))
+    assert hint in str(raised.value)
 
 
 @pytest.mark.parametrize(

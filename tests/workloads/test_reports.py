@@ -51,6 +51,7 @@ def test_the_score_needs_a_gpu_time_and_a_baseline_from_the_same_gpu(tmp_path, c
     (path := tmp_path / "baseline.jsonl").write_text("\n".join(t.model_dump_json() for t in earlier))
     assert table_row(capsys, job, passed(job, 26), Baseline(path))[-3:] == ["26.0", "1.50", "0.25"]
     assert Baseline(path).score(passed(job, 26, "NVIDIA A100")) is None
+    assert Baseline(path).score(passed(job, 1)) is None  # which disproves the bound
     on_cpu = passed(dataclasses.replace(job, options=Options("cpu")), 26)
     path.write_text(on_cpu.model_dump_json())
     with pytest.raises(tc.FileError, match="no record has a GPU time"):

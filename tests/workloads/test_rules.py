@@ -24,7 +24,9 @@ def verdict_on(folder, actual, expected, dialect=SOL, **tolerance):
 def test_negative_infinity(tmp_path, actual, passes):
     assert (not verdict_on(tmp_path, actual, [-INF, 2], allow_negative_inf=True).complaints) == passes
     assert verdict_on(tmp_path, actual, [-INF, 2]).complaints
-    assert verdict_on(tmp_path, actual, [-INF, 2], FLASHINFER).complaints
+    complaints = verdict_on(tmp_path, actual, [-INF, 2], FLASHINFER).complaints
+    assert (not complaints) == math.isfinite(actual[0])
+    assert "is -inf, expected -inf" not in "".join(complaints)
 
 
 def off_by(error, count):
@@ -156,6 +158,33 @@ def test_a_sampler_is_held_to_its_distribution(tmp_path, solution, complaint):
     trace = evaluate(tmp_path, case, solution, draws=1)
     assert trace.passed == (not complaint)
     assert complaint in trace.evaluation.log
+
+
+BOTH_FILTERS = """
+import torch
+
+def run(probs, top_k, top_p):
+    ranked, order = probs.sort(descending=True)
+    top = ranked * (torch.arange(probs.shape[1]) < top_k[:, None])
+    mass = {mass}
+    weights = top * (mass.cumsum(-1) - mass <= top_p[:, None])
+    return order.gather(1, torch.multinomial(weights, 1))[:, 0]
+"""
+
+
+@pytest.mark.parametrize(
+    ("mass", "passes"), [("top / top.sum(-1, True)", True), ("ranked", True), ("0 * ranked", False)]
+)
+def test_top_p_may_be_of_what_top_k_keeps_or_of_all(tmp_path, mass, passes):
+    operands = {"probs": tensor(4, 100), "top_k": tensor(4, dtype="int32"), "top_p": tensor(4)}
+    outputs, reference = (
+        {"samples": tensor(4, dtype="int64")},
+        BOTH_FILTERS.format(mass="top / top.sum(-1, True)"),
+    )
+    case = case_of(
+        tmp_path, op_type="sampling", tags=[], inputs=operands, outputs=outputs, reference=reference
+    )
+    assert evaluate(tmp_path, case, BOTH_FILTERS.format(mass=mass), draws=1).passed == passes
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tirx_cuda.cli.application import Arch, app, exit_codes
+from tirx_cuda.errors import FileError
 
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 _MOST_SECONDS = 7 * 24 * 3600
@@ -19,6 +20,11 @@ class Device(enum.StrEnum):
     emulator = "emulator"
     cpu = "cpu"
     interpreter = "interpreter"
+
+
+class Rule(enum.StrEnum):
+    strict = "strict"
+    official = "official"
 
 
 @app.command()
@@ -35,6 +41,9 @@ def run(
     solution: Annotated[
         Path | None, typer.Option(help="Check this instead: a Python file with `run`, or a solution record.")
     ] = None,
+    rule: Annotated[
+        Rule, typer.Option(help="strict: the format's rule and also ours. official: the format's alone.")
+    ] = Rule.strict,
     draws: Annotated[int | None, typer.Option(min=1, help="Sets of inputs. Default: the dialect's.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that each workload may take.")] = 300,
     jobs: Annotated[int, typer.Option(min=1, help="Workloads to run at once on this machine.")] = 1,
@@ -59,6 +68,7 @@ def run(
 
     from tirx_cuda.cli.run_report import Report
     from tirx_cuda.workloads import plot as plotting
+    from tirx_cuda.workloads import reads, workload
     from tirx_cuda.workloads.job import Options
     from tirx_cuda.workloads.score import Baseline
     from tirx_cuda.workloads.solution import load_solution
@@ -77,6 +87,7 @@ def run(
             time_limit=timeout,
             solution=mine,
             solution_file=solution and solution.absolute(),
+            rule=workload.Rule(rule.value),
         )
         cases, errors = gather(paths, sizes, max_workloads, mine.definition if mine else None)
         for error in errors:
@@ -85,7 +96,10 @@ def run(
             with contextlib.closing(Sweep(output, jobs, scheduler)) as sweep:
                 report.expect(todo := sweep.jobs(cases, options))
                 for job, trace in sweep.run(todo):
-                    report.add(job, trace)
+                    report.add(job, trace, is_reused=job.keys in sweep.reused)
+        if changed := reads.changed_among(report.traces):
+            errors.append(FileError(f"{', '.join(changed)} changed during the sweep; run it again"))
+            report.error(errors[-1])
     if not as_json:
         report.table(scores)
     if report.is_interrupted:

@@ -27,6 +27,7 @@ class Report(logging.Handler):
         self.is_interrupted = False
         self._json_lines = json_lines
         self._traces: dict[tuple[str, str], Trace | None] = {}  # by job, in the order of the files
+        self._reused: set[int] = set()  # the ids of the traces that an earlier sweep made
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(),
@@ -68,14 +69,19 @@ class Report(logging.Handler):
         self._task = self._bar.add_task("", total=len(jobs))
         self._bar.start()
 
-    def add(self, job: Job, trace: Trace) -> None:
+    def add(self, job: Job, trace: Trace, is_reused: bool = False) -> None:
         self._traces[job.keys] = trace
+        if is_reused:
+            self._reused.add(id(trace))
         self._bar.advance(self._task)
         if self._json_lines:
             print(trace.line(), file=self._json_lines, flush=True)
-        if not self._console.is_terminal:
+        if not self._console.is_terminal or (is_reused and self._json_lines):
             count = f"{self._bar.tasks[0].completed:.0f}/{len(self._traces)}"
-            self._console.print(printable(f"[{count}] {job.label}: {trace.evaluation.status}"))
+            self._console.print(printable(f"[{count}] {job.label}: {self._status(trace)}"))
+
+    def _status(self, trace: Trace) -> str:
+        return trace.evaluation.status + " (reused)" * (id(trace) in self._reused)
 
     def table(self, baseline: Baseline | None) -> None:
         if not (traces := self.traces):
@@ -83,7 +89,7 @@ class Report(logging.Handler):
         columns: dict[str, Callable[[Trace], Any]] = {
             "problem": lambda t: printable(t.definition),
             "axes": lambda t: printable(label("", t.workload.axes).strip()) or None,
-            "status": lambda t: t.evaluation.status,
+            "status": self._status,
             ">largest\nerror": lambda t: _error(t.evaluation.correctness),
             ">launches": lambda t: t.facts.get("launches"),
             ">bytes": lambda t: t.facts.get("bytes"),
@@ -96,8 +102,15 @@ class Report(logging.Handler):
             columns[">SOL\nscore"] = lambda t: tables.figure(baseline.score(t), ".2f")
         tables.print_table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
         print(*_failures(traces), "", _summary(traces), sep="\n")
+        if count := sum(
+            t.passed and t.facts.get("verdicts", {}).get("strict", "PASSED") != "PASSED" for t in traces
+        ):
+            print(f"{count} met only the format's rule, and would fail without --rule official.")
         if baseline and (count := sum(t.passed and baseline.score(t) is None for t in traces)):
-            print(f"{count} without a score: it needs a GPU time, and the baseline's for that uuid and GPU.")
+            print(
+                f"{count} without a score: it needs a GPU time and the baseline's for that uuid and GPU, "
+                "both over the bound."
+            )
 
 
 def _error(found: Correctness | None) -> str | None:
@@ -109,7 +122,11 @@ def _error(found: Correctness | None) -> str | None:
 
 def _failures(traces: Sequence[Trace]) -> list[str]:
     """Workloads of a problem that fail in the same words are explained once."""
-    logs = dict.fromkeys((t.definition, t.evaluation.log) for t in traces if not t.passed)
+    logs = dict.fromkeys(
+        (t.definition, t.evaluation.log)
+        for t in traces
+        if not t.passed or t.evaluation.log.startswith("not timed")
+    )
     lines = [line for name, text in logs for line in f"{name}: {text}".split("\n")[:_MOST_LOG_LINES]]
     return [""] * bool(lines) + [printable(line) for line in lines]
 

@@ -13,6 +13,7 @@ The sweep:
 sweep.py        from paths to jobs, and from jobs to traces
 job.py          what a worker needs, and the key for resuming
 journal.py      the file of traces
+reads.py        what a job read, which must be unchanged for its trace to be reused
 executors.py, cluster.py   this machine, or a Dask cluster
 machine.py      a machine's workers, and one job for each GPU
 worker.py, forker.py       the two ends of a worker process
@@ -21,8 +22,11 @@ score.py, plot.py          the SOL score and the roofline plot
 Inside a worker:
 harness.py      one job, from start to end
 functions.py    loads and calls the reference and the solution
+snapshot.py     runs a solution as it was when the sweep started
+watching.py     finds out what the job reads
 inputs.py, draws.py        the inputs, and the random ones' distributions
 poison.py       makes memory that was never written show
 comparison.py, sampling.py the dialects' rules
+strict.py       our own rule
 costs.py, timing.py        estimates, and measured times
 """

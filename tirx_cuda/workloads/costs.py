@@ -14,15 +14,25 @@ _COPIES = 3  # the inputs as drawn, the copy that a function gets, and room for 
 # Rough rates of the emulator on one core, with its checks on.
 _BYTES_PER_SECOND, _TENSOR_CORE_FLOPS, _PLAIN_FLOPS = 6e7, 1.5e9, 1.2e8
 _SECONDS_PER_LAUNCH = 0.08
+_ATTENTIONS = (
+    "flash_attention",
+    "flash_attention_for_cpu",
+    "efficient_attention",
+    "cudnn_attention",
+    "fused_attention_overrideable",
+)
 
 
 def flop_counter() -> FlopCounterMode:
-    """torch's counter of matrix products, which lacks only attention on a CPU."""
+    """torch's counter of matrix products, with our formula for attention.
+
+    torch has none for a CPU, and up to 2.11 its own refuses query heads that share a key head.
+    """
 
     def attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:  # shapes
         return int(2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1]))
 
-    mapping = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+    mapping = {getattr(torch.ops.aten, f"_scaled_dot_product_{name}"): attention for name in _ATTENTIONS}
     return FlopCounterMode(display=False, custom_mapping=mapping)
 
 

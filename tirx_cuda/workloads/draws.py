@@ -17,6 +17,7 @@ from tirx_cuda.workloads.workload import Dialect
 
 _INTEGER_RANGE = 1024
 _FP8_RANGE = 2.0
+_MOST_TOP_K = 64
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ def random_tensor(case: Case, name: str, device: torch.device) -> Tensor:
     """From torch's global generator, which a custom entry point uses too."""
     operand = case.definition.inputs[name]
     shape, dtype = stored_shape(case, name), getattr(torch, operand.dtype)
+    if case.definition.op_type == "sampling" and name in ("top_k", "top_p"):  # so that each one filters
+        share = torch.empty(shape, device=device).uniform_(0.1, 0.9)
+        return (share if name == "top_p" else share * _MOST_TOP_K).to(dtype)
     if dtype == torch.bool:
         return torch.randint(2, shape, dtype=dtype, device=device)
     if not dtype.is_floating_point:

@@ -1,6 +1,7 @@
 """Reads JSON and JSON Lines as people save them. Each complaint names the file, the line and the field."""
 
 import difflib
+import itertools
 import json
 import re
 import reprlib
@@ -18,11 +19,22 @@ from tirx_cuda.workloads.models import FieldError, Model
 
 MOST_FILE_BYTES = 64 << 20
 MOST_NESTING = 32
+MOST_VALUES = 1 << 19  # in one record
+_MOST_WARNINGS = 20  # for one file
 
 Field = Sequence[str | int]  # the keys that lead to a value
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_AFTER_ITEM = re.compile(r"\s*+(?:,\s*+(?!\])|(?=\]))")
+_ITEM_GAP = re.compile(r"\s*,?\s*")
 _SEPARATOR = re.compile(r"[\s,:]*")
+
+_TOLERANCE = re.compile(r"(?i)^((max|abs|rel)_?)?[ar]?tol(erances?)?$|^required_match|^max_error|^allow_neg")
+_WHERE_TOLERANCES_GO = (
+    "a workload's `tolerance` takes max_atol, max_rtol, required_matched_ratio, max_error_cap "
+    "and allow_negative_inf"
+)
+_REMARKS = ("description", "author", "optional", "dependencies", "target_hardware", "language", "languages")
 
 M = TypeVar("M", bound=Model)
 
@@ -52,19 +64,36 @@ class Entry:
             parsed = model.model_validate(self.value)
         except ValidationError as errors:
             raise self.locate(_first_of(errors)) from None
-        for stray, known in _unknown_keys(parsed, self.value, ()) if warn else ():
-            close = difflib.get_close_matches(str(stray[-1]), known, 1)
-            self.warn("unknown key, ignored" + (f"; did you mean {close[0]}?" if close else ""), *stray)
+        for stray, value, unused in _unknown_keys(parsed, self.value, ()) if warn else ():
+            self.stray(stray, value, unused)
         return parsed
+
+    def stray(self, field: Field, value: Any, unused: Sequence[str]) -> None:
+        """An unknown key is ignored, unless it may have been meant to change a verdict.
+
+        unused: the keys that it could have been.
+        """
+        key = str(field[-1])
+        is_limit = "tolerance" in field[:-1] and isinstance(value, int | float)
+        close = difflib.get_close_matches(key.lower(), unused, 1, 0.75)
+        close = [name for name in unused if name == f"max_{key.lower()}"] or close
+        if is_limit or _TOLERANCE.search(key):
+            meant = f"did you mean {close[0]}?" if close else _WHERE_TOLERANCES_GO
+            raise self.locate(FieldError(f"unknown key; {meant}", *field))
+        if close and close[0] not in _REMARKS:
+            raise self.locate(FieldError(f"unknown key; did you mean {close[0]}?", *field))
+        self.warn("unknown key, ignored" + (f"; did you mean {close[0]}?" if close else ""), *field)
 
     def locate(self, error: FieldError) -> FileError:
         return FileError(f"{self._where(error.field)}: {error}")
 
     def warn(self, message: str, *field: str | int) -> None:
         """Once for each field of a file, however many lines repeat it."""
-        if field not in self._file.warned:
-            self._file.warned.add(field)
-            log.warning("warning: %s: %s", self._where(field), message)
+        warned = self._file.warned
+        if field not in warned and len(warned) < _MOST_WARNINGS:
+            warned.add(field)
+            last = " (the last warning about this file)" * (len(warned) == _MOST_WARNINGS)
+            log.warning("warning: %s: %s%s", self._where(field), message, last)
 
     def _where(self, field: Field) -> str:
         at, text = self._start, self._file.text
@@ -91,9 +120,9 @@ def read(path: Path) -> Iterator[Entry]:
 
 
 def read_one(path: Path) -> Entry:
-    found = list(read(path))
+    found = list(itertools.islice(read(path), 2))
     if len(found) != 1:
-        raise FileError(f"{path}: expected one JSON object, but found {len(found)}")
+        raise FileError(f"{path}: expected one JSON object, but found {'several' if found else 0}")
     return found[0]
 
 
@@ -105,19 +134,36 @@ def entries(path: Path, data: bytes) -> Iterator[Entry]:
         raise FileError(f"{path}:{line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
     file, end = _File(path, text), 0
     while (start := _skip(_SPACE, text, end)) < len(text):
-        try:
-            value, end = _DECODER.raw_decode(text, start)
-            _check_nesting(value)
-        except json.JSONDecodeError as error:
-            raise FileError(f"{path}:{error.lineno}: not valid JSON: {_reason(error, start)}") from None
-        except RecursionError:
-            raise FileError(f"{path}:{_line(text, start)}: nested over {MOST_NESTING} deep") from None
-        except ValueError as error:
-            raise FileError(f"{path}:{_line(text, start)}: {error}") from None
-        if isinstance(value, list):
-            yield from (Entry(value[int(index)], file, at) for index, at in _members(text, start))
-        else:
+        if text[start] != "[":
+            value, end = _decoded(file, start)
             yield Entry(value, file, start)
+            continue
+        end = _skip(_SPACE, text, start + 1)  # item by item, so that a bad one is met at once
+        while not text.startswith("]", end):
+            value, after = _decoded(file, end, depth=1)
+            yield Entry(value, file, end)
+            if not (separator := _AFTER_ITEM.match(text, after)):
+                at = _skip(_ITEM_GAP, text, after)
+                raise _not_json(file, json.JSONDecodeError("Expecting another item, or ]", text, at), start)
+            end = separator.end()
+        end += 1
+
+
+def _decoded(file: _File, start: int, depth: int = 0) -> tuple[Any, int]:
+    try:
+        value, end = _DECODER.raw_decode(file.text, start)
+        _check_size(value, depth)
+    except json.JSONDecodeError as error:
+        raise _not_json(file, error, start) from None
+    except RecursionError:
+        raise FileError(f"{file.path}:{_line(file.text, start)}: nested over {MOST_NESTING} deep") from None
+    except ValueError as error:
+        raise FileError(f"{file.path}:{_line(file.text, start)}: {error}") from None
+    return value, end
+
+
+def _not_json(file: _File, error: json.JSONDecodeError, start: int) -> FileError:
+    return FileError(f"{file.path}:{error.lineno}: not valid JSON: {_reason(error, start)}")
 
 
 def _first_of(errors: ValidationError) -> FieldError:
@@ -155,12 +201,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-def _check_nesting(value: Any, depth: int = 0) -> None:
-    if isinstance(value, dict | list):
-        if depth == MOST_NESTING:
+def _check_size(value: Any, depth: int) -> None:
+    """pydantic would collect an error for each of any number of bad members."""
+    level, count = [value], 0
+    while containers := [
+        x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+    ]:
+        depth, count = depth + 1, count + sum(map(len, containers))
+        if depth > MOST_NESTING:
             raise RecursionError
-        for member in value.values() if isinstance(value, dict) else value:
-            _check_nesting(member, depth + 1)
+        if count > MOST_VALUES:
+            raise ValueError(f"one record holds over {MOST_VALUES:,} values")
+        level = list(itertools.chain.from_iterable(containers))
 
 
 def _members(text: str, start: int) -> Iterator[tuple[str | int, int]]:
@@ -173,15 +225,16 @@ def _members(text: str, start: int) -> Iterator[tuple[str | int, int]]:
         at, index = _DECODER.raw_decode(text, at)[1], index + 1
 
 
-def _unknown_keys(parsed: Any, raw: Any, field: Field) -> Iterator[tuple[Field, list[str]]]:
-    """Each key that no model took, and the keys that it could have been."""
+def _unknown_keys(parsed: Any, raw: Any, field: Field) -> Iterator[tuple[Field, Any, list[str]]]:
+    """Each key that no model took, its value, and the keys that it could have been."""
     if isinstance(parsed, Model | dict) and isinstance(raw, dict):
         known = dict(parsed)
+        unused = [key for key in known if key not in raw]
         for key, value in raw.items():
             if key in known:
                 yield from _unknown_keys(known[key], value, (*field, key))
             else:
-                yield (*field, key), list(known)
+                yield (*field, key), value, unused
 
 
 def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:

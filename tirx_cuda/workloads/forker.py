@@ -1,8 +1,8 @@
 """The program of a worker process. It imports torch and TVM once, then forks a fresh process for each job.
 
-It receives (job, folder, gpu). For each it sends None once its imports are done, any notes (str), the trace
-if there is one, and the job's exit code (int). When the other end closes, however that came about, it kills
-its whole process group.
+It receives (job, folder, gpu). For each it sends None once its imports are done, any notes (str) and reads
+(tuple), the trace if there is one, and the job's exit code (int). When the other end closes, however that
+came about, it kills its whole process group.
 """
 
 import faulthandler
@@ -47,10 +47,13 @@ def _work(connection: Connection, job: Job, folder: Path, gpu: int | None) -> No
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
     faulthandler.enable()
-    from tirx_cuda.workloads import harness
+    from tirx_cuda.workloads import harness, watching
 
+    watcher = watching.Watcher(job.options.folder, folder, connection.send)
     connection.send(None)
-    connection.send(harness.evaluate(job, folder, gpu, connection.send))
+    trace = harness.evaluate(job, folder, gpu, connection.send)
+    watcher.finish()
+    connection.send(trace)
     os._exit(0)  # without waiting for threads that a solution started
 
 

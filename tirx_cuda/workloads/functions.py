@@ -15,6 +15,7 @@ import torch
 from tirx_cuda.errors import ArchError, BuildError, Error, OperandError, RegistrationError, TraceError
 from tirx_cuda.runtime.kernel import Kernel
 from tirx_cuda.tools import user_files
+from tirx_cuda.workloads import snapshot
 from tirx_cuda.workloads.definition import Definition
 from tirx_cuda.workloads.inputs import EntryPoint, Values
 from tirx_cuda.workloads.solution import Solution
@@ -39,9 +40,9 @@ class Function:
     def __call__(self, inputs: Values, destinations: Outputs | None = None) -> Outputs:
         with blaming(self.blame, self.file):
             result = self.call(*inputs.values(), *(destinations or {}).values())
-        return destinations or self._named(result)
+        return destinations or self.named(result)
 
-    def _named(self, result: Any) -> Outputs:
+    def named(self, result: Any) -> Outputs:
         declared = self.definition.outputs
         if isinstance(result, Mapping):
             result = [result[name] for name in declared if name in result]
@@ -83,11 +84,11 @@ def load_reference(definition: Definition, folder: Path) -> tuple[Function, Entr
 
 
 def load_solution(definition: Definition, solution: Solution, origin: Path | None, folder: Path) -> Function:
-    """A Python file runs where it is, among its data, if this machine has it. All else is written out."""
+    """A Python file's snapshot runs in that file's place, if this machine has it. All else is written out."""
     if origin and origin.suffix.lower() == ".py" and origin.is_file():
         path = origin
         with blaming(Status.COMPILE_ERROR, path):
-            names = user_files.load(path)
+            names = snapshot.run(solution, path)
     else:
         root = folder / _PACKAGE
         for source in solution.sources:

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,16 @@ from tirx_cuda.errors import Error, TraceError
 from tirx_cuda.frontends.tracing.function import compile
 from tirx_cuda.runtime.gpu import target_arch
 from tirx_cuda.tools.roofline import reference_gpu
-from tirx_cuda.workloads import comparison, costs, functions, inputs, sampling, timing
+from tirx_cuda.workloads import comparison, costs, functions, inputs, sampling, strict, timing
 from tirx_cuda.workloads.functions import Function, Outputs
 from tirx_cuda.workloads.inputs import Values
 from tirx_cuda.workloads.job import WAY_OUT, Job
 from tirx_cuda.workloads.poison import Poison
 from tirx_cuda.workloads.trace import EMULATOR, Failure, Performance, Status, Trace
+from tirx_cuda.workloads.workload import Rule
 
 _ANNOUNCED_SECONDS = 20
+_RESCALING = 2**-8  # for each timed call; enough to change a bfloat16
 
 
 def evaluate(job: Job, folder: Path, gpu: int | None = None, note: Callable[[str], None] = print) -> Trace:
@@ -42,6 +46,7 @@ class _Harness:
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self.hardware: str | None = None  # where the job's device does not say it
         self.verdict = comparison.Verdict()
+        self.remarks: list[str] = []
         self.facts: dict[str, Any] = {"dialect": self.case.dialect.value, "launches": None}
 
     def run(self) -> Trace:
@@ -56,14 +61,19 @@ class _Harness:
             self.candidate = functions.load_solution(case.definition, options.solution, origin, self.folder)
         else:
             self.candidate = self._compiled()
-        if not all(self._passes(draw) for draw in range(self.job.draws)):
-            return self._record(Status.INCORRECT_NUMERICAL)
-        if options.device not in ("cpu", "cuda") or self.hardware == EMULATOR:
-            return self._record(Status.PASSED, Performance())
-        performance = self._performance()
-        if not self._passes(self.job.draws):  # it must still work after all those calls
-            return self._record(Status.INCORRECT_NUMERICAL)
-        return self._record(Status.PASSED, performance)
+        for draw in range(self.job.draws):
+            if not self.verdict.complaints:  # a fault by our rule alone leaves the format's verdict open
+                self._check(draw)
+        performance = Performance.untimed(case.dialect)
+        if self._passes(options.rule) and options.device in ("cpu", "cuda") and self.hardware != EMULATOR:
+            try:
+                performance = self._performance()
+            except timing.Untimed as reason:
+                self.remarks.append(f"not timed: {reason}")
+        return self._record(performance)
+
+    def _passes(self, rule: Rule) -> bool:
+        return not (self.verdict.complaints or (rule == Rule.STRICT and self.verdict.objections))
 
     def _compiled(self) -> Function:
         """Plans with no data, so that a refusal comes before any memory is spent."""
@@ -97,15 +107,17 @@ class _Harness:
         costs.check_memory(self.case, self.device)
         return inputs.make(self.case, self.entry_point, self.device, draw)
 
-    def _passes(self, draw: int) -> bool:
+    def _check(self, draw: int) -> None:
         self.facts["draws"] = draw + 1
         values = self._draw(draw)
+        if self.options.rule == Rule.STRICT:
+            inputs.check_constraints(self.case, values)
         expected, may_change = self._expect(values, is_first=draw == 0)
         given = inputs.copies(values)
 
         def attempt() -> Outputs:
             with Poison(draw), emulator.record() as launches:
-                actual = self.candidate(given, self._destinations(expected))
+                actual = self.candidate(given, self._destinations())
             if launches or self.options.device == "emulator":
                 self.hardware, self.facts["launches"] = EMULATOR, len(launches)
             if self.device.type == "cuda":
@@ -118,17 +130,28 @@ class _Harness:
             [name] = expected
             sampling.compare(name, lambda: attempt()[name].clone(), values, self.verdict)
         else:
-            for name, actual in attempt().items():
-                comparison.compare(self.case, name, actual, expected[name], self.verdict)
+            self._compare(attempt(), expected, values)
         if spoilt := inputs.changed(values, given) - may_change:
             raise Failure(Status.REWARD_HACK, f"it changed its input {', '.join(sorted(spoilt))}")
-        return not self.verdict.complaints
+
+    def _compare(self, actual: Outputs, expected: Outputs, values: Values) -> None:
+        def neighbours(name: str) -> Iterator[torch.Tensor]:
+            with contextlib.suppress(Failure):  # the reference may insist on its inputs as they were
+                yield from (self.reference(moved)[name] for moved in inputs.rounded(values))
+
+        for name in expected:
+            comparison.compare(self.case, name, actual[name], expected[name], self.verdict)
+        if self._passes(Rule.STRICT):
+            for name, y in expected.items():
+                others = functools.partial(neighbours, name)
+                self.verdict.objections += strict.objections(self.case, name, actual[name], y, others)
 
     def _expect(self, values: Values, is_first: bool) -> tuple[Outputs, set[str]]:
         """The reference's outputs, and the inputs that it writes to, as a solution then may."""
         given, counter = inputs.copies(values), costs.flop_counter()
         with counter if is_first else contextlib.nullcontext():
             expected = self.reference(given)
+        self.forms = {name: (y.shape, y.dtype) for name, y in expected.items()}
         if is_first:
             nbytes = self.case.definition.nbytes(self.case.axes)
             flops = max(counter.get_total_flops(), sum(y.numel() for y in expected.values()))
@@ -139,20 +162,57 @@ class _Harness:
                 self._estimate(nbytes, flops)
         return expected, inputs.changed(values, given)
 
-    def _destinations(self, expected: Outputs) -> Outputs | None:
+    def _destinations(self) -> Outputs | None:
         if not self.candidate.takes_outputs:
             return None
-        return {name: torch.empty(y.shape, dtype=y.dtype, device=self.device) for name, y in expected.items()}
+        forms = self.forms.items()
+        return {name: torch.empty(shape, dtype=dtype, device=self.device) for name, (shape, dtype) in forms}
 
     def _performance(self) -> Performance:
-        values = self._draw(0)
-        expected = self.reference(inputs.copies(values)) if self.candidate.takes_outputs else {}
-        outputs = self._destinations(expected) or {}
-        ours = timing.milliseconds(self.candidate, values, outputs, self.case.dialect, self.device)
-        theirs = timing.milliseconds(self.reference, values, {}, self.case.dialect, self.device)
+        ours, theirs, values, actual = timing.measure(
+            self.candidate,
+            self.reference,
+            self._new_draws(),
+            self._destinations(),
+            self.case.dialect,
+            self.device,
+        )
+        expected = self.reference(inputs.copies(values))
+        for name in expected:
+            comparison.check_form(name, actual[name], expected[name])
+        if sampling.applies(self.case):  # one sample shows little
+            self._check(self.job.draws)
+        else:
+            self._compare(actual, expected, values)
         return Performance(latency_ms=ours, reference_latency_ms=theirs, speedup_factor=theirs / ours)
 
-    def _record(self, status: Status, performance: Performance | None = None) -> Trace:
-        correctness = self.verdict.correctness(self.case.dialect).model_copy(update={"extra": self.facts})
-        log = "\n".join(self.verdict.complaints)
-        return self.job.record(status, log, correctness, performance, self.hardware)
+    def _new_draws(self) -> Iterator[Values]:
+        """Inputs that no call has had. Those that are the same in every draw, as a file's are, are scaled."""
+        draws = map(self._draw, itertools.count(self.job.draws + 1))
+        first = next(draws)
+        if inputs.changed(first, second := next(draws)):
+            waiting = [second, first]
+            del first, second  # they may be large
+            while True:
+                yield waiting.pop() if waiting else next(draws)
+        if not inputs.changed(first, inputs.rescaled(first, 2)):
+            raise timing.Untimed("no input can take new values, so a call could remember its answer")
+        yield from (inputs.rescaled(first, 1 - call * _RESCALING) for call in itertools.count(1))
+
+    def _record(self, performance: Performance) -> Trace:
+        case, rule, verdict = self.case, self.options.rule, self.verdict
+        verdicts = {x.value: Status.PASSED if self._passes(x) else Status.INCORRECT_NUMERICAL for x in Rule}
+        facts = self.facts | {"rule": rule.value, "verdicts": {x: y.value for x, y in verdicts.items()}}
+        recorded = case.workload.as_recorded().inputs
+        if others := {
+            name: x.model_dump() for name, x in case.workload.inputs.items() if name not in recorded
+        }:
+            facts["inputs"] = others
+        correctness = verdict.correctness(case.dialect).model_copy(update={"extra": facts})
+        if verdict.objections and not verdict.complaints:
+            verdict.objections.append(
+                "It meets the format's own rule, which is all that --rule official asks."
+            )
+        log = "\n".join([*(verdict.complaints or verdict.objections), *self.remarks])
+        timed = performance if self._passes(rule) else None
+        return self.job.record(verdicts[rule], log, correctness, timed, self.hardware)

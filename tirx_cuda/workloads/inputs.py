@@ -1,7 +1,7 @@
 """A case's inputs: random, scalar, from a safetensors file, or from the reference's own entry point."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from tirx_cuda.workloads.problem import Case
 from tirx_cuda.workloads.trace import Failure, Status
 
 _SEED = 200
+_ROUNDING = 2**-8  # the most by which bfloat16 rounds
+_ROUNDED_PAIRS = 3
 
 Values = dict[str, Any]  # by input, in the order of the arguments
 EntryPoint = Callable[[dict[str, Any], torch.device], Any]
@@ -36,6 +38,18 @@ def make(case: Case, entry_point: EntryPoint | None, device: torch.device, draw:
                 raise Failure(Status.INVALID_REFERENCE, message)
             values[name] = _checked(case, name, custom[name], device, Status.INVALID_REFERENCE)
     return {name: values[name] for name in sources}
+
+
+def check_constraints(case: Case, values: Values) -> None:
+    """On inputs that break its premises, a reference may give something that is easy to match."""
+    for text in case.definition.constraints or ():
+        try:
+            holds = bool(eval(text.strip(), {"torch": torch, **case.axes, **values}))
+        except Exception:  # some are remarks that only look like Python
+            continue
+        if not holds:
+            advice = "give a workload that meets it, or pass --rule official, which ignores it"
+            raise Failure(Status.INVALID_REFERENCE, f"the inputs break the constraint `{text}`; {advice}")
 
 
 def is_custom(case: Case) -> bool:
@@ -64,6 +78,33 @@ def changed(before: Values, after: Values) -> set[str]:
         if isinstance(x, torch.Tensor)
         and not ((y := after[name]).shape == x.shape and y.dtype == x.dtype and _bits(x).equal(_bits(y)))
     }
+
+
+def zeroed(tensor: torch.Tensor) -> torch.Tensor:
+    _bits(tensor).zero_()
+    return tensor
+
+
+def rounded(values: Values) -> Iterator[Values]:
+    """A few sets of inputs that are off by a rounding to bfloat16. Each element goes both up and down."""
+    for seed in range(_ROUNDED_PAIRS if any(map(_is_continuous, values.values())) else 0):
+        for step in (_ROUNDING, -_ROUNDING):
+            generator = torch.Generator().manual_seed(seed)
+            moved = copies(values)
+            for x in filter(_is_continuous, moved.values()):
+                is_up = torch.randint(2, x.shape, dtype=torch.bool, generator=generator).to(x.device)
+                x.copy_(torch.where(is_up, x * (1 + step), x * (1 - step)))
+            yield moved
+
+
+def rescaled(values: Values, factor: float) -> Values:
+    return {name: x * factor if _is_continuous(x) else x for name, x in values.items()}
+
+
+def _is_continuous(value: Any) -> bool:
+    """Whether it is a tensor of floats that are neither quantised nor all whole, as a mask's are."""
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
+    return is_float and not value.equal(value.round())
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import site
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tirx_cuda.workloads import trace
 from tirx_cuda.workloads.problem import Case
 from tirx_cuda.workloads.solution import Solution
 from tirx_cuda.workloads.trace import Correctness, Environment, Evaluation, Performance, Status, Trace
-from tirx_cuda.workloads.workload import Dialect
+from tirx_cuda.workloads.workload import Dialect, Rule
 
 WAY_OUT = "use --device cpu, smaller sizes with --axis, or fewer --draws"  # from the emulator's slowness
 _DRAWS = {Dialect.SOL: 10, Dialect.FLASHINFER: 3}
@@ -30,10 +31,16 @@ class Options:
     solution: Solution | None = None  # None: compile the reference
     solution_file: Path | None = None
     gpus: tuple[str, ...] = ()  # the kinds of GPU that may run it
+    rule: Rule = Rule.STRICT
 
     def __post_init__(self) -> None:
         if self.arch is not None:
             get_arch(self.arch)
+
+    @property
+    def folder(self) -> Path:
+        """From which a record names the files that its job read."""
+        return self.solution_file.parent if self.solution_file else Path("/")
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class Job:
         }
         return Trace(
             definition=self.case.definition.name,
-            workload=self.case.workload,
+            workload=self.case.workload.as_recorded(),
             solution=options.solution.name if options.solution else "tirx-cuda",
             evaluation=Evaluation(
                 status=status,
@@ -93,12 +100,23 @@ class Job:
         models = [
             model and model.model_dump() for model in (case.definition, case.workload, options.solution)
         ]
-        settings = [case.dialect, options.device, options.arch, options.gpus, self.draws, _versions()]
-        return hashlib.sha256(json.dumps([models, blobs, settings]).encode()).hexdigest()[:32]
+        settings = [case.dialect, options.device, options.arch, options.gpus, self.draws, options.rule]
+        return hashlib.sha256(json.dumps([models, blobs, settings, _installation()]).encode()).hexdigest()[
+            :32
+        ]
 
 
 def label(name: str, axes: dict[str, int]) -> str:
     return " ".join([name, *(f"{axis}={size}" for axis, size in axes.items())])
+
+
+@functools.cache
+def _installation() -> str:
+    """The versions of all packages, and our own source, which a checkout changes under one version."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    packages = sorted(path.name for folder in folders for path in Path(folder).glob("*.dist-info"))
+    ours = [path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))]
+    return hashlib.sha256(b"\0".join([repr([packages, _versions()]).encode(), *ours])).hexdigest()
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import codecs
 import fcntl
+import functools
 import json
 import os
 import threading
@@ -11,7 +12,7 @@ import pydantic_core
 
 from tirx_cuda.errors import FileError
 from tirx_cuda.files import reporting
-from tirx_cuda.workloads import files, trace
+from tirx_cuda.workloads import files, reads, trace
 from tirx_cuda.workloads.job import Job
 from tirx_cuda.workloads.messages import log
 from tirx_cuda.workloads.models import FieldError
@@ -25,6 +26,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
+        self._digest = functools.cache(reads.digest)
         try:
             if path.exists() and not path.is_file():
                 raise FileError(f"{path}: not a regular file; give -o a file for the traces")
@@ -45,7 +47,11 @@ class Journal:
             raise
 
     def find(self, job: Job) -> Trace | None:
-        return next((self._finished[key] for key in job.keys if key in self._finished), None)
+        """The latest record of this job that read nothing which has changed since."""
+        for record in (record for key in job.keys for record in reversed(self._finished.get(key, []))):
+            if all(self._digest(name, job.options.folder) == old for name, old in reads.of(record).items()):
+                return record
+        return None
 
     def append(self, record: Trace) -> None:
         line = memoryview(record.line().encode() + b"\n")
@@ -63,7 +69,7 @@ class Journal:
         with self._lock:
             self._file.close()
 
-    def _recover(self) -> dict[str | None, Trace]:
+    def _recover(self) -> dict[str | None, list[Trace]]:
         """Changes nothing until it knows that the file holds traces and nothing else."""
         self._file.seek(0)
         data = self._file.read()
@@ -72,14 +78,14 @@ class Journal:
         is_array = whole.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
         if is_array or not json.detect_encoding(whole).startswith("utf-8"):
             raise FileError(f"{self._path}: traces can be appended only to JSON Lines in UTF-8; {advice}")
-        finished = {}
+        finished: dict[str | None, list[Trace]] = {}
         try:
             for entry in files.entries(self._path, whole):
                 record = entry.parse(Trace, warn=False)
                 libs = record.evaluation.environment.libs
                 if libs.get(trace.FORMAT_KEY, trace.FORMAT) != trace.FORMAT:
                     raise entry.locate(FieldError("a later version of tirx-cuda wrote this record"))
-                finished[libs.get(trace.JOB_KEY)] = record
+                finished.setdefault(libs.get(trace.JOB_KEY), []).append(record)
         except FileError as error:
             raise FileError(f"{error}; {advice}") from None
         if whole != data:

@@ -4,6 +4,7 @@ SOL-ExecBench      PROBLEM/definition.json, PROBLEM/workload.jsonl
 FlashInfer-Bench   definitions/OP/NAME.json, workloads/OP/NAME.jsonl, blob/...
 """
 
+import itertools
 import os
 from pathlib import Path, PurePosixPath
 
@@ -11,6 +12,7 @@ from tirx_cuda.errors import FileError
 from tirx_cuda.workloads import files
 
 _DEFINITION = "definition.json"
+_MOST_SEARCHED = 100  # values of one file
 _WORKLOADS = ("workload.jsonl", "workloads.jsonl", "workload.json", "workloads.json")
 
 
@@ -57,6 +59,7 @@ def _is_definition(path: Path) -> bool:
     if _definitions_folder(path):
         return True
     try:
-        return any(isinstance(entry.value, dict) and "reference" in entry.value for entry in files.read(path))
+        first = itertools.islice(files.read(path), _MOST_SEARCHED)
+        return any(isinstance(entry.value, dict) and "reference" in entry.value for entry in first)
     except FileError:
         return True

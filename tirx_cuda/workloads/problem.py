@@ -14,7 +14,6 @@ from tirx_cuda.errors import FileError
 from tirx_cuda.workloads import files, layouts
 from tirx_cuda.workloads.definition import Axis, Definition, Operand
 from tirx_cuda.workloads.files import Entry
-from tirx_cuda.workloads.messages import log
 from tirx_cuda.workloads.models import FieldError
 from tirx_cuda.workloads.workload import Dialect, Input, Scalar, Workload
 
@@ -42,16 +41,19 @@ class Problem:
         self._entry = files.read_one(path)
         self.definition = self._entry.parse(Definition)
         self._file = layouts.workload_file(path)
-        lines = list(files.read(self._file)) if self._file else []
-        if self._file and not lines:
-            log.warning("warning: %s: it holds no workload", self._file)
-        entries = [self._unwrapped(line) for line in lines]
-        self._workloads = [(entry, entry.parse(Workload)) for entry in entries]
-        self.dialect = self._dialect(is_bare=bool(lines) and entries[0] is lines[0])
+        self._workloads: list[tuple[Entry, Workload]] = []
+        is_bare = False
+        for line in files.read(self._file) if self._file else ():
+            entry = self._unwrapped(line)
+            is_bare = is_bare if self._workloads else entry is line
+            self._workloads.append((entry, entry.parse(Workload)))
+        self.dialect = self._dialect(is_bare)
 
     def cases(self, overrides: Mapping[str, int], most: int | None = None) -> list[Case]:
         """The first `most` workloads, with those of the `overrides` that are this problem's axes."""
         overrides = {name: size for name, size in overrides.items() if name in self.definition.axes}
+        if self._file and not (self._workloads or overrides):
+            raise FileError(f"{self._file}: it holds no workload; add one, delete it, or give --axis NAME=N")
         constants = {
             name: Axis(type="const", value=size)
             for name, size in overrides.items()
@@ -102,7 +104,9 @@ class Problem:
         if line.value.get("definition", self.definition.name) != self.definition.name:
             line.warn(f"it names another definition than {self.definition.name}", "definition")
         for key in sorted(line.value.keys() - {"definition", "workload", "solution", "evaluation"}):
-            line.warn("unknown key, ignored; a workload's own keys go inside `workload`", key)
+            if key in Workload.model_fields:
+                raise line.locate(FieldError("a workload's own keys go inside `workload`", key))
+            line.stray([key], line.value[key], list(Workload.model_fields))
         return line["workload"]
 
     def _dialect(self, is_bare: bool) -> Dialect:

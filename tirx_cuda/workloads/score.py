@@ -31,7 +31,9 @@ class Baseline:
 
     def score(self, trace: Trace) -> float | None:
         time, baseline = trace.gpu_time_us, self._best.get(_subject(trace))
-        return sol_score(time, baseline, trace.facts["bound_us"]) if time and baseline else None
+        if not (time and baseline) or min(time, baseline) < trace.facts["bound_us"]:
+            return None  # a time under the bound shows that it is none, as for a cache that is read in part
+        return sol_score(time, baseline, trace.facts["bound_us"])
 
 
 def _subject(trace: Trace) -> tuple[str, ...]:

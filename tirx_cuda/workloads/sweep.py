@@ -50,6 +50,7 @@ class Sweep:
     """Owns an executor and the file of traces. Closing it stops every job, and loses no finished trace."""
 
     def __init__(self, output: Path | None = None, width: int = 1, scheduler: str | None = None) -> None:
+        self.reused: set[tuple[str, str]] = set()  # the keys of the jobs whose traces were in the file
         with contextlib.ExitStack() as stack:
             self._journal = stack.enter_context(contextlib.closing(Journal(output))) if output else None
             self._executor: Executor = Cluster(scheduler) if scheduler else Local(width)
@@ -70,6 +71,7 @@ class Sweep:
         done: _Outcomes = queue.SimpleQueue()
         for job in jobs:
             if found := self._journal and self._journal.find(job):
+                self.reused.add(job.keys)
                 done.put((job, found))
             else:
                 self._executor.submit(job).add_done_callback(functools.partial(self._finish, job, done))

@@ -2,17 +2,18 @@
 
 import enum
 import json
-from typing import Any, Self
+import math
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from tirx_cuda.errors import Error
-from tirx_cuda.workloads.models import Amount, FieldError, Model, Sparse
-from tirx_cuda.workloads.workload import Workload
+from tirx_cuda.workloads.models import FieldError, Model, Sparse
+from tirx_cuda.workloads.workload import Dialect, Workload
 
 FORMAT = "1"
 # Keys of `environment.libs`, the one open field that every status has.
-FORMAT_KEY, JOB_KEY = "tirx-cuda.format", "tirx-cuda.job"
+FORMAT_KEY, JOB_KEY, READS_KEY = "tirx-cuda.format", "tirx-cuda.job", "tirx-cuda.reads"
 EMULATOR = "tirx-cuda emulator"
 CPU = "CPU"
 
@@ -46,11 +47,16 @@ class Correctness(Sparse):
 
 
 class Performance(Model):
-    """All zero where nothing was timed: the formats demand it of every record that passed."""
+    """The formats demand it of every record that passed, even one that was not timed."""
 
-    latency_ms: Amount = 0.0
+    latency_ms: Annotated[float, Field(ge=0)] = 0.0
     reference_latency_ms: float = 0.0
     speedup_factor: float = 0.0
+
+    @classmethod
+    def untimed(cls, dialect: Dialect) -> Self:
+        """FlashInfer-Bench's scores raise on a latency of zero. An infinite one just never wins."""
+        return cls(latency_ms=math.inf if dialect == Dialect.FLASHINFER else 0)
 
 
 class Environment(Model):
@@ -87,6 +93,10 @@ class Trace(Model):
         """In ASCII, which no terminal's encoding or reader's idea of a line can spoil."""
         return json.dumps(json.loads(self.model_dump_json()), separators=(",", ":"))
 
+    def amended(self, **changes: Any) -> Self:
+        """With these fields of its evaluation."""
+        return self.model_copy(update={"evaluation": self.evaluation.model_copy(update=changes)})
+
     @property
     def passed(self) -> bool:
         return self.evaluation.status == Status.PASSED
@@ -98,7 +108,9 @@ class Trace(Model):
 
     @property
     def times(self) -> Performance:
-        return self.evaluation.performance or Performance()
+        """All zero where nothing was timed."""
+        times = self.evaluation.performance
+        return times if times and math.isfinite(times.latency_ms) else Performance()
 
     @property
     def gpu_time_us(self) -> float | None:

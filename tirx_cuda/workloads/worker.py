@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tirx_cuda.errors import Error
-from tirx_cuda.workloads import forker
+from tirx_cuda.workloads import forker, reads
 from tirx_cuda.workloads.job import WAY_OUT, Job
 from tirx_cuda.workloads.trace import Status, Trace
 
@@ -44,15 +44,16 @@ class Worker:
 
     def run(self, job: Job, gpu: int | None, note: Note) -> Trace:
         with tempfile.TemporaryDirectory(prefix="tirx-cuda-", ignore_cleanup_errors=True) as name:
+            digests: dict[str, str] = {}
             try:
                 self._connection.send((job, Path(name), gpu))
-                trace = self._outcome(job, note)
+                trace = self._outcome(job, note, digests)
             except (EOFError, OSError):
                 self.kill()
                 raise WorkerLost(f"{job.label}: its worker process was stopped") from None
             printed = _tail(Path(name, forker.OUTPUT)).replace(f"{name}/", "")
         log = "\n".join(filter(None, [trace.evaluation.log, printed]))
-        return trace.model_copy(update={"evaluation": trace.evaluation.model_copy(update={"log": log})})
+        return reads.noted(trace.amended(log=log), digests, job.options.folder)
 
     def kill(self) -> None:
         """From any thread."""
@@ -61,7 +62,8 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def _outcome(self, job: Job, note: Note) -> Trace:
+    def _outcome(self, job: Job, note: Note, digests: dict[str, str]) -> Trace:
+        """It fills `digests` as the job reads, so that even a crash's record has them."""
         deadline = None  # until its imports are done, which are not the job's time
         trace: Trace | None = None
         while self._connection.poll(deadline and max(deadline - time.monotonic(), 0)):
@@ -70,6 +72,10 @@ class Worker:
                     deadline = time.monotonic() + job.options.time_limit
                 case str(text):
                     note(text)
+                case (str(name), None):
+                    digests.pop(name, None)
+                case (str(name), str(digest)):
+                    digests[name] = digest
                 case Trace() as sent:
                     trace = sent
                 case int(code):

@@ -16,6 +16,11 @@ class Dialect(enum.StrEnum):
     FLASHINFER = "FlashInfer-Bench"
 
 
+class Rule(enum.StrEnum):
+    STRICT = "strict"  # the format's, and also ours
+    OFFICIAL = "official"
+
+
 class Input(Sparse):
     type: Literal["random", "scalar", "safetensors", "custom"]
     value: Scalar | None = None
@@ -50,3 +55,8 @@ class Workload(Sparse):
     axes: dict[str, Size]
     inputs: dict[str, Input] = Field(default_factory=dict)
     tolerance: Tolerance | None = None
+
+    def as_recorded(self) -> Self:
+        """SOL's reader refuses any other input beside a custom one, but lets it be left out."""
+        custom = {name: source for name, source in self.inputs.items() if source.type == "custom"}
+        return self.model_copy(update={"inputs": custom}) if custom else self
