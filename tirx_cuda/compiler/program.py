@@ -29,7 +29,7 @@ from tirx_cuda.compiler.lower import (
     lower,
 )
 from tirx_cuda.compiler.origins import Origins
-from tirx_cuda.errors import BuildError
+from tirx_cuda.errors import BuildError, Error
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.arguments import constant
 from tirx_cuda.registry.compat import packed
@@ -136,6 +136,9 @@ def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
     with ThreadPoolExecutor(1) as background:  # NVRTC lets go of the GIL
         compiling = background.submit(compile_host)
         compiled = _compile_source(sources, arch, fast_math)
+    if (error := compiling.exception()) and not isinstance(error, Error):
+        reason = str(error).partition("\n")[0]
+        raise BuildError(f"TVM cannot compile the host code of {name}: {reason}") from error
     assembly, signatures, origins, launches = compiling.result()
     uses = {key: pointers.uses(compiled.ptx, key, addresses_of(kernel)) for key, kernel in kernels.items()}
     blanks: dict[str, int] = {}
