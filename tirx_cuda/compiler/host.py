@@ -5,8 +5,10 @@ So the assembly is loaded inside a small module of IR, which also says what the 
 the GPU, or the emulator.
 """
 
+import contextlib
 import os
 import re
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +16,6 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.target import Target
 
-from tirx_cuda.errors import FileError
 from tirx_cuda.registry import compat
 
 # TVM's calls for global memory that the host code allocates. Each is a variable that points to a function.
@@ -99,13 +100,18 @@ def linked(module: str, routines: Mapping[str, str], renamed: Mapping[str, str] 
 
 
 def loaded(module: str) -> Any:
-    """LLVM IR as a module of TVM's. It is compiled when it is first asked for a function."""
-    try:
-        with open(os.memfd_create("host"), "w") as file:  # it reads only files
-            file.write(module)
-            file.flush()
-            return tvm_ffi.get_global_func("ffi.Module.load_from_file.ll")(
-                f"/proc/self/fd/{file.fileno()}", "ll"
-            )
-    except OSError as error:
-        raise FileError(f"cannot write host code to a file in memory: {error.strerror}") from None
+    """LLVM IR as a module of TVM's. It is compiled when it is first asked for a function.
+
+    TVM reads IR only from a path. That of a pipe lets a kernel run even if the disk is full.
+    """
+    load = tvm_ffi.get_global_func("ffi.Module.load_from_file.ll")
+    load.release_gil = True
+    reader, writer = os.pipe()
+
+    def send() -> None:
+        with contextlib.suppress(BrokenPipeError), open(writer, "wb") as pipe:
+            pipe.write(module.encode())
+
+    with open(reader, "rb"):
+        threading.Thread(target=send, daemon=True).start()
+        return load(f"/proc/self/fd/{reader}", "ll")
