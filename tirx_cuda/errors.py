@@ -1,8 +1,13 @@
 """The exception tree. Every error that tirx-cuda raises derives from `Error`."""
 
+import linecache
+import re
+
 
 class Error(Exception):
     """Base of every tirx-cuda error."""
+
+    details: str = ""  # what the message leaves out: generated C++ and PTX, or a tool's whole report
 
     def __reduce__(self) -> tuple[object, ...]:
         # An error that has passed through TVM carries a C++ handle, which cannot be pickled.
@@ -22,7 +27,18 @@ class ArchError(Error, ValueError):
 
 
 class BuildError(Error):
-    """A kernel could not be turned into CUDA source, PTX or a cubin."""
+    """A kernel could not be turned into CUDA source, PTX or a cubin.
+
+    A message that starts `file:line: ` gains a quotation of that line.
+    """
+
+    def __init__(self, message: str = "", details: str = "") -> None:
+        place = re.match(r"(.+?):(\d+): ", message)
+        text = linecache.getline(place[1], int(place[2])).strip() if place else ""
+        first, newline, rest = message.partition("\n")
+        is_quoted = rest.lstrip().startswith(text)  # as it is once unpickled
+        super().__init__(message if is_quoted else f"{first}\n    {text}{newline}{rest}")
+        self.details = details
 
 
 class CheckError(Error, AssertionError):

@@ -1,6 +1,7 @@
 """Arguments, launch limits, options, the profile, and bad input."""
 
 import contextlib
+import gc
 import pickle
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from tests.emulator.harness import compile_cuda, fault, module, run
 from tirx_cuda import emulator
+from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.errors import Error, LaunchError
 
 COPY = (
@@ -347,3 +349,34 @@ def test_integer_literals_in_every_base(value, spelling):
         module(f"st.global.u64 [%rd0], /* a\ncomment */ {spelling.format(value)};"), "k", 1, 1, [out]
     )
     assert out[0] == value
+
+
+def test_a_batch_is_freed_as_soon_as_it_ends():
+    """Python seeks cycles by counting objects, so arrays held in one would pile up with the grid."""
+    ptx = """
+        .version 8.0
+        .target sm_90
+        .address_size 64
+        .entry meet() {
+          .reg .b32 t;
+          .reg .pred p;
+          .shared .align 8 .b64 bar;
+          mov.u32 t, %tid.x;
+          setp.eq.u32 p, t, 32;
+          @p mbarrier.init.shared.b64 [bar], 1;
+          bar.sync 0;
+          @p bra ARRIVE;
+        WAIT:
+          mbarrier.try_wait.parity.shared.b64 p, [bar], 0;
+          @!p bra WAIT;
+          ret;
+        ARRIVE:
+          mbarrier.arrive.shared.b64 _, [bar];
+        }"""
+    gc.collect()
+    gc.disable()
+    try:
+        emulator.launch(ptx, "meet", 1000, 64)
+        assert not [held for held in gc.get_objects() if type(held) is Batch]
+    finally:
+        gc.enable()

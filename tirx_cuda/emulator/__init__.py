@@ -16,9 +16,10 @@ numerics/      rounding, formats and tensor-core sums
 
 from tirx_cuda.emulator.api import launch
 from tirx_cuda.emulator.faults import InvalidPTX, KernelFault, Unsupported
-from tirx_cuda.emulator.profile import LineProfile, Profile, SourceLine, record
+from tirx_cuda.emulator.profile import LineProfile, Profile, record
 from tirx_cuda.emulator.settings import options
 from tirx_cuda.emulator.tensor_map import TensorMap
+from tirx_cuda.source_map import SourceLine
 
 __all__ = [
     "InvalidPTX",

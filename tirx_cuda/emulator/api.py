@@ -1,17 +1,22 @@
 """`launch`: checks the request, runs the grid and totals the counters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Unpack
 
 import numpy as np
 
 from tirx_cuda.emulator import arguments, settings
 from tirx_cuda.emulator.decode import decode
+from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.machine import geometry
 from tirx_cuda.emulator.machine import grid as grid_runner
 from tirx_cuda.emulator.machine.batch import Counters, Launch
+from tirx_cuda.emulator.machine.places import Places
 from tirx_cuda.emulator.profile import LineProfile, Profile, publish
 from tirx_cuda.errors import LaunchError
+from tirx_cuda.inlining import lines_behind
+from tirx_cuda.source_map import SourceMap, traceback
 
 
 def launch(
@@ -50,7 +55,9 @@ def launch(
     chosen = settings.resolve(options)
     if not isinstance(ptx, str) or not isinstance(entry, str):
         raise LaunchError(f"ptx and entry must be text, not {type(ptx).__name__} and {type(entry).__name__}")
-    kernel = decode(ptx, entry)
+    lines = SourceMap.of(source or "")
+    with _naming_python(ptx, lines):
+        kernel = decode(ptx, entry)
     shape = geometry.plan(kernel, grid, block, cluster)
     geometry.check_shared_bytes(kernel, shared_bytes)
     if (lanes := shape.clusters * shape.lanes) > chosen.max_threads:
@@ -61,18 +68,27 @@ def launch(
     random = None if chosen.seed is None else np.random.default_rng(chosen.seed)
     with np.errstate(all="ignore"):
         memory = arguments.bind(kernel, args, names, reachable)
-        lines = source.split("\n") if source else []
-        state = Launch(
-            kernel, shape, chosen, memory, int(shared_bytes), lines, Counters(len(kernel.steps)), random
-        )
+        places, counters = Places(kernel, lines), Counters(len(kernel.steps))
+        state = Launch(kernel, shape, chosen, memory, int(shared_bytes), places, counters, random)
         try:
-            grid_runner.run(state)
+            with _naming_python(ptx, lines):
+                grid_runner.run(state)
         finally:
             if state.output:
                 print("".join(state.output), end="", flush=True)
     profile = _profile(state, ptx)
     publish(profile)
     return profile
+
+
+@contextmanager
+def _naming_python(ptx: str, source: SourceMap) -> Iterator[None]:
+    try:
+        yield
+    except (Unsupported, InvalidPTX) as error:
+        python = [line for number in lines_behind(ptx, error.line) for line in source.python(number)]
+        error.args = (f"{error}{traceback(python)}",)
+        raise
 
 
 def _profile(state: Launch, ptx: str) -> Profile:
@@ -89,7 +105,9 @@ def _profile(state: Launch, ptx: str) -> Profile:
         instruction = step.instruction
         if counts[0] and not instruction.implicit:
             text = kernel.module.text(instruction.line)
-            lines.append(LineProfile(instruction.line, text, instruction.opcode, state.sources(pc), *counts))
+            cuda, python, intrinsic = state.places.lines(pc)
+            row = (instruction.line, text, instruction.opcode, cuda + python, *counts)
+            lines.append(LineProfile(*row, python[0] if python else None, intrinsic))
     lines.sort(key=lambda line: line.line)
     buffers = state.memory.buffers.values()
     return Profile(

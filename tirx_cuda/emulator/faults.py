@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from tirx_cuda.errors import Error, LaunchError
+from tirx_cuda.source_map import SourceLine
 
 FaultKind = Literal[
     "out-of-bounds", "misaligned", "race", "deadlock", "uninitialized", "divergent-sync", "trap"
@@ -10,16 +11,23 @@ FaultKind = Literal[
 
 
 class KernelFault(Error):
-    """The kernel has a bug of the given `kind`, which showed at PTX line `line`."""
+    """The kernel has a bug of the given `kind`, which showed at PTX line `line`.
 
-    def __init__(self, kind: FaultKind, report: str, line: int) -> None:
+    `python` is the Python line, if the kernel has one. Then the C++ and the PTX are only in `details`.
+    """
+
+    def __init__(
+        self, kind: FaultKind, report: str, line: int, python: SourceLine | None = None, details: str = ""
+    ) -> None:
         super().__init__(f"{kind}: {report}")
         self.kind = kind
         self.report = report
         self.line = line
+        self.python = python
+        self.details = details
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.kind, self.report, self.line)
+        return type(self), (self.kind, self.report, self.line, self.python, self.details)
 
 
 class _AtLine(Error):
@@ -30,7 +38,7 @@ class _AtLine(Error):
         self.text = text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.problem, self.line, self.text)
+        return type(self), (self.problem, self.line, self.text), {"args": self.args}
 
 
 class Unsupported(_AtLine):

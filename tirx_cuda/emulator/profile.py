@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from tirx_cuda.source_map import SourceLine
 
-@dataclass(frozen=True)
-class SourceLine:
-    """A line of the program that the PTX was compiled from. `text` is empty unless the source was given."""
-
-    file: str
-    line: int
-    text: str = ""
+COUNTS = (
+    "warp_instructions",
+    "global_bytes_read",
+    "global_bytes_written",
+    "global_sectors",
+    "shared_bank_conflicts",
+)
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,14 @@ class LineProfile:
     line: int
     text: str
     opcode: str
-    sources: tuple[SourceLine, ...]  # from `.loc`: the line itself, then each call that inlined it
+    sources: tuple[SourceLine, ...]  # the line itself, then each call that inlined it: C++, then Python
     warp_instructions: int
     global_bytes_read: int
     global_bytes_written: int
     global_sectors: int
     shared_bank_conflicts: int
+    python: SourceLine | None = None  # the innermost Python line, which may be in a `T.inline` body
+    intrinsic: str | None = None  # the one that it is part of
 
     @property
     def innermost(self) -> SourceLine | None:
@@ -37,7 +40,7 @@ class LineProfile:
 
     @property
     def outermost(self) -> SourceLine | None:
-        """The line of the kernel itself, even if the instruction is from an inlined function."""
+        """The line of the kernel itself, in Python if it has any, even for an inlined instruction."""
         return self.sources[-1] if self.sources else None
 
 
@@ -66,6 +69,19 @@ class Profile:
         for line in self.lines:
             counts[line.opcode] += line.warp_instructions
         return counts
+
+    @property
+    def by_line(self) -> dict[SourceLine | None, Counter[str]]:
+        """The counts of each line that the kernel's author wrote, in order. `None` holds what has no line.
+
+        That is the innermost Python line, or for a kernel written in C++ the outermost line.
+        """
+        has_python = any(line.python for line in self.lines)
+        counts: dict[SourceLine | None, Counter[str]] = {}
+        for line in self.lines:
+            place = line.python if has_python else line.outermost
+            counts.setdefault(place, Counter()).update({name: getattr(line, name) for name in COUNTS})
+        return dict(sorted(counts.items(), key=lambda item: item[0] or SourceLine("", 0)))
 
 
 _recordings: ContextVar[tuple[list[Profile], ...]] = ContextVar("emulator_recordings", default=())

@@ -90,7 +90,7 @@ class _Barriers(Unit):
         if (strays := (same != same[:, :1]).any(axis=0)).any():
             first, other = lanes[0], lanes[strays.argmax()]
             problem = f"{batch.who(first)} and {batch.who(other)} are in one warp but at different barriers"
-            also = f"The second is{batch.launch.where(self.at[2, other])}"
+            also = [("The second is", self.at[2, other])]
             raise batch.fault("divergent-sync", problem, also=also, pc=self.at[2, first])
 
     def _open(self, batch: Batch, key: tuple[int, int], alive: Array) -> None:

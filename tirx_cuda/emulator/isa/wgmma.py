@@ -102,7 +102,7 @@ class _TensorCores(Unit):
 def _refuse(batch: Batch, lanes: Mask, verb: str, hold: _Hold) -> None:
     role = "an accumulator" if hold.is_result else "an A operand"
     problem = f"{batch.who_all(lanes)} {verb} {role} of a wgmma before a wgmma.wait_group has covered it"
-    raise batch.fault("race", problem, also=f"The wgmma is{batch.launch.where(hold.pc)}")
+    raise batch.fault("race", problem, also=[("The wgmma is", hold.pc)])
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ batch forks. So synchronisation is tracked, and races are sought, once for the w
 kernel.py            a decoded kernel, and what one of its steps may do
 geometry.py          the shape of a launch, and the architecture's limits on it
 batch.py             the state of a batch of clusters
+places.py            the Python, C++ and PTX lines of a step, for faults and profiles
 scheduler.py         runs one batch: divergence, reconvergence, waiting
 grid.py              runs every batch of a launch
 spaces.py            loads, stores and atomics in any state space

@@ -1,6 +1,7 @@
 """The state of a launch, and of one batch of its clusters."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -9,8 +10,8 @@ import numpy as np
 from tirx_cuda.emulator.faults import FaultKind, KernelFault, Unsupported
 from tirx_cuda.emulator.machine.geometry import Geometry
 from tirx_cuda.emulator.machine.kernel import Kernel, Mask, Step, Wait
+from tirx_cuda.emulator.machine.places import Places
 from tirx_cuda.emulator.numerics.arrays import Array, unsigned
-from tirx_cuda.emulator.profile import SourceLine
 from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.syntax import Instruction
 from tirx_cuda.emulator.settings import Settings
@@ -41,7 +42,7 @@ class Launch:
     settings: Settings
     memory: "GlobalMemory"
     dynamic_shared: int
-    source: list[str]
+    places: Places
     counters: Counters
     random: np.random.Generator | None
     output: list[str] = field(default_factory=list)
@@ -53,28 +54,6 @@ class Launch:
     def shared_stride(self) -> int:
         """Bytes from one block's shared window to the next, in a row."""
         return align_up(self.kernel.shared.dynamic_start + self.dynamic_shared, 1024)
-
-    def sources(self, pc: int) -> tuple[SourceLine, ...]:
-        files, lines = self.kernel.module.files, []
-        location = self.kernel.steps[pc].instruction.location
-        for file, line in location:
-            # The given source is that of the kernel itself, not of the headers inlined into it.
-            quoted = file == location[-1][0] and line <= len(self.source)
-            lines.append(
-                SourceLine(files.get(file, "?"), line, self.source[line - 1].strip() if quoted else "")
-            )
-        return tuple(lines)
-
-    def where(self, pc: int) -> str:
-        """Step `pc` for a report: its PTX line and the source lines that it came from."""
-        line = self.kernel.steps[pc].instruction.line
-        parts = [f"at PTX line {line}: {self.kernel.module.text(line)[:160]}"]
-        sources = self.sources(pc)
-        for source in sources if len(sources) <= 3 else (sources[0], *sources[-2:]):
-            parts.append(
-                f"  from {source.file}:{source.line}" + (f": {source.text[:160]}" if source.text else "")
-            )
-        return "".join(f"\n  {part}" for part in parts)
 
 
 class Fork(Exception):
@@ -217,6 +196,10 @@ class Batch:
             groups.setdefault(key.tobytes(), []).append(row)
         return [self._select(np.array(rows)) for rows in groups.values()]
 
+    def retire(self) -> None:
+        """Its waits refer back to it, so its memory would otherwise last until Python next sought cycles."""
+        self.waits, self.polls, self.poll = {}, {}, None
+
     def _select(self, rows: Array) -> "Batch":
         part = copy.copy(self)
         part.rows = len(rows)
@@ -247,10 +230,17 @@ class Batch:
         row = int(lanes.any(axis=1).argmax())
         return self.geometry.threads_name(int(self.clusters[row]), lanes[row].nonzero()[0])
 
-    def fault(self, kind: FaultKind, problem: str, *, also: str = "", pc: int | None = None) -> KernelFault:
-        pc, kernel = self.pc if pc is None else pc, self.launch.kernel
-        report = f"{problem}, in {kernel.entry.name}{self.launch.where(pc)}" + (f"\n{also}" if also else "")
-        return KernelFault(kind, report, kernel.steps[pc].instruction.line)
+    def fault(
+        self,
+        kind: FaultKind,
+        problem: str,
+        *,
+        also: Sequence[tuple[str, int]] = (),
+        advice: str = "",
+        pc: int | None = None,
+    ) -> KernelFault:
+        """`also` has the other steps that take part, each after the words that introduce it."""
+        return self.launch.places.fault(kind, problem, self.pc if pc is None else pc, also, advice)
 
     def unsupported(self, problem: str) -> Unsupported:
         return self.launch.kernel.module.unsupported(problem, self.instruction.line)

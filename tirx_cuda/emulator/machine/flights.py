@@ -50,4 +50,4 @@ def check(batch: Batch, addresses: Array, threads: Array, size: int, writes: boo
                     f"{batch.who(threads[hit.argmax()])} {'writes' if writes else 'reads'} {place}, while a "
                     f"copy may still be {'writing' if flight.writes else 'reading'} it: wait for that first"
                 )
-                raise batch.fault("race", problem, also=f"The copy is{batch.launch.where(flight.pc)}")
+                raise batch.fault("race", problem, also=[("The copy is", flight.pc)])

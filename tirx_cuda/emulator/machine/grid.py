@@ -49,6 +49,8 @@ def _take_turn(resident: deque[Batch]) -> bool:
         else:
             if statuses[-1] is not Status.FINISHED:
                 resident.append(batch)
+                continue
+        batch.retire()
     return statuses == [Status.STUCK]
 
 

@@ -52,7 +52,7 @@ def _too_late(batch: Batch, lane: int, offset: int, pc: int) -> KernelFault:
     problem = (
         f"{batch.who(lane)} accesses {describe(batch, offset, lane)}, a block that may have exited by then"
     )
-    return batch.fault("race", problem, also="End the kernel with a cluster barrier.", pc=pc)
+    return batch.fault("race", problem, advice="End the kernel with a cluster barrier.", pc=pc)
 
 
 class Sanitizer(Unit):
@@ -117,7 +117,7 @@ class Sanitizer(Unit):
                     f"{_subject(batch, lane, what)} reads {describe(batch, words[first, word] * 4, lane)} "
                     "through the async proxy, with no fence.proxy.async since it was written"
                 )
-                also = f"{batch.who(writer)} wrote it{batch.launch.where(pc)}"
+                also = [(f"{batch.who(writer)} wrote it", pc)]
                 raise batch.fault("race", problem, also=also)
         return access
 
@@ -204,4 +204,4 @@ def _report(batch: Batch, access: Access, race: Race) -> KernelFault:
     problem = (
         f"{_subject(batch, race.lane, access.what)} {'writes' if access.writes else 'reads'} {place}, {why}"
     )
-    return batch.fault("race", problem, also=f"The earlier access is{batch.launch.where(earlier.pc)}")
+    return batch.fault("race", problem, also=[("The earlier access is", earlier.pc)])

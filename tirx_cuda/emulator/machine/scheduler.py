@@ -224,17 +224,14 @@ def deadlock(batch: Batch) -> KernelFault:
     stuck.sort(key=lambda item: (not item[2].times_out, item[2].kind == "deadlock", item[0]))
     stuck[:0] = [(at, batch.asleep[pc], wait) for pc, (at, wait) in batch.polls.items() if pc in batch.asleep]
     (pc, lanes, wait), *others = stuck
-    also = [
-        f"{batch.who_all(who)} will wait {why.reason()}{batch.launch.where(at)}"
-        for at, who, why in others[:8]
-    ]
-    if (exited := batch.simplify(batch.geometry.present & ~batch.alive)) is not None:
-        also.append(f"{batch.who_all(exited)} exited earlier")
+    also = [(f"{batch.who_all(who)} will wait {why.reason()}", at) for at, who, why in others[:8]]
+    exited = batch.simplify(batch.geometry.present & ~batch.alive)
+    advice = "" if exited is None else f"{batch.who_all(exited)} exited earlier"
     problem = f"{batch.who_all(lanes)} will wait for ever {wait.reason()}"
-    return batch.fault(wait.kind, problem, also="\n".join(also), pc=pc)
+    return batch.fault(wait.kind, problem, also=also, advice=advice, pc=pc)
 
 
 def _out_of_steps(batch: Batch, path: Mask) -> KernelFault:
     budget = batch.launch.settings.max_steps
     problem = f"{batch.who_all(path)} are still running after the budget of {budget:,} steps"
-    return batch.fault("deadlock", problem, also="If the kernel is only slow, raise the option max_steps.")
+    return batch.fault("deadlock", problem, advice="If the kernel is only slow, raise the option max_steps.")

@@ -52,7 +52,7 @@ class Undefined(Unit):
             if (slot in step.carries and not is_guard) or not used.any():
                 continue
             if not step.computes:
-                also = f"The value is then used by {batch.who_all(used)}{batch.launch.where(batch.pc)}"
+                also = [(f"The value is then used by {batch.who_all(used)}", batch.pc)]
                 raise batch.fault(origin.kind, origin.problem, also=also, pc=origin.pc)
             for target in step.writes:
                 self.mark(batch, target, used, origin)

@@ -24,6 +24,7 @@ from tirx_cuda.emulator.ptx.syntax import (
     Sum,
 )
 from tirx_cuda.emulator.ptx.tokens import END, Tokens, is_name
+from tirx_cuda.inlining import locations
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class _Parser:
         self.module = Module(text.split("\n"))
         self.tokens = Tokens(text, self.module)
         self.location: Location = ()
-        self.locations: dict[tuple[int, int, int], Location] = {}
+        self.locations = locations(text)
 
     def parse(self) -> Module:
         tokens = self.tokens
@@ -93,19 +94,18 @@ class _Parser:
 
     def _location(self) -> None:
         tokens = self.tokens
-        here = (tokens.count(), tokens.count(), tokens.count())
-        callers: Location = ()
+        self.location = self.locations.get(tokens.line, ())
+        for _ in range(3):
+            tokens.count()
         while tokens.accept(","):
             if tokens.accept("inlined_at"):
-                caller = (tokens.count(), tokens.count(), tokens.count())
-                callers = self.locations.get(caller, (caller[:2],))
+                for _ in range(3):
+                    tokens.count()
             else:
                 tokens.expect("function_name")
                 tokens.take()
                 if tokens.accept("+"):
                     tokens.count()
-        # Line 0 marks code that belongs to no one line.
-        self.location = self.locations[here] = (here[:2], *callers) if here[1] else callers
 
     def _separated(self, item: Callable[[], T]) -> list[T]:
         items = [item()]
