@@ -23,10 +23,13 @@ def load() -> None:
     from tirx_cuda import intrinsics
     from tirx_cuda.compiler import hook
     from tirx_cuda.registry import packs
+    from tirx_cuda.registry.compat import spans
     from tirx_cuda.registry.intrinsic import Intrinsic
 
     Intrinsic._on_tensors = _apply_to_tensors
     hook.install()
+    spans.keep_lines_of_tile_primitives()
+    spans.show_parser_errors()
     intrinsics.register_all()
     packs.load_all()
 

@@ -226,3 +226,66 @@ def test_doctor(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path / "file"))
     assert "failed" in run("doctor", code=1)
+
+
+def test_inspect_counts_by_python_line_and_shows_the_rest_on_request(file):
+    lines = json.loads(run("inspect", file, "--set", "n=32", "--json"))["profile"]["python_lines"]
+    (loading,) = [line for line in lines if line["intrinsics"]]
+    text = file.read_text().splitlines()[loading["line"] - 1].strip()
+    assert (loading["file"], loading["text"], loading["global_sectors"]) == (str(file), text, 128)
+    assert text == "tile[i, t] = negate(A[i, t])"
+    brief, whole = (run("inspect", file, "--set", "n=32", *more) for more in ([], ["--details"]))
+    assert f"mine.py:{loading['line']}" in brief
+    assert [(word in brief, word in whole) for word in ("A_ptr", "ld.global")] == [(False, True)] * 2
+
+
+CUDA = """#include <cstdint>
+#include <cstdio>
+#include "factor.h"
+namespace mine {
+__global__ void scale(const float* __restrict__ x, float* y, uint32_t n) {
+  uint32_t i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = FACTOR * x[2 * i];
+}
+}
+extern "C" __global__ void stage(int* a) { __shared__ int s[64]; s[a[0]] = 1; __syncthreads(); a[1] = s[0]; }
+"""
+
+
+@pytest.fixture
+def cuda_file(tmp_path):
+    (tmp_path / "factor.h").write_text("#define FACTOR 2.0f\n")
+    (tmp_path / "given.py").write_text("import torch\ndef make(): return torch.ones(128), torch.ones(64), 64")
+    (tmp_path / "k.cu").write_text(CUDA)
+    return tmp_path / "k.cu"
+
+
+@pytest.mark.parametrize("options", ["--set n=64 --set x=128", "--inputs {}/given.py:make"])
+def test_inspect_a_cuda_file(cuda_file, options):
+    assert json.loads(run("inspect", f"{cuda_file}:stage", "--json"))["resources"]["shared_bytes"] == 256
+    options = ["--grid", "2", "--block", "32", *options.format(cuda_file.parent).split(), "--json"]
+    report = json.loads(run("inspect", f"{cuda_file}:scale", *options))
+    assert (report["resources"]["shared_bytes"], "STG" in report["sass"]) == (0, True)
+    (busy,) = [line for line in report["profile"]["cuda_lines"] if line["global_sectors"]]
+    assert (busy["line"], busy["text"], busy["global_sectors"]) == (7, CUDA.splitlines()[6].strip(), 16 + 8)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("{}", "one of scale, stage"),
+        ("{}x.cu", "no such file"),
+        ("{}:scale --profile", "--block 128"),
+        ("{}:scale --block 0", "such as 32x8"),
+        ("{}:scale --block 32 --profile", "--set n=NUMBER"),
+        ("{}:scale --block 32 --set n=1 --set x=-1", "cannot have -1 elements"),
+        ("{}:scale --block 32 --inputs make", "FILE.py:FUNCTION"),
+    ],
+)
+def test_bad_input_for_a_cuda_file(cuda_file, args, message):
+    assert message in run("inspect", *args.format(cuda_file).split(), code=2)
+
+
+def test_a_cuda_file_that_does_not_compile(cuda_file):
+    cuda_file.write_text(CUDA.replace("FACTOR * x", "FACTOR * z"))
+    assert f'{cuda_file}:7: identifier "z" is undefined\n    if (i < n)' in run("inspect", cuda_file, code=2)

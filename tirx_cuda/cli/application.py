@@ -26,7 +26,7 @@ def main() -> None:
 
 
 @contextlib.contextmanager
-def exit_codes() -> Iterator[None]:
+def exit_codes(details: bool = False) -> Iterator[None]:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a kernel's printf must not spoil the JSON
             yield
@@ -34,6 +34,8 @@ def exit_codes() -> Iterator[None]:
         from tirx_cuda.emulator import KernelFault
 
         print(f"error: {error}", file=sys.stderr)
+        if details and error.details:
+            print(f"\nIn full:\n{error.details}", file=sys.stderr)
         raise typer.Exit(1 if isinstance(error, KernelFault | CheckError | DeviceError) else 2) from None
 
 

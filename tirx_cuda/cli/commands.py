@@ -1,6 +1,7 @@
 """The arguments of `bench`, `ops`, `inspect` and `doctor`."""
 
 import enum
+import functools
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -63,7 +64,9 @@ def ops(
 
 @app.command()
 def inspect(
-    target: Annotated[str, typer.Argument(metavar="FILE[:NAME]", help="A Python file, which is run.")],
+    target: Annotated[
+        str, typer.Argument(metavar="FILE[:NAME]", help="A Python file, which is run, or a .cu file.")
+    ],
     show: Annotated[list[Section] | None, typer.Option(help="Print only this; may be repeated.")] = None,
     arch: Arch = None,
     fast_math: Annotated[bool, typer.Option("--fast-math", help="Build with fast math.")] = False,
@@ -77,16 +80,30 @@ def inspect(
     inputs: Annotated[
         str | None, typer.Option(help="A function of the file that returns the arguments.")
     ] = None,
+    grid: Annotated[str | None, typer.Option(help="For a .cu file: its blocks, such as 8x4.")] = None,
+    block: Annotated[str | None, typer.Option(help="For a .cu file: the threads of a block.")] = None,
+    shared_bytes: Annotated[int, typer.Option(min=0, help="For a .cu file: dynamic shared memory.")] = 0,
+    details: Annotated[
+        bool, typer.Option("--details", help="Add the generated C++ and PTX to a profile or an error.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show a kernel's CUDA, PTX, SASS and resources, or where its instructions and memory traffic go."""
-    with exit_codes():
+    with exit_codes(details):
+        from tirx_cuda.tools import cuda_files, user_files
         from tirx_cuda.tools.inspection import inspect_kernel
 
-        report = inspect_kernel(target, arch, fast_math, profile, inputs, sizes or [])
+        request = (target, arch, fast_math, profile, inputs, sizes or [])
+        geometry = cuda_files.Geometry(grid, block, shared_bytes)
+        if user_files.split_target(target)[0].suffix in cuda_files.SUFFIXES:
+            report = cuda_files.inspect_cuda(*request, geometry)
+        elif geometry != cuda_files.Geometry():
+            raise user_files.UserFileError("--grid, --block and --shared-bytes are only for a .cu file")
+        else:
+            report = inspect_kernel(*request)
     wanted = show or ([Section.resources] if "profile" in report and not as_json else list(Section))
     report = {key: value for key, value in report.items() if key in wanted or key not in list(Section)}
-    finish(report, as_json, tables.inspection)
+    finish(report, as_json, functools.partial(tables.inspection, details=details))
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The commands' output for people."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -99,7 +100,7 @@ def _call(name: str) -> str:
     return f"T.{name.removeprefix('tirx.')}"
 
 
-def inspection(report: Record) -> None:
+def inspection(report: Record, details: bool = False) -> None:
     listings = [key for key in ("cuda", "ptx", "sass") if key in report]
     is_alone = len(listings) == 1 and "resources" not in report and "profile" not in report
     for key in listings:
@@ -111,20 +112,29 @@ def inspection(report: Record) -> None:
         fired = ", ".join(f"{rule} x{count}" for rule, count in report["rules"].items())
         print(f"Selection rules that fired: {fired or 'none'}")
     if "profile" in report:
-        totals, lines = report["profile"]["totals"], report["profile"]["cuda_lines"]
-        print("\nEmulator counts by line of the CUDA source")
-        print_table(
-            [">line", *_COUNTS.values(), "source"],
-            [
-                *([str(r["line"] or "-"), *map(r.get, _COUNTS), _quote(r)] for r in lines),
-                ["all", *map(totals.get, _COUNTS), ""],
-            ],
-        )
+        profile = report["profile"]
+        python = profile["python_lines"]
+        if python:
+            _counts_by_line("Python", python, profile["totals"])
+        if details or not python:
+            _counts_by_line("the CUDA source", profile["cuda_lines"], profile["totals"])
+        if details:
+            _counts_by_line("PTX", profile["ptx_lines"], profile["totals"])
+
+
+def _counts_by_line(language: str, lines: list[Record], totals: Record) -> None:
+    def place(row: Record) -> str:
+        file = f"{os.path.basename(row['file'])}:" if "file" in row else ""
+        return f"{file}{row['line']}" if row["line"] else "-"
+
+    print(f"\nEmulator counts by line of {language}")
+    rows = [[place(row), *map(row.get, _COUNTS), _quote(row)] for row in lines]
+    print_table([">line", *_COUNTS.values(), "source"], [*rows, ["all", *map(totals.get, _COUNTS), ""]])
 
 
 def _quote(row: Record) -> str:
     text = row["text"] if len(row["text"]) <= 100 else f"{row['text'][:97]}..."
-    return " ".join([*(f"[{_call(name)}]" for name in row["intrinsics"]), text])
+    return " ".join([*(f"[{_call(name)}]" for name in row.get("intrinsics", ())), text])
 
 
 def exported(files: list[Record]) -> None:

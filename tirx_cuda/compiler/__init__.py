@@ -5,6 +5,8 @@ prepare.py      that pass: checks every call of an intrinsic before lowering
 sequencing.py   calls with side effects run exactly once, and in order
 narrow_types.py bf16 and fp8 on targets that lack them
 lower.py        a function to CUDA source and a host function
+lines.py        the Python line of each line of that source
+diagnosis.py    the failures of TVM, NVRTC and ptxas as short errors at a Python line
 header.py       TVM's header without its slow includes
 nvrtc.py        CUDA source to PTX and a cubin
 pointers.py     which pointers a kernel's PTX writes through, and how each must be aligned

@@ -5,15 +5,19 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.compiler import narrow_types
+from tirx_cuda.compiler import diagnosis, narrow_types
+from tirx_cuda.compiler.lines import Author, Markers
 from tirx_cuda.errors import BuildError, Error
 from tirx_cuda.registry import compat
+from tirx_cuda.source_map import python_lines, traceback
+
+Result = TypeVar("Result")
 
 DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 
@@ -69,8 +73,7 @@ def entry_of(module: ir.IRModule) -> tirx.PrimFunc:
 
 
 def bind_target(module: ir.IRModule, arch: Arch) -> ir.IRModule:
-    with _as_build_error(entry_of(module), arch):
-        return tirx.transform.BindTarget(_target(arch))(module)
+    return _explained(tirx.transform.BindTarget(_target(arch)), module, arch)
 
 
 @functools.cache
@@ -85,23 +88,60 @@ def pipeline_for(module: ir.IRModule) -> str:
 
 def lower(module: ir.IRModule, arch: Arch) -> Lowered:
     """`module` has its targets."""
+    return _explained(functools.partial(_lower, arch=arch), module, arch)
+
+
+def _lower(module: ir.IRModule, arch: Arch) -> Lowered:
     entry = entry_of(module)
     pipeline, _, finalise_device = tirx.get_tir_pipeline(pipeline_for(module))
-    with compat.deferring_ctrl_c(), _as_build_error(entry, arch):
+    with compat.deferring_ctrl_c():
         host, devices = compat.split_host_device_mods(pipeline(narrow_types.mark(module)))
         if [compat.arch_of(bound) for bound in devices] != [arch]:
             found = ", ".join(str(compat.arch_of(bound) or bound.kind.name) for bound in devices)
-            reason = f"its own target is {found}" if found else "it has no device code (T.device_entry())"
-            raise BuildError(f"cannot build {entry.attrs['global_symbol']} for {arch}: {reason}")
+            reason = (
+                f"its own target is {found}" if found else f"it has no device code; {_how_to_enter(module)}"
+            )
+            name = entry.attrs["global_symbol"]
+            raise BuildError(f"cannot build {name} for {arch}: {reason}{diagnosis.at_definition(entry)}")
         ((target, device),) = devices.items()
-        device = finalise_device()(device)
+        device, markers = finalise_device()(device), Markers(Author(module))
         with compiled_by(lambda _: b"\0"):  # with a driver present, TVM would compile it a second time
-            source = compat.codegen_build(device, target).inspect_source("cuda")
+            source = compat.codegen_build(markers.insert(device), target).inspect_source("cuda")
+    _check_host_code(host, module)
     for name, function in device.functions.items():
         if _LAUNCH_TAGS in function.attrs:
             _check_parameters(function, entry)
             host[name] = function.with_body(tirx.Evaluate(0))
-    return Lowered(str(source), host)
+    return Lowered(markers.to_comments(str(source)), host)
+
+
+def _how_to_enter(module: ir.IRModule) -> str:
+    if pipeline_for(module) == "s_tir":
+        return 'put it in a loop that is bound to threads, such as T.thread_binding(32, thread="threadIdx.x")'
+    return "put it after T.device_entry(), T.cta_id([blocks]) and T.thread_id([threads])"
+
+
+def _check_host_code(host: ir.IRModule, module: ir.IRModule) -> None:
+    """Code outside the threads runs on the CPU, which would crash on a GPU's memory."""
+    tensors = {var.name for var in entry_of(module).params if tirx.is_buffer_var(var)}
+    tensors -= {made.buffer.name for made in compat.nodes_in(host, tirx.AllocBuffer)}
+    found = []
+
+    def visit(node: Any) -> Any:
+        if compat.op_name(node) == "tirx.address_of":
+            return tvm_ffi.WalkResult.SKIP
+        buffer = node.buffer if isinstance(node, tirx.BufferStore) else getattr(node, "source", None)
+        if buffer is not None and buffer.name in tensors:
+            found.append((buffer.name, node))
+        return None
+
+    if compat.nodes_in(host, tirx.BufferStore, ir.TensorLoad):
+        tvm_ffi.structural_walk(host, ((ir.Call, tirx.BufferStore, ir.TensorLoad), visit), order="pre")
+    for name, node in found[:1]:
+        where = traceback(python_lines(Author(module).of(node))) or diagnosis.at_definition(entry_of(module))
+        raise BuildError(
+            f"{name} is in the GPU's memory, but this runs on the host; {_how_to_enter(module)}{where}"
+        )
 
 
 def _check_parameters(kernel: tirx.PrimFunc, entry: tirx.PrimFunc) -> None:
@@ -110,18 +150,18 @@ def _check_parameters(kernel: tirx.PrimFunc, entry: tirx.PrimFunc) -> None:
         if "float" in dtype and dtype not in ("float32", "float64"):
             raise BuildError(
                 f"{entry.attrs['global_symbol']}: TVM's runtime cannot pass {var.name}, a {dtype}, to a GPU; "
-                "pass a float32, and cast it after T.device_entry()"
+                f"pass a float32, and cast it in the device code{diagnosis.at_definition(entry)}"
             )
 
 
-@contextlib.contextmanager
-def _as_build_error(entry: tirx.PrimFunc, arch: Arch) -> Iterator[None]:
+def _explained(step: Callable[[ir.IRModule], Result], module: ir.IRModule, arch: Arch) -> Result:
+    subject = f"TVM cannot lower {entry_of(module).attrs['global_symbol']} for {arch}"
     try:
-        yield
+        return step(module)
     except Error:
         raise
     except Exception as error:
-        raise BuildError(f"TVM cannot lower {entry.attrs['global_symbol']} for {arch}: {error}") from error
+        raise diagnosis.lowering_error(subject, error, module, step) from None
 
 
 @contextlib.contextmanager

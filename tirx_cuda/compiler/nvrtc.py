@@ -4,20 +4,31 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.compiler import toolkit
+from tirx_cuda.compiler import diagnosis, toolkit
 from tirx_cuda.errors import BuildError
-from tirx_cuda.registry.sources import owner_of_line
-from tirx_cuda.registry.table import CODEGEN_REGISTRY
 
 FILE_NAME = "kernel.cu"
 
 # `-minimal` leaves these out of NVRTC's built-in header.
 _NEEDS_FULL_HEADER = re.compile(r"cuda[A-Z]|tex\dD|surf\dD|Cubemap|<cuda/|<cub/|<cooperative_groups")
+# Host headers that CUDA C++ includes by habit, for what NVRTC has built in or libcu++ provides.
+_INTEGERS = "".join(
+    f"using cuda::std::{sign}int{size}_t;\n" for sign in ("", "u") for size in (8, 16, 32, 64, "ptr")
+)
+_C_HEADERS = {
+    **dict.fromkeys(["assert", "stddef", "stdio", "stdlib", "string"], ""),
+    "float": "#include <cuda/std/cfloat>\n",
+    "limits": "#include <cuda/std/climits>\n",
+    "math": "#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fffffff)\n",
+    "stdint": f"#include <cuda/std/cstdint>\n{_INTEGERS}",
+}
+_REDEFINED = re.compile(r"^(.+?)\(\d+\): warning #47-D: incompatible redefinition of macro", re.M)
 
 
 @dataclass(frozen=True)
@@ -45,18 +56,59 @@ def options(source: str, arch: Arch, fast_math: bool) -> list[str]:
 
 
 def compile_source(source: str, arch: Arch, fast_math: bool = False) -> Compiled:
-    flags = [*options(source, arch, fast_math), *(f"-I{folder}" for folder in toolkit.include_folders())]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), FILE_NAME.encode(), 0, [], [])
+    """Of a generated module. It stands at the root, or the cubin would name the working directory."""
+    here = ["-I."] if re.search(r'include\s*"', source) else []
+    return _compile(source, f"/{FILE_NAME}", FILE_NAME, arch, [*options(source, arch, fast_math), *here], {})
+
+
+def compile_file(path: Path, source: str, arch: Arch, fast_math: bool = False) -> Compiled:
+    """Of device code that someone wrote for nvcc."""
+    flags = [flag for flag in options(source, arch, fast_math) if flag != "--minimal"]
+    headers = {name: text for stem, text in _C_HEADERS.items() for name in (f"{stem}.h", f"c{stem}")}
+    return _compile(source, os.path.abspath(path), str(path), arch, flags, headers)
+
+
+def _compile(
+    source: str, path: str, name: str, arch: Arch, flags: list[str], headers: dict[str, str]
+) -> Compiled:
+    """`name` is what reports call the source at `path`."""
+    folders = [str(folder) for folder in toolkit.include_folders()]
+    flags = [*flags, *(f"-I{folder}" for folder in folders)]
+    texts, names = [text.encode() for text in headers.values()], [header.encode() for header in headers]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), os.fsencode(path), len(headers), texts, names)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
         log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
-        ptx = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
-        ptx = ptx.replace(os.path.abspath(FILE_NAME), FILE_NAME)  # there is no such file
+        log = re.sub(rf"(?<!\S){re.escape(path)}", lambda _: name, log)
+        ptx = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)).replace(
+            f'"{path}"', f'"{name}"'
+        )
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise BuildError(_explain(log or status.name, source, ptx, arch))
-        return Compiled(source, ptx, _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+            raise diagnosis.compiler_error(log or status.name, name, source, ptx, arch)
+        if not headers:
+            _refuse_redefinitions(log, (name, *folders), source, arch)
+        cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(source, ptx, _without_folders(cubin, ptx), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _refuse_redefinitions(log: str, exempt: tuple[str, ...], source: str, arch: Arch) -> None:
+    """NVRTC only warns when one intrinsic's header changes a macro of another's."""
+    for match in _REDEFINED.finditer(log):
+        if not match[1].startswith(exempt):
+            as_error = log[match.start() :].replace("warning #47-D", "error", 1)
+            error = diagnosis.compiler_error(as_error, FILE_NAME, source, "", arch)
+            advice = "A header serves the whole module: rename the macro, or define it in `helpers`."
+            raise BuildError(f"{error}\n{advice}", log)
+
+
+def _without_folders(cubin: bytes, ptx: str) -> bytes:
+    """A cubin's table of lines names the folder of each header, which an artifact must not give away."""
+    for path in re.findall(r'\.file\s+\d+\s+"(/.{8,})/[^/\n]*"', ptx[ptx.find("\t.file") :]):
+        folder = os.fsencode(path)
+        cubin = cubin.replace(folder + b"\0", b"include".rjust(len(folder), b"/") + b"\0")
+    return cubin
 
 
 def _fetch(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
@@ -68,45 +120,3 @@ def _fetch(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) 
 
 def _text(data: bytes) -> str:
     return data.replace(b"\0", b"").decode(errors="replace")
-
-
-def _explain(log: str, source: str, ptx: str, arch: Arch) -> str:
-    """The compiler's message, after the names of the intrinsics whose source it points to."""
-    lines = [int(n) for n in re.findall(rf"{re.escape(FILE_NAME)}\((\d+)\): (?:catastrophic )?error", log)]
-    ptx_lines, quotes = ptx.splitlines(), []
-    for number in map(int, re.findall(r"ptxas .*?line (\d+); (?:error|fatal)", log)):
-        quotes += [f"line {number} of the PTX: {text.strip()}" for text in ptx_lines[number - 1 : number]]
-        lines += _cuda_lines(ptx_lines[:number])
-    owners = [owner_of_line(source, line) for line in lines]
-    for length, name in re.findall(r"Unresolved extern function '(?:_Z(\d+))?(\w+)'", log):
-        symbol = name[: int(length)] if length else name  # a C++ symbol goes on with its parameters' types
-        owners += [
-            owner_of_line(source, n) for n, text in enumerate(source.splitlines(), 1) if symbol in text
-        ]
-    if not any(owners):  # the call itself is wrong, so the error is on a line of the kernel
-        owners = [_owner_of_callee(source, line) for line in lines]
-    blamed = [f"{name} ({CODEGEN_REGISTRY[name].origin})" for name in dict.fromkeys(owners) if name]
-    subject = " and ".join(blamed) or "the kernel"
-    report = [line for line in log.strip().splitlines() if not line.startswith("ptxas info")]
-    return "\n".join([f"{subject} does not compile for {arch}:", *report, *dict.fromkeys(quotes)])
-
-
-def _cuda_lines(ptx_before: list[str]) -> list[int]:
-    """The CUDA lines that an instruction came from, through every level of inlining."""
-    places = [
-        re.findall(r"(\d+) (\d+) (\d+)", text) for text in ptx_before if text.lstrip().startswith(".loc")
-    ]
-    inlined_at = {found[0]: found[1] for found in places if len(found) > 1}
-    chain = places[-1][:1] if places else []
-    while chain and chain[-1] in inlined_at and inlined_at[chain[-1]] not in chain:
-        chain.append(inlined_at[chain[-1]])
-    return [int(line) for file, line, _ in chain if file == "1"]
-
-
-def _owner_of_callee(source: str, line: int) -> str | None:
-    text = "".join(source.splitlines()[line - 1 : line])
-    for name in re.findall(r"(\w+)\(", text):
-        first_mention = source.count("\n", 0, source.index(f"{name}(")) + 1
-        if owner := owner_of_line(source, first_mention):
-            return owner
-    return None

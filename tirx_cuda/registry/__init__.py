@@ -19,7 +19,10 @@ effects.py    what a body does besides computing its results
 function.py   a body to a C++ function
 adapters.py   that function to the one that TVM calls: flat or vectorised
 unit.py       what the calls of one module share
-sources.py    their C++, each definition once and in order
+declarations.py C++ text as its declarations, with the names that they define and mention
+scope.py      those of one call, in order
+sources.py    those of a module: shared where they are the same, and otherwise kept apart
+printf.py     `T.cuda.printf` of types that C's cannot take
 packs.py      intrinsics from other distributions
 compat/       our calls of TVM's internals
 """

@@ -6,12 +6,14 @@ Each parameter is one argument of the IR call. Register arrays and written regis
 import contextlib
 import itertools
 import numbers
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
+import numpy as np
 from tvm import ir, tirx
 
+from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.errors import OperandError
-from tirx_cuda.registry.compat import dtype_of
+from tirx_cuda.registry.compat import dtype_of, split_lanes
 from tirx_cuda.registry.signature import Attribute, Parameter, choices_of
 from tirx_cuda.registry.types import Array, Pointer, Scalar, Written
 
@@ -60,7 +62,7 @@ def _convert(expected: Any, value: Any, settled: dict[TypeVar, Scalar]) -> ir.Ex
         case Array():
             elements = _elements(expected, value)
             for index in _literals_last(elements):
-                elements[index] = _scalar(expected.element, elements[index], settled)
+                elements[index] = _scalar(expected.element, elements[index], settled, "element")
             return ir.Tuple(elements)
         case Written():
             return _destination(expected.target, value, settled)
@@ -85,7 +87,12 @@ def _attribute(expected: Attribute, value: Any) -> ir.Expr:
     )
 
 
-def _scalar(expected: Scalar | TypeVar, value: Any, settled: dict[TypeVar, Scalar]) -> ir.Expr:
+def _scalar(
+    expected: Scalar | TypeVar,
+    value: Any,
+    settled: dict[TypeVar, Scalar],
+    role: Literal["value", "element", "written"] = "value",
+) -> ir.Expr:
     allowed = _allowed(expected, settled)
     if isinstance(value, tirx.IterVar):
         value = value.var
@@ -103,8 +110,35 @@ def _scalar(expected: Scalar | TypeVar, value: Any, settled: dict[TypeVar, Scala
                 _settle(expected, scalar.dtype.tvm, settled)
                 return converted
     names = " or ".join(scalar.dtype.tvm for scalar in allowed)
-    advice = f'; convert it with T.Cast("{allowed[0].dtype.tvm}", ...)' if ir.is_prim_expr(value) else ""
+    advice = ""
+    if role == "written":  # a converted value is nothing that could be written
+        advice = f'; pass registers of that type, from T.alloc_local(..., "{allowed[0].dtype.tvm}")'
+    elif isinstance(value, tirx.IntImm) and allowed[0].dtype.kind in ("int", "uint"):
+        wrapped = np.array(value.value).astype(allowed[0].dtype.tvm)  # TVM cannot cast one that does not fit
+        raise OperandError(f"must be {names}, not {value}; write it as T.{allowed[0].dtype.tvm}({wrapped})")
+    elif ir.is_prim_expr(value):
+        lead = "; pass a list of the elements, and for each, " if role == "element" else "; "
+        advice = lead + _conversion(dtype_of(value), allowed)
     raise OperandError(f"must be {names}, not {_describe(value)}{advice}")
+
+
+def _conversion(dtype: str, allowed: tuple[Scalar, ...]) -> str:
+    """How to make one of `allowed` from a `dtype`. A cast cannot change the number of lanes."""
+    element, lanes = split_lanes(dtype)
+    bits = lanes * getattr(BY_TVM_NAME.get(element), "bits", 0)
+    for scalar in allowed:
+        if scalar.dtype.lanes == lanes:
+            return f'convert it with T.Cast("{scalar.dtype.tvm}", ...)'
+    ways = [f'take its bits with T.reinterpret("{s.dtype.tvm}", ...)' for s in allowed if s.bits == bits][:1]
+    wanted = allowed[0].dtype
+    if lanes == 1:
+        half = split_lanes(wanted.tvm)[0]
+        ways.append(f'repeat it with T.Broadcast(T.Cast("{half}", ...), {wanted.lanes})')
+    else:
+        ways.append(
+            f'choose lanes with T.Cast("{wanted.tvm}", T.Shuffle([...], {list(range(wanted.lanes))}))'
+        )
+    return ", or ".join(ways)
 
 
 def _holds(scalar: Scalar, literal: Any) -> bool:
@@ -175,7 +209,7 @@ def _destination(target: Any, value: Any, settled: dict[TypeVar, Scalar]) -> ir.
     for element in elements:
         if not (isinstance(element, ir.TensorLoad) or tirx.is_buffer_var(element)):
             raise OperandError(f"is written, so it must be a variable or a buffer's element, not {element}")
-    return ir.Tuple([_scalar(target.element, element, settled) for element in elements])
+    return ir.Tuple([_scalar(target.element, element, settled, "written") for element in elements])
 
 
 def _describe(value: Any) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import ir, tirx
@@ -17,13 +17,16 @@ from tirx_cuda.registry.arguments import to_ir
 from tirx_cuda.registry.binding import Binding, bind, example_arguments, registers
 from tirx_cuda.registry.bodies import Body
 from tirx_cuda.registry.compat import dtype_of, split_lanes
+from tirx_cuda.registry.compat.spans import stack_of
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.func_call import FuncCall
 from tirx_cuda.registry.function import Function, render, settle_effect
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.reference import Reference, Scenario
+from tirx_cuda.registry.scope import Scope
 from tirx_cuda.registry.signature import Attribute, Signature
 from tirx_cuda.registry.unit import Unit
+from tirx_cuda.source_map import python_lines, traceback
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,12 @@ class Codegen:
             func_call = expansion.func_call
             if expansion.function is None:
                 own.expect_generated(compat.calls_in(list(func_call.args)), by=call)
-        own.sources.add(self.name, func_call.sources)
-        return func_call.to_ir("" if unit else own.sources.text()), list(func_call.tags)
+        if unit:
+            name, source = unit.sources.add(self.name, func_call), ""
+        else:
+            scope = Scope(self.name, func_call)
+            name, source = func_call.name, "\n".join(item.text for item in (*scope.includes, *scope.items))
+        return replace(func_call, name=name).to_ir(source), list(func_call.tags)
 
     def preview(self, args: list[ir.Expr], arch: Arch | None = None) -> Expansion:
         """A call's expansion outside a build, by default for a target on which the op exists."""
@@ -228,8 +235,8 @@ class Codegen:
         try:
             yield
         except Error as error:
-            where = compat.location(call)
-            error.args = (f"{self.name}: {error}" + (f"\n --> {where}" if where else ""),)
+            where = "" if call is None else traceback(python_lines(stack_of(call)))
+            error.args = (f"{self.name}: {error}{where}",)
             raise
 
 

@@ -74,7 +74,7 @@ def define(
     """A function's name and sources. The name ends in a digest, so that variants never collide."""
     rest = f"({', '.join(parameters)}) {{\n" + textwrap.indent("\n".join(lines), "  ") + "\n}"
     digest = hashlib.sha256((stem + result + rest).encode()).hexdigest()[:6]
-    name = f"{stem.replace('.', '_')}_{digest}"
+    name = re.sub(r"\W", "_", f"{stem}_{digest}")
     return name, (*needs, f"{prefix}__device__ __forceinline__ {result} {name}{rest}")
 
 

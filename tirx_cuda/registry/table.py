@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
@@ -13,13 +14,14 @@ from typing import Any
 
 from tirx_cuda.arch import parse_arch
 from tirx_cuda.errors import Error, RegistrationError
-from tirx_cuda.registry import compat, namespaces
+from tirx_cuda.registry import compat, namespaces, printf
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.intrinsic import Intrinsic
-from tirx_cuda.registry.names import canonical_name, check_callable
+from tirx_cuda.registry.names import NAMESPACES, canonical_name, check_callable, script_path
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.signature import read_signature
+from tirx_cuda.registry.unit import Unit
 
 Definition = Callable[..., Any]
 
@@ -147,6 +149,8 @@ def take_over_ffi_global() -> None:
 
     def lookup(fall_through: Callable[[str], Any], name: str) -> Any:
         codegen = CODEGEN_REGISTRY.get(name)
+        if codegen is None and Unit.current() and canonical_name(name) == printf.NAME:
+            return compat.crosses_ffi(functools.partial(printf.promoting, fall_through(name)))
         return compat.crosses_ffi(codegen) if codegen else fall_through(name)
 
     compat.wrap_global("tirx.intrinsics.cuda.get_codegen", lookup)
@@ -174,6 +178,16 @@ def _define(
 
 def _check_free(codegen: Codegen, override: bool) -> None:
     name = codegen.name
+    if codegen.backend == "cuda" and namespaces.is_namespace(namespaces.find(name)):
+        inside = name if script_path(name)[0] in NAMESPACES else "tirx.cuda"
+        raise RegistrationError(
+            f"{name} is a group of ops; register a name inside one, such as {inside}.my_op"
+        )
+    if codegen.backend == "cuda" and compat.is_lowered_early(name):
+        raise RegistrationError(
+            f"{name} is already defined by {_describe_builtin(name)}, and again by {codegen.origin}; choose "
+            "another name. It cannot be overridden: TVM lowers it before any codegen is asked"
+        )
     existing = _codegens.get(codegen.backend, {}).get(name)
     if existing:
         holder = None if codegen.origin.is_rerun_of(existing.origin) else str(existing.origin)
@@ -184,10 +198,6 @@ def _check_free(codegen: Codegen, override: bool) -> None:
             f"{name} is already defined by {holder}, and again by {codegen.origin}; "
             "choose another name, or pass override=True to replace it"
         )
-    if codegen.backend == "cuda" and namespaces.is_namespace(namespaces.find(name)):
-        raise RegistrationError(f"{name} is a group of ops; register a name inside it, such as {name}.my_op")
-    if codegen.backend == "cuda" and compat.is_lowered_early(name):
-        raise RegistrationError(f"{name} cannot be overridden: TVM lowers it before any codegen is asked")
 
 
 def _describe_builtin(name: str) -> str | None:

@@ -115,10 +115,12 @@ def _check_inputs_are_kept(template: str, lookups: Mapping[str, list[_Register]]
         for match in _NAME.finditer(destination):
             for register in lookups[match[0]]:
                 if not (register.operand.writes or register.is_predicate):  # a predicate is a copy
-                    raise RegistrationError(
-                        f"`{opcode}` writes {match[0]}, which is an input; write a `.reg` of the template's "
-                        f"own, or annotate {register.operand.name!r} as tc.inout[...]"
-                    )
+                    operand = register.operand
+                    advice = "write a `.reg` of the template's own"
+                    if isinstance(operand.type, Scalar):  # a pointer cannot be written
+                        length = f"[{operand.length}]" if operand.length else ""
+                        advice += f", or annotate {operand.name!r} as tc.inout[tc.{operand.type}{length}]"
+                    raise RegistrationError(f"`{opcode}` writes {match[0]}, which is an input; {advice}")
 
 
 def _lookup(match: re.Match[str], operands: Sequence[Operand]) -> list[_Register]:

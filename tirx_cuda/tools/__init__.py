@@ -5,6 +5,7 @@ cases.py       what it runs, and torch's version of each
 roofline.py    the least time that a reference GPU could take
 catalogue.py   the registered ops
 inspection.py  one kernel's code, resources and profile
+cuda_files.py  the same for a file of CUDA C++
 planning.py    the plan of a function in a user's file
 export.py      artifacts from a user's file, and the runtime wheel
 doctor.py      whether this installation works

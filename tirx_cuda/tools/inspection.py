@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,13 @@ from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler.lower import as_module, entry_of
 from tirx_cuda.compiler.nvrtc import FILE_NAME
 from tirx_cuda.registry.compat import crosses_ffi, dtype_of
-from tirx_cuda.registry.sources import owner_of_line
 from tirx_cuda.runtime.kernel import Kernel, build
+from tirx_cuda.source_map import SourceLine
 from tirx_cuda.tools import user_files
 from tirx_cuda.tools.user_files import UserFile, UserFileError
 
 COUNTERS = ("warp_instructions", "global_sectors", "shared_bank_conflicts")
-_MOST_ELEMENTS = 1 << 30
+MOST_ELEMENTS = 1 << 30
 
 
 def inspect_kernel(
@@ -53,40 +53,49 @@ def inspect_kernel(
     if not (profile or inputs or sizes):
         return report
     if inputs is None:
-        args = _made_up_arguments(found, _parse_sizes(sizes))
+        args = _made_up_arguments(found, parse_sizes(sizes))
     else:
         args = [a.cpu() if isinstance(a, torch.Tensor) else a for a in file.positional_arguments(inputs)]
     with emulator.record() as profiles:
         kernel(*args)
-    return report | {"profile": by_line(profiles, kernel.cuda_source)}
+    return report | {"profile": by_line(profiles)}
 
 
-def by_line(profiles: list[emulator.Profile], source: str) -> dict[str, Any]:
-    """Counts for each line of the CUDA kernel, inlined code included, and for each line of PTX."""
-    text = source.splitlines()
-    cuda: dict[int, Counter[str]] = {}
-    ptx: dict[int, dict[str, Any]] = {}
-    intrinsics: dict[int, set[str]] = {}
-    for line in (line for profile in profiles for line in profile.lines):
-        counts = {counter: getattr(line, counter) for counter in COUNTERS}
-        numbers = [place.line for place in line.sources if place.file.endswith(FILE_NAME)] or [0]
-        cuda.setdefault(numbers[-1], Counter()).update(counts)
-        intrinsics.setdefault(numbers[-1], set()).update(filter(None, [owner_of_line(source, numbers[0])]))
-        row = ptx.setdefault(line.line, {"line": line.line, "text": line.text, "cuda_line": numbers[-1]})
-        row.update({counter: row.get(counter, 0) + count for counter, count in counts.items()})
+def by_line(profiles: list[emulator.Profile], file: str = FILE_NAME) -> dict[str, Any]:
+    """Counts for each line of Python, of the CUDA kernel in `file` with what it inlines, and of PTX."""
+    lines = [line for profile in profiles for line in profile.lines]
+
+    def rows(place_of: Callable[[emulator.LineProfile], SourceLine | None]) -> list[dict[str, Any]]:
+        groups: dict[SourceLine, list[emulator.LineProfile]] = {}
+        for line in lines:
+            groups.setdefault(place_of(line) or SourceLine("", 0), []).append(line)
+        return [
+            dataclasses.asdict(place)
+            | {"intrinsics": sorted({line.intrinsic for line in group if line.intrinsic})}
+            | _totals(group)
+            for place, group in sorted(groups.items(), key=lambda item: item[0])
+        ]
+
+    def in_kernel(line: emulator.LineProfile) -> SourceLine | None:
+        return next((place for place in reversed(line.sources) if place.file == file), None)
+
+    ptx: dict[int, list[emulator.LineProfile]] = {}
+    for line in lines:
+        ptx.setdefault(line.line, []).append(line)
     return {
-        "totals": {counter: sum(getattr(profile, counter) for profile in profiles) for counter in COUNTERS},
-        "cuda_lines": [
-            {
-                "line": n,
-                "text": text[n - 1].strip() if n else "",
-                "intrinsics": sorted(intrinsics[n]),
-                **cuda[n],
-            }
-            for n in sorted(cuda)
+        "totals": _totals(lines),
+        "python_lines": rows(lambda line: line.python) if any(line.python for line in lines) else [],
+        "cuda_lines": rows(in_kernel),
+        "ptx_lines": [
+            {"line": number, "text": same[0].text, "cuda_line": getattr(in_kernel(same[0]), "line", 0)}
+            | _totals(same)
+            for number, same in ptx.items()
         ],
-        "ptx_lines": list(ptx.values()),
     }
+
+
+def _totals(lines: list[emulator.LineProfile]) -> dict[str, int]:
+    return {counter: sum(getattr(line, counter) for line in lines) for counter in COUNTERS}
 
 
 def find_kernel(file: UserFile, name: str) -> Any:
@@ -101,7 +110,7 @@ def find_kernel(file: UserFile, name: str) -> Any:
     raise UserFileError(f"{path} {problem}; write {path}:NAME with one of {', '.join(found)}")
 
 
-def _parse_sizes(sizes: list[str]) -> dict[str, float]:
+def parse_sizes(sizes: list[str]) -> dict[str, float]:
     try:
         return {name: float(value) for name, value in (size.split("=") for size in sizes)}
     except ValueError:
@@ -143,7 +152,7 @@ def _made_up_arguments(found: Any, given: dict[str, float]) -> list[Any]:
         shape, dtype = [extent(e) for e in parameter.ty.shape], getattr(torch, str(parameter.ty.dtype), None)
         if dtype is None:
             raise UserFileError(f"cannot make up a {parameter.ty.dtype} tensor; use --inputs")
-        if math.prod(shape) > _MOST_ELEMENTS:
+        if math.prod(shape) > MOST_ELEMENTS:
             raise UserFileError(f"a tensor of shape {shape} is too large to emulate; choose smaller sizes")
         args.append((torch.randn(shape, generator=generator) * dtype.is_floating_point).to(dtype))
     if unused:

@@ -3,6 +3,7 @@
 nodes.py    reading and rebuilding the IR
 ops.py      the tables of Ops and codegens
 script.py   TVMScript's builder and parser
+spans.py    the Python lines of statements
 backend.py  CUDA targets, pipelines, source and modules
 packed.py   a host function's reads of its arguments, and its calls
 ffi.py      callbacks from C++
