@@ -57,9 +57,9 @@ def kernel(A: T.Buffer((8,), "float32"), D: T.Buffer((8,), "float64"), n: T.int3
         ("T.ptx.checked_memory(shared, regs)", "must be f32[2], but has 3 elements"),
         ("T.ptx.checked_memory(shared, regs[0:n])", "constant length"),
         ("T.ptx.checked_memory(shared, [regs[0], regs[1] * 2])", "operand 'into' is written"),
-        ("n > 0 and T.ptx.checked_pair()[0] > 0", "cannot stand in a conditional"),
-        ("T.if_then_else(n > 0, T.ptx.checked_pair()[0], 0)", "cannot stand in a conditional"),
-        ("while T.ptx.checked_pair()[0] > 0: A[0] = 1.0", "cannot stand in a loop test"),
+        ("n > 0 and T.max(*T.ptx.checked_pair()) > 0", "cannot stand in a conditional"),
+        ("T.if_then_else(n > 0, T.max(*T.ptx.checked_pair()), 0)", "cannot stand in a conditional"),
+        ("while T.max(*T.ptx.checked_pair()) > 0: A[0] = 1.0", "cannot stand in a loop test"),
     ],
 )
 def test_a_wrong_call_is_refused_at_its_line(line, message):

@@ -6,8 +6,9 @@ from typing import Any
 import tvm
 from tvm import ir
 
-from tirx_cuda.compiler import header, narrow_types, sequencing
+from tirx_cuda.compiler import header, narrow_types, parsing
 from tirx_cuda.compiler.prepare import intrinsic_calls, prepare, refuse_on_host
+from tirx_cuda.compiler.semantics import pipeline as semantics
 from tirx_cuda.registry import compat, table
 from tirx_cuda.registry.unit import Unit
 
@@ -17,7 +18,8 @@ def install() -> None:
     compat.wrap_global("target.build.cuda", _generate)
     compat.wrap_global("tirx.intrinsics.cuda.header_generator", _header)
     narrow_types.install()
-    compat.wrap_folding_operators(sequencing.fold_keeping_effects)
+    parsing.install()
+    semantics.install()
     for name in ("tirx", "s_tir"):
         compat.PIPELINES[name] = _with_our_pass(compat.PIPELINES[name])
     compat.PIPELINES["tirx_cuda"] = _selecting_pipeline
@@ -42,9 +44,9 @@ def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
 
         def run(module: ir.IRModule, _context: Any) -> ir.IRModule:
             if not (narrow_types.is_marked(module) or intrinsic_calls(module)):
-                return stock(module)
+                return stock(parsing.as_stock_parses(module))
             with narrow_types.left_to_cuda():
-                module = stock(narrow_types.mark(prepare(module)))
+                module = semantics.lower(narrow_types.mark(prepare(module)), stock)
             refuse_on_host(module)
             return module
 
@@ -58,12 +60,11 @@ def _as_pass(run: Callable[[ir.IRModule, Any], ir.IRModule], name: str) -> Any:
 
 
 def _generate(stock: Callable[..., Any], module: ir.IRModule, target: tvm.target.Target) -> Any:
-    calls = intrinsic_calls(module)
-    arch = compat.arch_of(target) if calls or narrow_types.is_marked(module) else None
+    arch = compat.arch_of(target) if narrow_types.is_marked(module) or intrinsic_calls(module) else None
     if arch is None:
         return stock(module, target)
-    unit = Unit(arch)
-    for call in calls:
+    module, unit = semantics.finish(module), Unit(arch)
+    for call in intrinsic_calls(module):
         unit.expect(call)
     with target, unit.entered():  # otherwise `Target.current()` is None in a codegen, or an outer target
         return stock(module, target)

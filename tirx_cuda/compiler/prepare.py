@@ -5,7 +5,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.compiler.sequencing import sequence_effects
+from tirx_cuda.compiler.semantics.effects import sequence_effects
 from tirx_cuda.errors import BuildError
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.codegen import Codegen
@@ -34,31 +34,22 @@ def _prepare_function(function: tirx.PrimFunc, unit: Unit) -> tirx.PrimFunc:
 
     def check(call: ir.Call, codegen: Codegen) -> ir.Expr:
         call, expansion = codegen.check(call, unit)
-        # A vectorised loop would take a pair for two lanes. With the call pinned down, it is unrolled.
-        has_pairs = codegen.signature.has_pairs_and_lanes and codegen.bind(call.args, call).has_pairs
-        if expansion.effect > Effect.PURE or codegen.signature.writes or has_pairs:
+        if expansion.effect > Effect.PURE or codegen.signature.writes:
             effectful[compat.identity(call)] = call
-        elif expansion.function and compat.dtype_of(call) == "bool":
-            return _as_comparison(call)
         return call
 
     def visit(call: ir.Call, mutator: Any) -> ir.Expr:
         if (key := compat.identity(call)) not in checked:
             codegen, rebuilt = codegen_of(call), mutator.default_mutate(call)
             checked[key] = check(rebuilt, codegen) if codegen else rebuilt
+            if not codegen and compat.has_side_effect(rebuilt):
+                effectful[compat.identity(rebuilt)] = rebuilt
         return checked[key]
 
     # Inner calls come first, so that each finds its operands done, however deep they nest.
     parts = [*compat.calls_in(function.body), function.body]
     body = tvm_ffi.structural_mutate(parts, (ir.Call, compat.crosses_ffi(visit)))[-1]
     return function.with_body(sequence_effects(body, set(effectful)) if effectful else body, function.span)
-
-
-def _as_comparison(call: ir.Call) -> ir.Expr:
-    """TVM can print a vector of bools only as the result of a comparison."""
-    return tirx.NE(
-        ir.Call(call.op, call.args, attrs=call.attrs, span=call.span, ret_ty="int32"), tirx.const(0)
-    )
 
 
 def refuse_on_host(module: ir.IRModule) -> None:

@@ -122,9 +122,7 @@ class _Selector:
 def _walk(body: tirx.Stmt, triggers: list[Trigger], visit: Callable[[Any], Any], order: str) -> tirx.Stmt:
     """Replace each node at which one of `triggers` could apply by `visit(node)`."""
     classes = tuple({kind for trigger in triggers for kind in trigger.classes})
-    return (
-        tvm_ffi.structural_map(body, (classes, compat.crosses_ffi(visit)), order=order) if classes else body
-    )
+    return compat.rewrite(body, classes, visit, order) if classes else body
 
 
 def _keeps_effects(node: ir.Expr, match: Match, replacement: ir.Expr) -> bool:

@@ -15,6 +15,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.compiler.semantics.nodes import IN_RANGE
 from tirx_cuda.intrinsics.mma import shared_address
 
 Expr = Any
@@ -29,6 +30,7 @@ def traced(name: str, emit: Callable[..., None], *args: Any) -> tirx.PrimFunc:
     """The kernel that `emit(*args)` emits."""
     with IRBuilder() as builder, T.prim_func():
         T.func_name(name)
+        T.func_attr({IN_RANGE: True})
         emit(*args)
     return builder.get()
 

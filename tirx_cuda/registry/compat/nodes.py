@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.errors import OperandError
-from tirx_cuda.registry.compat.ops import EFFECT_KINDS
+from tirx_cuda.registry.compat.ops import BUILTIN_OPS, EFFECT_KINDS
 
 IF_THEN_ELSE = "prim.if_then_else"
 
+# Conversions, and the calls whose place in an expression TVM's passes rely on.
+_OPAQUE_BUT_REPEATABLE = re.compile(
+    r"tirx\.(selector|tvm_stack_\w+|cuda\.(elect_sync|cvta_generic_to_shared|get_tmem_addr|smem_addr_from_uint64"
+    r"|sm100_2sm_leader_smem_addr|float_as_uint|uint_as_float|half2float|bfloat162float|make_float2|float2_[xy]"
+    r"|f(add|mul)2_rn|hm(ax|in)2|ffs_u32|float22bfloat162_rn\w*|fp8x4_e4m3_from_float4))"
+)
 _INT64_ARRAY_ELEMENT = 17  # in TVMStructFieldKind
 
 
@@ -51,6 +57,23 @@ def calls_in(root: Any) -> list[ir.Call]:
     return nodes_in(root, ir.Call)
 
 
+def rewrite(root: Any, kinds: Any, replace: Callable[[Any], Any], order: str = "post") -> Any:
+    """`root` with each node of these classes replaced. TVM does the walk, so depth is no limit."""
+    errors: list[BaseException] = []  # tvm-ffi frees a rebuilt node twice if its callback raises
+
+    def visit(node: Any) -> Any:
+        try:
+            return node if errors else replace(node)
+        except BaseException as error:
+            errors.append(error)
+            return node
+
+    rewritten = tvm_ffi.structural_map(root, (kinds, visit), order=order)
+    if errors:
+        raise errors[0]
+    return rewritten
+
+
 def op_name(node: Any) -> str:
     """Of the Op that a node calls; empty for any other node, and for a call of a function."""
     return str(node.op.name) if isinstance(node, ir.Call) and isinstance(node.op, ir.Op) else ""
@@ -64,6 +87,20 @@ def effects_in(node: Any) -> list[ir.Call]:
         return kind is not None and kind <= EFFECT_KINDS["pure"]
 
     return [call for call in calls_in(node) if not is_pure(call)]
+
+
+def has_side_effect(call: ir.Call) -> bool:
+    """Whether it matters how often and when a call runs."""
+    if not isinstance(call.op, ir.Op):
+        return True
+    kind, name = call.op.get_attr("TCallEffectKind"), call.op.name
+    if name in BUILTIN_OPS:
+        return kind == EFFECT_KINDS["opaque"] and not _OPAQUE_BUT_REPEATABLE.fullmatch(name)
+    return kind is None or kind > EFFECT_KINDS["pure"]
+
+
+def side_effects_in(node: Any) -> list[ir.Call]:
+    return list(filter(has_side_effect, calls_in(node)))
 
 
 def starts_threads(node: Any) -> bool:

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, cast
 
 import tvm
-from tvm import ir
-from tvm.ir.prim import _ffi_api as operators
+from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.parser.core import doc
 from tvm.script.parser.core.evaluator import ExprEvaluator
+from tvm.script.parser.core.parser import Parser
 from tvm.tirx.script.builder import ir as builder
 
-from tirx_cuda.errors import Error
+from tirx_cuda.errors import Error, OperandError
+from tirx_cuda.registry.compat.nodes import calls_in, identity, nodes_in, op_name, side_effects_in
+
+_INTERMEDIATE = "__tvm_tmp_value_"  # starts the evaluator's name for each value that it has computed
+_PENDING = "_tirx_cuda_pending_calls"
 
 
 def set_script_attribute(name: str, value: Any) -> None:
@@ -29,21 +34,79 @@ def allocate_registers(dtype: str, length: int) -> Any:
 
 
 def emit(call: ir.Call) -> None:
-    builder.evaluate(IRBuilder.current()._set_current_source_span(call))
+    """Run a call that fills registers: inside the expression that picks one of them, or as a statement."""
+    call, visits = IRBuilder.current()._set_current_source_span(call), list(_visits())
+    if visits:
+        evaluator = visits[0].f_locals["self"]
+        if _is_subscripted(visits):
+            vars(evaluator).setdefault(_PENDING, {})[visits[1].f_locals["node"]] = call
+            return
+        if _overtakes(
+            call, [v for name, v in evaluator.value_table.items() if name.startswith(_INTERMEDIATE)]
+        ):
+            raise OperandError(
+                "returns several values, so it would run before what is to its left; assign them first"
+            )
+    builder.evaluate(call)
 
 
-def wrap_folding_operators(wrapper: Callable[..., ir.Expr]) -> None:
-    """Route the operators that can fold an operand away (`x * 0`, `x % 1`) through `wrapper`."""
-    divisions = ("Div", "IndexDiv", "IndexMod", "TruncDiv", "TruncMod", "FloorDiv", "FloorMod")
-    for name in ("Mul", "And", "Or", *divisions):
-        original = getattr(operators, f"_Op{name}")
-        setattr(operators, f"_Op{name}", functools.partial(wrapper, original, name in ("And", "Or")))
+def with_pending_call(stock: Callable[..., Any], evaluator: Any, node: Any) -> Any:
+    """Wraps the evaluator's visit of a node, so that `f(p)[0]` runs `f` just where it stands."""
+    result = stock(evaluator, node)
+    if (
+        isinstance(node, doc.Subscript)
+        and (call := vars(evaluator).get(_PENDING, {}).pop(node, None)) is not None
+    ):
+        value = evaluator.value_table[result.id]
+        if ir.is_prim_expr(value):
+            evaluator.value_table[result.id] = tirx.Let(tirx.Var("filled", call.ty), call, value)
+        else:
+            builder.evaluate(call)
+    return result
+
+
+def _visits() -> Iterator[FrameType]:
+    """The frames that visit the expression being evaluated, innermost first."""
+    frames = itertools.takewhile(lambda frame: frame.f_code is not Parser.visit.__code__, _frames())
+    return filter(_is_visit, frames)
+
+
+def _is_subscripted(visits: list[FrameType]) -> bool:
+    """Whether the kernel's own text calls the intrinsic, and at once indexes its results."""
+    if len(visits) < 2:
+        return False
+    state, parent = visits[0].f_locals, visits[1].f_locals["node"]
+    if not (isinstance(parent, doc.Subscript) and parent.value is state["node"]):
+        return False
+    callee = state["self"].value_table.get(state["fields"]["func"].id) if "func" in state["fields"] else None
+    return hasattr(callee, "_codegen")
+
+
+def _overtakes(call: ir.Call, evaluated: list[Any]) -> bool:
+    """Whether it matters that `call` runs before these expressions, of which its operands are some."""
+
+    def reads(root: Any) -> list[Any]:
+        named = {identity(c.args[0]) for c in calls_in(root) if op_name(c) == "tirx.address_of"}
+        return [load for load in nodes_in(root, ir.TensorLoad) if identity(load) not in named]
+
+    exprs = [value for value in evaluated if isinstance(value, ir.Expr)]
+    own = set(map(identity, nodes_in(call, ir.Call, ir.TensorLoad)))
+    if any(identity(effect) not in own for effect in side_effects_in(exprs)):
+        return bool(reads([arg for arg in call.args if not isinstance(arg, ir.Tuple)]) or _has_pointer(call))
+    loads = [load for load in reads(exprs) if identity(load) not in own]
+    return _has_pointer(call) and any(load.source.ty.storage_scope != "local" for load in loads)
+
+
+def _has_pointer(call: ir.Call) -> bool:
+    return any(isinstance(arg.ty, ir.PointerType) for arg in call.args)
 
 
 def expression_context() -> Literal["outside", "statement", "conditional", "loop test"]:
     """Whether the expression that TVMScript is evaluating runs exactly once, with its statement."""
     if not IRBuilder.is_in_scope():
         return "outside"
+    if _is_subscripted(list(_visits())):
+        return "statement"
     child, conditional = None, False
     for frame in _frames():
         if _is_visit(frame):

@@ -121,5 +121,6 @@ def test_calls_nested_deeper_than_python_can_recurse():
 
     x = torch.tensor([1.0, 1000.0])
     assert run_map(lambda v: chain(v, T.cuda.tc.max_nan), x).tolist() == [599, 1000]
+    assert run_map(lambda v: chain(v, lambda value, _: value + 1.0), x, lanes=2).tolist() == [601, 1600]
     with pytest.raises(tc.BuildError, match="nest over 200 deep"):
-        run_map(lambda v: chain(v, lambda value, _: T.cuda.tc.warp_sum(value)), x)
+        run_map(lambda v: chain(v, lambda value, _: T.cuda.tc.warp_sum(value) + 1), x)

@@ -1,0 +1,176 @@
+"""A kernel's text means what it means in Python, on NumPy's scalars."""
+
+import numpy as np
+import pytest
+import torch
+from tvm.script import tirx as T
+
+import tirx_cuda as tc
+from tests.compiler.support import disagreement, in_threads, parse, run
+
+VISIT = '\n    C[t, 9] = C[t, 9] * 3 + T.Cast("int32", i)'
+P = "C.ptr_to([t, 1])"
+
+CONTROL_FLOW = [
+    "for i in range(6, -1, -1):\n    A[t, i] = A[t, i] + A[t, i + 1]",
+    "for i in T.unroll(0, 16, step=3):" + VISIT,
+    "for i in T.unroll(9, 0, step=-4):" + VISIT,
+    "for i in T.unroll(n & 7):" + VISIT,
+    "for i in T.vectorized(2, 10, step=2):\n    B[t, i] = A[t, i]",
+    "for i in range(t * 9, 4, 1 - t * 3):" + VISIT,
+    "for i in range(T.uint32(t * 9), T.uint32(4), T.uint32(2)):" + VISIT,
+    "left = 6\nfor i in range(left):\n    left = left - 1" + VISIT,
+    "for r in range(3):\n  for i in T.unroll(4):\n    if i == r + t:\n      break" + VISIT,
+    "for r in range(3):\n  for i in T.vectorized(4):\n    if i == r + t:\n      continue" + VISIT,
+    "for r in range(3):\n  for i in range(1):\n    if r == t:\n      break" + VISIT,
+    "i = 0\nfor i in range(9):\n    if i > 3 + t:\n        break\nC[t, 0] = i",
+    "for i in range(4):\n    if i > t:\n        i = 7" + VISIT,
+    "a, b = C[t, 0], C[t, 1]\nif a != b:\n    a, b = b, a\nC[t, 0], C[t, 1] = a, b",
+    "a, b = C[t, 0], C[t, 1]\nfor i in range(3):\n    a, b = next_pair(a, b)\nC[t, 0] = C[t, 2] = a - b",
+    "k = t\nk, C[t, k] = 5, 6",
+    "for i in range(3):\n    n += 2\nC[t, 0] = n",
+    "x: T.let = C[t, 0]\nif t == 0:\n    x = 3\nC[t, 1] = x",
+    "total, count = 0, 0\nfor i in range(3):\n    total += A[t, i]\n    count += 1\nB[t, count] = total",
+    'if t < 1 and T.reinterpret("int32", A[t * 99, 0]) != 5:\n    C[t, 0] = 1',
+    "for j in T.vectorized(4):\n    C[t, j] = 1 if j < 1 and A[t, j * 999] != T.float32(7) else 2",
+]
+EFFECTS = [
+    f"C[t, 0] = C[t, 1] * 100 + bump({P})",
+    f"if C[t, 1] == bump({P}) - 1:\n    C[t, 0] = 1",
+    f"C[t, C[t, 1] & 7] = bump({P})",
+    f"C[t, bump({P}) & 7] += 5",
+    f"C[t, C[t, 1] & 7] += bump({P})",
+    f"for i in range(bump({P}) & 1, (bump({P}) & 1) + 3):" + VISIT,
+    f"C[t, 0] = T.abs(bump({P}))",
+    f"C[t, 0] = 1 if C[t, 1] < bump({P}) < bump({P}) else 2",
+    f"C[t, 0] = T.cuda.atomic_add({P}, 1) // 3 + T.cuda.atomic_add({P}, 1) * 0",
+    f"C[t, 0] = C[t, 1] - bump_both({P})[1] if t > 0 else 0",
+    f"@T.inline\ndef f(a, b, unused):\n    C[t, 2] = b + a\n    C[t, 3] = b\n"
+    f"f(C[t, 1], bump({P}), bump({P}))",
+    "@T.inline\ndef swap(a, b):\n    C[t, 0] = b\n    C[t, 1] = a\nswap(C[t, 0], C[t, 1])",
+    "@T.inline\ndef f(k):\n    for i in range(3):\n        k = k * 2\n    C[t, 0] = k\nf(C[t, 1] + 1)",
+]
+ARITHMETIC = [
+    ("int8", "(A[t, i] << T.int8(4)) >> T.int8(4)"),
+    ("int8", "(A[t, i] + T.int8(100)) // T.int8(3)"),
+    ("uint16", "(A[t, i] * A[t, i]) % T.uint16(7)"),
+    ("uint32", "T.uint32(1) if A[t, i] + T.uint32(5) < A[t, i] else T.uint32(0) - T.uint32(1)"),
+    ("int32", "(A[t, i] * 4) // 4"),
+    ("int32", "1 if A[t, i] + 1 > A[t, i] else 0"),
+    ("uint64", "A[t, i] * T.uint64(0x9E3779B97F4A7C15)"),
+    ("float32", "A[t, i] - A[t, i]"),
+    ("float32", "A[t, i] * T.float32(0)"),
+    ("float32", "A[t, i] + T.float32(0)"),
+    ("float32", "A[t, i] / T.float32(3)"),
+    ("float32", "T.float32(1) if not A[t, i] < T.float32(1) or A[t, i] != A[t, i] else T.float32(-0.0)"),
+    ("float64", "A[t, i] * T.float64(1.2345678901234567e-5)"),
+    ("float64", 'T.cast(T.float32(0.1), "float64")'),
+    ("float16", "T.floor(T.float16(1023.9))"),
+    ("float16", "T.float16(1.00048828126)"),
+]
+
+
+@pytest.mark.parametrize("scheduled", [False, True], ids=["tirx", "scheduled"])
+@pytest.mark.parametrize("text", CONTROL_FLOW)
+def test_control_flow(text, scheduled):
+    assert disagreement(text, scheduled) is None
+
+
+@pytest.mark.parametrize(
+    ("scheduled", "reparsed"), [(True, False), (False, True)], ids=["scheduled", "reparsed"]
+)
+@pytest.mark.parametrize("text", EFFECTS)
+def test_effects(text, scheduled, reparsed):
+    assert disagreement(text, scheduled, reparsed) is None
+
+
+@pytest.mark.parametrize(("dtype", "expression"), ARITHMETIC)
+def test_arithmetic(dtype, expression):
+    assert disagreement(f"for i in range(32):\n    B[t, i] = {expression}", A=dtype, B=dtype) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("for i in range(0, 4, 0):\n    A[i] = 1", "step must not be zero"),
+        ("for i in range(4):\n    A[i] = 1\nelse:\n    A[0] = 2", "cannot have an `else`"),
+        ("r = T.alloc_local((4,), 'int32')\nA[0] = r[7]", r"r\[7\] is outside its 4 elements"),
+        ("r = T.alloc_local((2, 2), 'int32')\nfor i in range(3):\n    r[i, 1] = 0", r"r\[2, 1\] is outside"),
+        ("p, q = A.ptr_to([0]), A.ptr_to([1])\nif A[2] > 0:\n    p = q\nA[3] = bump(p)", "names memory"),
+        ("x = A[0]\nx = x * 0.5", "would lose its fraction"),
+        ("A[0] = A[1] + T.max(*bump_both(A.ptr_to([1])))", "would run before what is to its left"),
+    ],
+)
+def test_what_cannot_be_right_is_refused_at_its_line(text, reason):
+    from scripts.fuzz.judge import bump, bump_both
+
+    with pytest.raises(Exception, match=reason) as caught:
+        tc.build(in_threads('A: T.Buffer((8,), "int32")', text, bump=bump, bump_both=bump_both))
+    assert any(f".py:{line}" in str(caught.value) for line in range(6, 10))
+
+
+def test_a_guarded_index_past_an_array_is_no_fault():
+    text = """
+        r = T.alloc_local((2,), "int32")
+        for i in range(4):
+            if i < 2:
+                r[i] = i + 5
+        A[0] = r[1]
+    """
+    assert run(in_threads('A: T.Buffer((1,), "int32")', text), np.zeros(1, np.int32)).item() == 6
+
+
+def test_a_step_of_zero_at_run_time_traps():
+    function = in_threads('A: T.Buffer((1,), "int32")', "for i in range(0, 4, A[0]):\n    A[0] = 1")
+    with pytest.raises(tc.emulator.KernelFault, match="trap"):
+        run(function, np.zeros(1, np.int32))
+
+
+def test_a_loop_over_the_grid_needs_no_division():
+    @T.prim_func
+    def kernel(A: T.Buffer((1000,), "int32"), blocks: T.int32):
+        T.device_entry()
+        b = T.cta_id([blocks])
+        t = T.thread_id([32])
+        for i in T.serial(b * 32 + t, 1000, step=blocks * 32, unroll=False):
+            A[i] = i
+
+    assert run(kernel, np.zeros(1000, np.int32), 3).tolist() == list(range(1000))
+    assert "div." not in tc.build(kernel).ptx
+
+
+def test_an_inline_function_may_update_its_callers_variable():
+    text = "@T.inline\ndef add(x, k):\n    x = x + k\n    A[1] = x\nv = A[0]\nadd(v, 2)\nA[2] = v"
+    assert run(in_threads('A: T.Buffer((3,), "int32")', text), np.int32([5, 0, 0])).tolist() == [5, 7, 7]
+
+
+@pytest.mark.parametrize("lanes", [1, 8])
+@pytest.mark.parametrize(
+    ("shape", "index"),
+    [
+        ("(pages, 8, 128)", "page[0], 7, j"),
+        ("(2**21 + 1, 8, 128)", "page[0], 7, j"),
+        ("(size,)", "page[0] * 1024 + 896 + j"),
+    ],
+)
+def test_an_offset_past_two_to_the_31(shape, index, lanes):
+    """A paged cache of 4.3 GB. Its untouched pages take no memory."""
+    function = parse(f"""
+        @T.prim_func
+        def kernel(cache: T.handle, page: T.Buffer((1,), "int32"), out: T.Buffer((8,), "bfloat16")):
+            pages = T.int32()
+            size = T.int64()
+            K = T.match_buffer(cache, {shape}, "bfloat16")
+            T.device_entry()
+            T.cta_id([1])
+            T.thread_id([1])
+            for j in T.vectorized({lanes}):
+                out[j] = K[{index}]
+    """)
+    cache = torch.empty(2**21 + 1, 8, 128, dtype=torch.bfloat16)
+    cache[-1, 7] = torch.arange(1, 129)
+    cache = cache.view(-1) if "size" in shape else cache
+    with tc.emulator.record() as profiles:
+        out = run(function, cache, np.int32([2**21]), torch.zeros(8).bfloat16())
+    assert out[:lanes].tolist() == list(range(1, lanes + 1))
+    assert sum(count for opcode, count in profiles[0].opcodes.items() if opcode.startswith("ld.global")) == 2

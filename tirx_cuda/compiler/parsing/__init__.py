@@ -1,0 +1,48 @@
+"""Mends the meanings that TVM's parser loses before any pass can see them.
+
+These apply to every kernel, so each leaves alone what TVM parses rightly. Written against TVM 0.27's parser.
+
+operators.py   folding, chained comparisons and a loop's bounds
+statements.py  assignments
+inlining.py    the arguments of `T.inline` functions
+attempts.py    parsing again, when a later statement shows what an earlier one needs
+values.py      what these share
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tvm.script.parser.core.dispatch import ParseVTable
+from tvm.script.parser.core.evaluator import ExprEvaluator
+from tvm.script.parser.core.parser import Parser
+from tvm.tirx.script.parser.entry import TIRInline
+
+from tirx_cuda.compiler.parsing import attempts, inlining, operators, statements
+from tirx_cuda.compiler.parsing.operators import as_stock_parses
+from tirx_cuda.registry.compat.script import with_pending_call
+
+__all__ = ["as_stock_parses", "install"]
+
+
+def install() -> None:
+    operators.install()
+    for owner, name, wrapper in (
+        (Parser, "parse", attempts.parse_until_settled),
+        (ExprEvaluator, "_eval_compare", operators.compare),
+        (ExprEvaluator, "_visit", with_pending_call),
+        (TIRInline, "__call__", inlining.call_inline),
+    ):
+        setattr(owner, name, _as_method(functools.partial(wrapper, getattr(owner, name))))
+    Parser.visit_body = statements.visit_body
+    stock = {name: ParseVTable["tirx", name] for name in ("Assign", "AugAssign", "For", "While")}
+    ParseVTable["tirx", "Assign"] = functools.partial(statements.visit_assign, stock["Assign"])
+    ParseVTable["tirx", "AugAssign"] = functools.partial(
+        statements.visit_aug_assign, stock["AugAssign"], stock["Assign"]
+    )
+    for name in ("For", "While"):
+        ParseVTable["tirx", name] = functools.partial(statements.visit_loop, stock[name])
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)

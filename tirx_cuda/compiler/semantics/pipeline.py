@@ -1,0 +1,112 @@
+"""Where each pass stands among TVM's."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from tirx_cuda.compiler.semantics import (
+    arithmetic,
+    lanes,
+    loops,
+    offsets,
+    pointers,
+    printing,
+    reductions,
+    vector_loops,
+)
+from tirx_cuda.registry import compat
+
+Rewrite = Callable[[tirx.PrimFunc], tirx.Stmt]
+
+_active = ContextVar("tirx_cuda_semantics", default=False)
+
+
+def _apply(module: ir.IRModule, *rewrites: Rewrite) -> ir.IRModule:
+    module = module.clone()
+    for name, function, _ in list(compat.cuda_functions(module)):
+        for rewrite in rewrites:
+            function = function.with_body(rewrite(function), function.span)
+        module[name] = function
+    return module
+
+
+def install() -> None:
+    """TVM's pipelines look each pass up as they run, so ours can stand beside one without a copy of them."""
+
+    def replace(namespace: Any, name: str, run: Callable[[Any, ir.IRModule], ir.IRModule]) -> None:
+        make_stock = getattr(namespace, name)
+
+        @functools.wraps(make_stock)
+        def make(*args: Any, **kwargs: Any) -> Any:
+            stock = make_stock(*args, **kwargs)
+            if not _active.get():
+                return stock
+            return tvm.transform.module_pass(
+                compat.crosses_ffi(lambda m, _: run(stock, m)), opt_level=0, name=name
+            )
+
+        setattr(namespace, name, make)
+
+    def surround(namespace: Any, name: str, before: list[Rewrite], after: list[Rewrite]) -> None:
+        replace(namespace, name, lambda stock, module: _apply(stock(_apply(module, *before)), *after))
+
+    concealing = [offsets.widen_constant_sizes, arithmetic.conceal]
+    # Tile primitives read the conditions around them, which must stay visible until they are dispatched.
+    dispatch, clean_up = (
+        tirx.transform.TilePrimitiveDispatch,
+        tvm_ffi.get_global_func("tirx.transform.LowerTIRxCleanup"),
+    )
+    replace(
+        tirx.transform, "LowerTIRx", lambda _, module: clean_up()(_apply(dispatch()(module), *concealing))
+    )
+    # A scheduled reduction is recognised by its operator, which must stay visible until then.
+    surround(
+        s_tir.transform,
+        "LowerCrossThreadReduction",
+        [reductions.inside_a_block],
+        [*concealing, pointers.keep_whole],
+    )
+    surround(
+        tirx.transform,
+        "VectorizeLoop",
+        [vector_loops.legalise_vector_loops],
+        [offsets.widen_offsets, pointers.mark_uses],
+    )
+    replace(s_tir.transform, "LowerThreadAllreduce", reductions.lower_allreduce)
+    surround(
+        s_tir.transform, "MergeSharedMemoryAllocations", [pointers.make_mergeable], [pointers.remove_marks]
+    )
+
+
+@contextlib.contextmanager
+def _among_stock_passes() -> Iterator[None]:
+    token = _active.set(True)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModule]) -> ir.IRModule:
+    """`module`'s effects are already sequenced. Its kernels come back still concealed, for `finish`."""
+    for _, function, _ in compat.cuda_functions(module):
+        offsets.refuse_overruns(function)
+    with _among_stock_passes():
+        module = stock_pipeline(_apply(module, loops.normalise_loops))
+    for name, function in list(module.functions.items()):
+        if isinstance(function, tirx.PrimFunc) and not compat.arch_of(function.attrs.get("target")):
+            module[name] = function.with_body(arithmetic.reveal(function), function.span)
+    return module
+
+
+def finish(module: ir.IRModule) -> ir.IRModule:
+    """After TVM's last pass, just before it prints CUDA."""
+    return _apply(
+        module, arithmetic.reveal, reductions.replace_builtins, lanes.split_vectors, printing.make_printable
+    )

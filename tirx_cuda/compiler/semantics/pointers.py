@@ -1,0 +1,162 @@
+"""In a scheduled function, TVM sees what an intrinsic may do through a pointer.
+
+It shrinks buffers, shares their memory and places barriers by the loads and stores that it sees, and
+`S.ptr_to(...)` is neither. So a statement that hands a pointer over is preceded by a mark, which reads, or
+reads and writes, the whole buffer. The marks are removed before printing.
+"""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tirx_cuda.compiler.semantics.nodes import (
+    ADDRESS_OF,
+    accesses_in,
+    buffer_of,
+    loop_with,
+    sequence,
+    substitute,
+    variables_in,
+)
+from tirx_cuda.registry import compat
+from tirx_cuda.registry.compat import calls_in, identity, nodes_in, op_name, rewrite, side_effects_in
+from tirx_cuda.registry.compat.ops import EFFECT_KINDS
+
+_MARK = "tirx.opaque.uses"
+_READ, _WRITE = 1, 2  # as in `tvm_access_ptr`
+_WORD = 4  # bytes
+
+compat.define_op(_MARK, effect="opaque", vectorizable=False)
+
+Uses = dict[int, tuple[Any, int]]  # by a buffer's identity: the buffer, and how it is used
+
+
+def _mark(operand: Any) -> tirx.Stmt:
+    return tirx.Evaluate(ir.Call(_MARK, [operand], ret_ty="void"))
+
+
+def keep_whole(function: tirx.PrimFunc) -> tirx.Stmt:
+    """Before TVM shrinks a buffer to the one element whose address it sees taken."""
+    named = [call.args[0] for call in calls_in(function.body) if op_name(call) == ADDRESS_OF]
+    addressed = {identity(place.source) for place in named if isinstance(place, ir.TensorLoad)}
+
+    def visit(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        is_addressed = identity(allocation.buffer) in addressed
+        return sequence([allocation, _mark(allocation.buffer.data)]) if is_addressed else allocation
+
+    return rewrite(function.body, tirx.AllocBuffer, visit) if addressed else function.body
+
+
+def mark_uses(function: tirx.PrimFunc) -> tirx.Stmt:
+    """On flat buffers. Where threads may part ways no barrier can stand, so the marks go around that code."""
+    if not function.attrs.get("s_tir"):
+        return function.body
+    return _Marker().statement(function.body)
+
+
+class _Marker:
+    def __init__(self) -> None:
+        self.targets: dict[int, list[Any]] = {}  # the buffers that each named pointer may lead to
+        self.varying: set[int] = set()  # the variables that may differ within a block
+
+    def buffers_behind(self, root: Any) -> list[Any]:
+        found: list[Any] = []
+
+        def visit(node: Any) -> Any:
+            name = op_name(node)
+            if name == ADDRESS_OF and isinstance(node.args[0], ir.TensorLoad):
+                found.append(node.args[0].source)
+            elif name == "tirx.buffer_data":
+                found.append(node.args[0])
+            elif isinstance(node, tirx.Var):
+                found.extend(self.targets.get(identity(node), ()))
+            return tvm_ffi.WalkResult.SKIP if name in ("tirx.tvm_access_ptr", _MARK) else None
+
+        tvm_ffi.structural_walk(root, ((ir.Call, tirx.Var), visit), order="pre")
+        return [buffer for buffer in found if buffer.ty.storage_scope in ("shared", "shared.dyn", "local")]
+
+    def uses(self, stmt: Any) -> Uses:
+        uses: Uses = {}
+        for bind in nodes_in(stmt, tirx.Bind):
+            if isinstance(bind.var.ty, ir.PointerType):
+                self.targets[identity(bind.var)] = self.buffers_behind(bind.value)
+            elif not self.is_uniform(bind.value):
+                self.varying.add(identity(bind.var))
+        inner = {identity(node.buffer) for node in nodes_in(stmt, tirx.AllocBuffer, tirx.DeclBuffer)}
+        for call in side_effects_in(stmt):
+            only_reads = (
+                isinstance(call.op, ir.Op) and call.op.get_attr("TCallEffectKind") == EFFECT_KINDS["reads"]
+            )
+            for buffer in self.buffers_behind(call):
+                if identity(buffer) not in inner:
+                    mode = uses.get(identity(buffer), (None, 0))[1] | (
+                        _READ if only_reads else _READ | _WRITE
+                    )
+                    uses[identity(buffer)] = buffer, mode
+        return uses
+
+    def is_uniform(self, *exprs: Any) -> bool:
+        return (
+            not nodes_in(list(exprs), ir.TensorLoad, ir.Call) and not variables_in(list(exprs)) & self.varying
+        )
+
+    def statement(self, stmt: Any) -> tirx.Stmt:
+        if isinstance(stmt, tirx.SeqStmt):
+            return sequence(map(self.statement, stmt.seq))
+        if isinstance(stmt, tirx.AttrStmt):
+            if stmt.attr_key == "thread_extent" and not stmt.node.thread_tag.startswith("blockIdx"):
+                self.varying.add(identity(stmt.node.var))
+            return compat.with_body(stmt, self.statement(stmt.body))
+        if isinstance(stmt, tirx.For) and self.is_uniform(stmt.min, stmt.extent):
+            return (
+                loop_with(stmt, body=self.statement(stmt.body)) if not _has_jumps(stmt) else self.marked(stmt)
+            )
+        if isinstance(stmt, tirx.IfThenElse) and self.is_uniform(stmt.condition) and self.uses(stmt):
+            condition = ir.Call("tirx.tvm_thread_invariant", [stmt.condition], ret_ty="bool")
+            cases = [case and self.statement(case) for case in (stmt.then_case, stmt.else_case)]
+            return tirx.IfThenElse(condition, *cases, stmt.span)
+        return self.marked(stmt)
+
+    def marked(self, stmt: Any) -> tirx.Stmt:
+        def marks() -> list[tirx.Stmt]:
+            return [_mark(buffer.access_ptr(mode)) for buffer, mode in uses.values()]
+
+        uses = self.uses(stmt)
+        # The statement's own loads and stores may bring a barrier between it and the marks before it.
+        is_split = bool(uses) and any("shared" in buffer_of(a).ty.storage_scope for a in accesses_in(stmt))
+        return sequence([*marks(), stmt, *(marks() if is_split else [])])
+
+
+def _has_jumps(loop: tirx.For) -> bool:
+    return any(op_name(call).endswith("_loop") for call in calls_in(loop.body))
+
+
+def make_mergeable(function: tirx.PrimFunc) -> tirx.Stmt:
+    """TVM's merging of dynamic shared buffers loses one of a word or less, and trips on a `T.let`."""
+    body = function.body
+    buffers = [
+        n.buffer for n in nodes_in(body, tirx.AllocBuffer) if n.buffer.ty.storage_scope == "shared.dyn"
+    ]
+    if len(buffers) < 2:
+        return body
+    for buffer in buffers:
+        (size,), dtype = buffer.ty.shape, buffer.ty.dtype
+        if isinstance(size, tirx.IntImm) and size.value * dtype.dtype.itemsize <= _WORD:
+            options = {"scope": "shared.dyn", "data_alignment": buffer.ty.data_alignment, "layout": None}
+            body = substitute(body, buffer, tirx.decl_buffer((2 * _WORD,), dtype, buffer.name, **options))
+
+    def visit(bind: tirx.Bind) -> tirx.Stmt:
+        is_shared = any(
+            tirx.is_buffer_var(v) and "dyn" in v.ty.storage_scope for v in nodes_in(bind, tirx.Var)
+        )
+        return tirx.AttrStmt(0, "extern_scope", 1, bind, bind.span) if is_shared else bind
+
+    return rewrite(body, tirx.Bind, visit)
+
+
+def remove_marks(function: tirx.PrimFunc) -> tirx.Stmt:
+    def visit(stmt: tirx.Evaluate) -> tirx.Stmt:
+        return tirx.Evaluate(0) if op_name(stmt.value) == _MARK else stmt
+
+    return rewrite(function.body, tirx.Evaluate, visit)
