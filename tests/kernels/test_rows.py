@@ -2,6 +2,8 @@
 
 import math
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import tirx_cuda as tc
+from scripts import standin
 from tests.kernels.support import held_to_standard
-from tests.support import dtype_name, global_accesses, is_128_bits
+from tests.support import ROOT, dtype_name, global_accesses, is_128_bits
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels.launching import kernels_used
@@ -207,3 +210,26 @@ X = torch.ones(2, 8)
 def test_bad_input_is_explained(call, message):
     with pytest.raises(tc.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "place", [lambda x: x.flatten()[8:328].view(5, 64), lambda x: x[1:], lambda x: x[:5]]
+)
+def test_out_may_overlap_the_inputs_in_any_way(place):
+    for function, reference in (
+        (tc.kernels.rmsnorm, lambda x, w: torch.nn.functional.rms_norm(x, (64,), w, 1e-6)),
+        (lambda x, w, out: tc.kernels.silu_mul(x, x, out=out), lambda x, w: x * x * x.sigmoid()),
+    ):
+        memory = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
+        expected = reference(memory[:5], memory[0])
+        torch.testing.assert_close(function(memory[:5], memory[0], out=place(memory)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch needs the real libcudart")
+def test_on_the_stand_in_driver(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/on_standin.py"]
+    child = subprocess.run(
+        command, cwd=ROOT, env=standin.environment(tmp_path), capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stdout + child.stderr

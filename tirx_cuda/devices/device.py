@@ -66,6 +66,10 @@ class Device(abc.ABC):
     def synchronise(self) -> None:  # noqa: B027 - only a GPU runs behind its caller
         """Wait for everything that was run."""
 
+    def is_captured(self) -> bool:
+        """Whether a CUDA graph is recording the launches, so that none may be waited for."""
+        return False
+
     def is_dry(self) -> bool:
         """Whether launches are only being recorded, so that memory holds nothing."""
         return False

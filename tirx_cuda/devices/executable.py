@@ -14,8 +14,9 @@ import torch
 
 from tirx_cuda.devices.aliases import kept_apart
 from tirx_cuda.devices.device import Compiled, Device
+from tirx_cuda.devices.flags import Flags, error_of
 from tirx_cuda.devices.steps import Step, step_for
-from tirx_cuda.errors import GraphError, IndexingError, TraceError
+from tirx_cuda.errors import TraceError
 from tirx_cuda.graph.graph import Graph, Structure
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, stored_part
@@ -78,6 +79,8 @@ class Executable:
         }
         scalars = [node for node in graph.arguments if node.op == "scalar"]
         self._checks = [node for node in graph.nodes if node.op == "check"]
+        self._flags = Flags(device, [node.attrs for node in self._checks])
+        self.can_fail = bool(self._checks)  # as at a bad index
         others: list[Parameter] = [*scalars, *map(Flag, self._checks)]
         self._slots |= {name: len(schedule.buffers) + number for number, name in enumerate(others)}
         self._count = len(schedule.buffers) + len(others)
@@ -128,8 +131,10 @@ class Executable:
             if slots[slot] is None:
                 slots[slot] = device.allocate(count, dtype)
         if self._checks:
-            flags = device.allocate(len(self._checks), "int32")
-            flags = flags if device.is_dry() else flags.zero_()
+            if device.is_dry():
+                flags = device.allocate(len(self._checks), "int32")
+            else:
+                flags = self._flags.for_capture() if device.is_captured() else self._flags.for_run()
             slots[-len(self._checks) :] = [flags[n : n + 1] for n in range(len(flags))]
         with reading_only(arguments, self._elements_read) if is_exporting() else _AS_USUAL:
             for run, parameters, writes_input in steps:
@@ -142,8 +147,7 @@ class Executable:
         if device.is_dry():
             keep_checks(flags, [node.attrs for node in self._checks])
             return outputs, []
-        device.synchronise()
-        return outputs, [node.attrs for node, flag in zip(self._checks, flags.tolist(), strict=True) if flag]
+        return outputs, [] if device.is_captured() else self._flags.failed(flags)
 
     def _elements_read(self, place: int) -> Any:
         return elements_read(self.plan._graph, self.plan._graph.arguments[place])
@@ -175,11 +179,6 @@ class Executable:
                 memory.copy_(values[result.attrs])
 
         return Step(run, [*node.inputs, *task.writes])
-
-
-def error_of(check: tuple[bool, str]) -> GraphError:
-    is_index, message = check
-    return (IndexingError if is_index else GraphError)(message)
 
 
 def _has_elements(task: Task) -> bool:

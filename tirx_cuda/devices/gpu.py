@@ -58,6 +58,12 @@ class Gpu(Device):
         if self.memory.type == "cuda":
             torch.cuda.current_stream(self.memory).synchronize()
 
+    def is_captured(self) -> bool:
+        if self.memory.type != "cuda":
+            return False
+        with torch.cuda.device(self.memory):
+            return torch.cuda.is_current_stream_capturing()
+
     def is_dry(self) -> bool:
         return is_intercepted()
 

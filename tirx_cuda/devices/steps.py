@@ -12,6 +12,7 @@ import torch
 from tirx_cuda.devices import interpreter
 from tirx_cuda.devices.device import Compiled, Device, Flash, Product, Scan
 from tirx_cuda.devices.table import emulator_for
+from tirx_cuda.errors import GraphError
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
@@ -89,6 +90,9 @@ def _kernel_call(task: Task, device: Device) -> Step:
         if isinstance(opaque.target, Kernel)
         else build(opaque.target.function, device.arch.name)
     )
+    if stray := sorted(set(kernel._program.written) - set(places)):  # others may still need its values
+        name = kernel._program.parameters[stray[0]]
+        raise GraphError(f"{kernel.name} writes {name}, so kernel_call needs a tc.Output in its place")
     wanted = [result.attrs for result in task.writes]
 
     def run(*args: Any) -> None:

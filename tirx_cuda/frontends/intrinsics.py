@@ -16,7 +16,8 @@ from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build
 from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.table import restore
-from tirx_cuda.runtime.custom_op import define, in_order
+from tirx_cuda.runtime.custom_op import in_order
+from tirx_cuda.runtime.gradients import define
 
 _KINDS: dict[str, Any] = {"t": torch.Tensor, "s": str, "n": (int, float)}
 
@@ -52,7 +53,7 @@ def _real(
     name: str, keywords: list[str], kinds: str, tensors: list[torch.Tensor], *rest: Any
 ) -> torch.Tensor:
     device = next((str(x.device) for x in tensors if x.is_cuda), "emulator")
-    return lowering(name, keywords, kinds, [Tensor(x, device) for x in tensors], *rest).torch()
+    return lowering(name, keywords, kinds, [Tensor(x.detach(), device) for x in tensors], *rest).torch()
 
 
 def _fake(

@@ -23,6 +23,7 @@ class Node:
     shape: Shape
     dtype: str
     data: Any = None  # an input's memory or a scalar's value, which are no part of the graph's structure
+    origin: Any = None  # what a front end knows of an input's memory
     serial: int = field(default_factory=itertools.count().__next__)
 
     @property

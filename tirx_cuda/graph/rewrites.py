@@ -1,5 +1,6 @@
 """What makes a graph safe and parallel to run."""
 
+import functools
 import math
 from collections.abc import Collection
 
@@ -7,7 +8,7 @@ from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS, computed_in
 from tirx_cuda.graph.graph import Graph, reachable
 from tirx_cuda.graph.node import Node
-from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.ops import OPS, value_of
 from tirx_cuda.graph.rules import NUMBERS
 
 _FEW_ROWS = 128  # fewer blocks than a large GPU has processors
@@ -21,6 +22,8 @@ _LONG_COLUMN, _COLUMN_PART = 256, 64
 def prepared(graph: Graph, matmul_dtypes: Collection[str]) -> Graph:
     if any(node.op == "matmul" and node.inputs[0].dtype not in matmul_dtypes for node in graph.nodes):
         graph = graph.rewritten(lambda node, inputs: _product_as_sum(node, inputs, matmul_dtypes))
+    if {"check", "update"} <= {node.op if node.op == "check" else OPS[node.op].kind for node in graph.nodes}:
+        graph = _guard_updates(graph)
     if any(OPS[node.op].kind == "reduce" and _is_long(node.inputs[0]) for node in graph.nodes):
         graph = _split_reductions(graph)
     if any(OPS[node.op].kind == "update" for node in graph.nodes):
@@ -48,6 +51,63 @@ def _product_as_sum(node: Node, inputs: tuple[Node, ...], matmul_dtypes: Collect
         "mul", build.reshape(a, (batch, m, 1, k)), build.reshape(build.move_axis(b, 1, 2), (batch, 1, n, k))
     )
     return build.cast(build.make("sum", terms), node.dtype)
+
+
+def _guard_updates(graph: Graph) -> Graph:
+    """A check that fails gives an arbitrary value, so no write to an input that depends on one is made.
+
+    The device decides, since neither a CUDA graph nor an artifact can stop between two launches.
+    """
+    behind: dict[Node, frozenset[Node]] = {}  # the checks that each value depends on
+    conditions: dict[Node, Node] = {}
+    verdicts: dict[frozenset[Node], Node] = {}
+    of_inputs = {node for node in graph.nodes if node.op == "input"}
+
+    def passed(checks: frozenset[Node]) -> Node:
+        if checks not in verdicts:
+            if len(checks) == 1:
+                verdicts[checks] = _everywhere(conditions[next(iter(checks))])
+            else:
+                parts = (passed(frozenset([check])) for check in sorted(checks, key=lambda x: x.serial))
+                verdicts[checks] = functools.reduce(lambda a, b: build.typed("and", (a, b)), parts)
+        return verdicts[checks]
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        behind[node] = frozenset([node] * (node.op == "check")).union(*map(behind.get, node.inputs))  # type: ignore[arg-type]
+        if node.op == "check":
+            conditions[node] = inputs[0]
+        if OPS[node.op].kind != "update" or node.inputs[0] not in of_inputs:
+            return None
+        of_inputs.add(node)
+        indices = [build.viewed(x)[0] for x in node.inputs[2:]]  # a scatter skips its own bad ones
+        used = [
+            node.inputs[1],
+            *(x for index in indices for x in (index.inputs if _skips(index) else [index])),
+        ]
+        if not (checks := frozenset().union(*(behind[x] for x in used))):
+            return None
+        base, value, *places = inputs
+        if places:
+            places[0] = build.elementwise(
+                "where", passed(checks), places[0], build.const(-1, places[0].dtype)
+            )
+        else:
+            value = build.elementwise("where", passed(checks), value, build.view(base, node.attrs))
+        return build.typed(node.op, (base, value, *places), node.attrs)
+
+    return graph.rewritten(rule)
+
+
+def _skips(index: Node) -> bool:
+    return index.op == "check" and index.inputs[2].op == "const" and value_of(index.inputs[2]) == -1
+
+
+def _everywhere(condition: Node) -> Node:
+    """The copy keeps a scalar from being folded: its value is only that of the first run."""
+    flat = build.typed("copy", (condition,)) if build.number_in(condition) else condition
+    if flat.size == 1:
+        return build.reshape(flat, ())
+    return build.cast(build.make("min", build.reshape(build.cast(flat, "int32"), (flat.size,))), "bool")
 
 
 def _is_long(operand: Node, is_alone: bool = True) -> bool:

@@ -73,6 +73,28 @@ def overlaps(out: torch.Tensor, *inputs: torch.Tensor) -> bool:
     )
 
 
+def clobbers(out: torch.Tensor, x: torch.Tensor, is_alike: bool) -> bool:
+    """Whether writing `out` might change `x`. If `is_alike`, in shape, it may be `x` itself."""
+    distance = out.data_ptr() - x.data_ptr()
+    if (
+        is_alike
+        and distance == 0
+        and ((out.is_contiguous() and x.is_contiguous()) or out.stride() == x.stride())
+    ):
+        return False
+    if not -_span(out) < distance < _span(x):
+        return False
+    if not (out.ndim == x.ndim == 2 and out.itemsize == x.itemsize and out.stride(0) == x.stride(0) > 0):
+        return True
+    pitch = x.stride(0) * x.itemsize  # they may be other columns of one matrix
+    return not x.shape[1] * x.itemsize <= distance % pitch <= pitch - out.shape[1] * out.itemsize
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """In bytes, from its first element to the end of its last."""
+    return (Layout(tuple(tensor.shape), tensor.stride()).reach[1] + 1) * tensor.itemsize
+
+
 @contextlib.contextmanager
 def writing(out: torch.Tensor, is_direct: bool) -> Iterator[torch.Tensor]:
     """What a kernel is to write: `out` itself, or contiguous memory that is then copied to it."""

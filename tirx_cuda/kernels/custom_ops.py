@@ -12,7 +12,7 @@ from tirx_cuda.kernels.flash import api as flash
 from tirx_cuda.kernels.matmul import api as matmul
 from tirx_cuda.kernels.rowwise import api
 from tirx_cuda.kernels.rowwise.dispatch import empty_like, returned
-from tirx_cuda.runtime.custom_op import define
+from tirx_cuda.runtime.gradients import define
 
 ops = torch.ops.tirx_cuda
 
@@ -115,7 +115,7 @@ def _gemm(a: Tensor, b: Tensor, /, *, epilogue: Any = None, **keywords: Any) -> 
     return _plain(a, b, *options, config, out=out)
 
 
-@_traced_as(matmul._plain)
+@_traced_as(matmul._plain_gemm)
 def _plain(a: Tensor, b: Tensor, *options: Any, out: Any) -> Tensor:
     scale_a, scale_b, dtype, tf32, arch, config = options
     if config is not None:
@@ -129,7 +129,12 @@ def _plain(a: Tensor, b: Tensor, *options: Any, out: Any) -> Tensor:
 
 
 def _untraced(keyword: str) -> NoReturn:
-    """For an argument that an op cannot take. Dynamo ends its graph there, and calls the function itself."""
+    """For an argument that an op cannot take."""
+    refuse_tracing(f"cannot trace a kernel of the library with {keyword}=; leave that out")
+
+
+def refuse_tracing(message: str) -> NoReturn:
+    """`torch.compile` ends its graph here, and calls the function itself. Other tracers raise the message."""
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break()
-    raise TraceError(f"cannot trace a kernel of the library with {keyword}=; leave that out")
+        torch._dynamo.graph_break(msg=message)
+    raise TraceError(message)

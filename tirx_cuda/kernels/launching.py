@@ -19,22 +19,25 @@ Launches = list[tuple[Kernel, Sequence[Any]]]
 _EMULATED_PROCESSORS = 132  # as an H100 SXM
 _MOST_SHORTCUTS = 4096
 
-_shortcuts: list["Shortcuts"] = []
+_shortcuts: list[dict[Hashable, Any]] = []
 _listeners: ContextVar[tuple[Callable[[Kernel, Sequence[Any]], None], ...]] = ContextVar(
     "launches", default=()
 )
 
 
-class Shortcuts(dict[Hashable, Any]):
-    """What a function remembers in order to skip its checks. Emptied when full, or possibly stale."""
+def new_shortcuts() -> dict[Hashable, Any]:
+    """What a function remembers in order to skip its checks. Emptied when full, or possibly stale.
 
-    def __init__(self) -> None:
-        _shortcuts.append(self)
+    It is a plain dict, since Python indexes a subclass more slowly.
+    """
+    _shortcuts.append({})
+    return _shortcuts[-1]
 
-    def __setitem__(self, key: Hashable, value: Any) -> None:
-        if len(self) >= _MOST_SHORTCUTS:
-            self.clear()
-        super().__setitem__(key, value)
+
+def remember(shortcuts: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(shortcuts) >= _MOST_SHORTCUTS:
+        shortcuts.clear()
+    shortcuts[key] = value
 
 
 def forget_shortcuts() -> None:

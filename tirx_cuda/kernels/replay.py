@@ -12,6 +12,7 @@ from typing import Any, ParamSpec
 import torch
 
 from tirx_cuda.kernels import checks, launching, tuning
+from tirx_cuda.runtime import gradients
 from tirx_cuda.runtime.custom_op import is_tracing
 from tirx_cuda.runtime.kernel import Kernel
 
@@ -55,13 +56,17 @@ class _Recording:
 
 def replayed(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
     """For a function whose kernels take `Matrices`. A call in which torch copies is never replayed."""
-    recordings = launching.Shortcuts()
+    recordings = launching.new_shortcuts()
+    name = function.__name__.removeprefix("_plain_")
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> torch.Tensor:
         if is_tracing():
             return call._torchdynamo_inline(*args, **kwargs)  # type: ignore[attr-defined,no-any-return]
         values = (*args, *kwargs.values())
+        return gradients.finished(name, run(values, *args, **kwargs), kwargs.get("out"), values)  # type: ignore[arg-type]
+
+    def run(values: tuple[Any, ...], /, *args: P.args, **kwargs: P.kwargs) -> torch.Tensor:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         try:
             key: Any = (*kwargs, *map(_describe, values), _aliases(tensors, kwargs.get("out")))
@@ -82,7 +87,7 @@ def replayed(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
         finally:
             _allocated.reset(token)
         if recording := _record(tensors, allocated, launches, result):
-            recordings[key] = recording
+            launching.remember(recordings, key, recording)
         return result
 
     return call

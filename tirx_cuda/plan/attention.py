@@ -16,6 +16,7 @@ from tirx_cuda.plan.abilities import ATTENTION_DTYPES, CHUNK, HEAD_DIMS, LEAST_S
 from tirx_cuda.plan.masks import Mismatch, causal_period, hides, known_number
 from tirx_cuda.plan.operands import place_in, strided
 
+_HIDDEN = -4096  # a score that no other of a row comes near. float16's lowest, over the root of 128, is less.
 _LARGE_GROUP = 16  # query heads for one key head
 
 
@@ -112,10 +113,12 @@ class _Walk:
             elif node.op == "where" and any(map(hides, node.inputs[1:])) and not masks:
                 keeps = hides(node.inputs[2])
                 queries = causal_period(node.inputs[0], keeps, self.keys)
+                _check_hidden([node.inputs[2 if keeps else 1]], scale)
                 masks.append(node.inputs[0])
                 node = node.inputs[1 if keeps else 2]
             elif node.op == "add" and not masks:
                 queries = causal_period(node.inputs[1], True, self.keys)
+                _check_hidden(reachable([node.inputs[1]]), scale)
                 masks.append(node.inputs[1])
                 node = node.inputs[0]
             else:
@@ -163,6 +166,12 @@ class _Walk:
             self.seen.add(node)
             node = source
         return node
+
+
+def _check_hidden(nodes: list[Node], scale: float) -> None:
+    """A finite mask hides nothing once it has been scaled down far enough."""
+    if any((known_number(x) or 0) * scale > _HIDDEN for x in nodes if hides(x)):
+        raise Mismatch
 
 
 def _divisors(number: int) -> list[int]:

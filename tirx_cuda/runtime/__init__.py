@@ -2,6 +2,7 @@
 
 kernel.py    `build` and `Kernel`
 custom_op.py a kernel's call as a torch op
+gradients.py what autograd is told of our results and writes
 gpu.py       CUDA tensors: TVM's CUDA runtime with our cubin
 emulated.py  CPU tensors: the emulator in place of that runtime
 tensors.py   CPU memory as the host function expects to see it

@@ -201,3 +201,26 @@ def test_a_bad_call_is_refused_before_any_launch(options, message):
     with launching.kernels_used() as used, pytest.raises(tc.Error, match=message):
         gemm(A, A, **{"epilogue": biased, **options})
     assert used == []
+
+
+@pytest.mark.parametrize("compute", [torch.float32, torch.int32])
+def test_integers_stay_exact(compute):
+    f = tc.epilogue(
+        "def f(accum, ids, seed, bits): return accum + (ids + seed) % 2**bits + ids // 2**40, ids ^ seed",
+        compute_dtype=compute,
+    )
+    a, ids, seed = torch.ones(4, 16, dtype=torch.int8), torch.arange(4)[:, None] + 2**40, 123456789
+    expected = [(16 + (ids + seed) % 8 + 1).expand(4, 4).tolist(), (ids ^ seed).tolist()]
+    for results in (
+        gemm(a, a.T, epilogue=f, ids=ids, seed=seed, bits=3),
+        f(a.int() @ a.int().T, ids, seed, 3),
+    ):
+        assert [x.tolist() for x in results] == expected
+
+
+def test_a_bad_index_leaves_out_as_it_was():
+    f, out = tc.epilogue("def f(accum, table, tokens): return accum + table[tokens]"), randn(2, 8)
+    before = out.clone()
+    with pytest.raises(tc.IndexingError):
+        gemm(*factors(2, 8), epilogue=f, table=randn(3, 8), tokens=torch.tensor([1, 3]), out=out)
+    assert out.equal(before)

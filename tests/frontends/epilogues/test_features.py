@@ -1,6 +1,7 @@
 """What an epilogue can compute, in the emulator, with ragged edges, against torch in float64."""
 
 # ruff: noqa: F821
+import ast
 import importlib
 import math
 
@@ -340,6 +341,19 @@ def test_an_edited_file_counts_once_it_is_reloaded(tmp_path, monkeypatch):
     assert caller(x) == 2
     importlib.reload(module)
     assert caller(x) == tc.epilogue(module.scaled)(x) == 30
+
+
+@pytest.mark.parametrize("body", ["torch.relu(accum) * 30", "torch.tanh(accum) * 2", "torch.relu(accum) + 2"])
+def test_a_file_that_was_edited_before_its_first_use_is_refused(tmp_path, body):
+    path, names = tmp_path / "cell.py", {"torch": torch}
+    text = "import torch\ndef f(accum):\n    return {} if accum.ndim else accum\n"
+    path.write_text(text.format(body))
+    _, definition = ast.parse(text.format("torch.relu(accum) * 2")).body
+    exec(compile(ast.Module([definition], []), str(path), "exec"), names)  # alone, as a notebook does
+    with pytest.raises(tc.TraceError, match="has been edited since f was defined"):
+        tc.epilogue(names["f"])
+    path.write_text(text.format("torch.relu(accum) * 2  ") + "\n\n\n")
+    assert tc.epilogue(names["f"])(torch.ones(1)) == 2
 
 
 def test_source_text_may_have_constants_and_helpers():

@@ -1,7 +1,6 @@
 """safetensors, held to the reference library's reader and writer."""
 
 import json
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -39,18 +38,14 @@ def test_shards_load_from_their_folder_or_index(sharded):
             assert_same(loaded[name], expected)
 
 
-def test_a_file_is_mapped_and_never_changed(tmp_path):
+def test_a_tensor_and_its_file_never_change_each_other(tmp_path):
     path = tmp_path / "one.safetensors"
     safetensors.torch.save_file({"x": torch.ones(4096)}, path)
     x = tc.load_safetensors(path, "interpreter")["x"]
-    maps = [
-        line.split()[0].split("-")
-        for line in Path("/proc/self/maps").read_text().splitlines()
-        if str(path) in line
-    ]
-    assert any(int(start, 16) <= x.torch().data_ptr() < int(end, 16) for start, end in maps)
-    assert x.set(2).sum().item() == 8192
+    assert tc.load_safetensors(path, "interpreter")["x"].set(2).sum().item() == 8192
     assert safetensors.torch.load_file(path)["x"].sum() == 4096
+    path.write_bytes(bytes(path.stat().st_size))
+    assert x.sum().item() == 4096
 
 
 def test_saving_views_and_pending_tensors_over_their_own_file(tmp_path):

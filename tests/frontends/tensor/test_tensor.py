@@ -343,3 +343,13 @@ def test_an_overridden_intrinsic_gets_a_new_kernel():
         return times
 
     assert [register(factor)(tc.Tensor([2.0], "emulator")).item() for factor in (3, 5)] == [6, 10]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("op", ["add", "sub", "mul", "truediv", "floordiv", "mod", "lt", "trunc"])
+def test_a_scalar_beside_a_narrow_float_is_rounded_only_where_eager_rounds_it(dtype, op):
+    function = getattr(operator, op, lambda a, b: a.div(b, rounding_mode="trunc"))
+    x = torch.tensor([1000.0, -60000, 0.1, 1e-3, 37.3, -7]).to(dtype)
+    for value in (65536.0, 0.1, 3.0007, 70001):
+        for scalar in (value, torch.tensor(value), torch.tensor(value, dtype=torch.float64)):
+            assert_same(function(lazy(x), scalar), function(x, scalar), 0)

@@ -95,7 +95,7 @@ def lazy(value: Any, leaf: Node | None, device: Device) -> Any:
 def argument_for(value: Any, leaf: Node) -> Any:
     if leaf.op == "scalar":
         number = as_number(value)
-        low, high = elements.limits("int32" if leaf.dtype == "int32" else "int64")
+        low, high = elements.limits("int64")
         if isinstance(number, int) and not low <= number <= high:
             raise LaunchError(f"gemm: an integer operand is too large; it must be from {low} to {high}")
         return elements.number(number, leaf.dtype)

@@ -24,6 +24,7 @@ from tirx_cuda.frontends.tensor.arguments import as_number
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.tensor import Tensor, realize
 from tirx_cuda.graph import build
+from tirx_cuda.kernels.custom_ops import refuse_tracing
 from tirx_cuda.kernels.matmul.api import Options
 from tirx_cuda.plan.plan import Plan
 from tirx_cuda.runtime.custom_op import is_tracing
@@ -74,8 +75,8 @@ class Epilogue:
 
         Its results are of `accum`'s kind: torch tensors, NumPy arrays or lazy tensors.
         """
-        if is_tracing():
-            raise TraceError(f"cannot trace {self!r}; write it in torch")
+        if torch.compiler.is_dynamo_compiling() or is_tracing():
+            refuse_tracing(f"cannot trace <epilogue {self.__name__}>; write it in torch")
         try:
             bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:

@@ -17,6 +17,7 @@ from tirx_cuda.frontends.epilogues.names import MISSING, Function, Outside, Scop
 from tirx_cuda.frontends.epilogues.precision import Precision
 from tirx_cuda.frontends.epilogues.source import Source, body_of
 from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.graph.graph import reachable
 from tirx_cuda.registry.intrinsic import Intrinsic
 
 _DEEPEST = 24  # calls of helpers inside each other
@@ -167,6 +168,8 @@ class Evaluation:
         if known := vocabulary.standing_for(function):
             return known
         if isinstance(function, FunctionType) and not str(function.__module__).startswith("torch."):
+            for name in ("__code__", "__defaults__"):  # a notebook's autoreload replaces them
+                self.outside.read(functools.partial(getattr, function, name))
             function = Function.of(function)
         if isinstance(function, Function):
             return functools.partial(self.call, function)
@@ -186,7 +189,25 @@ def _apply(op: ast.AST, *operands: Any) -> Any:
         for x in operands:
             if not isinstance(x, Tensor | int | float):
                 raise GraphError(f"arithmetic takes tensors and numbers, not a {type(x).__name__}")
+        if isinstance(op, ast.Mult) and _is_number(operands[0]):  # as a number's `*` is the tensor's
+            operands = operands[::-1]
+        if isinstance(op, ast.Pow) and _is_number(operands[1]) and not _is_float(*operands):
+            base, exponent = operands  # as in `2 ** bits`, or `2 ** -bits`
+            return (base.double() if isinstance(base, Tensor) else base) ** exponent.double()
     return _OPERATORS[type(op)](*operands)
+
+
+def _is_number(x: Any) -> bool:
+    """Whether it is an operand that was given as a number, or comes of such alone."""
+    return (
+        isinstance(x, Tensor)
+        and not x.shape
+        and not any(node.op == "input" or node.shape for node in reachable([x._node]))
+    )
+
+
+def _is_float(*operands: Any) -> bool:
+    return any(x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float) for x in operands)
 
 
 def _assign(scope: Scope, targets: list[Any], value: Any) -> None:

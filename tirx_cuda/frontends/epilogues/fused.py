@@ -37,8 +37,9 @@ from tirx_cuda.kernels.fused import epilogue as kernel
 from tirx_cuda.kernels.matmul.api import Options
 from tirx_cuda.kernels.matmul.config import SKINNY_ROWS, GemmConfig
 from tirx_cuda.plan.loop import Loop
+from tirx_cuda.runtime import gradients
 
-_prepared = launching.Shortcuts()
+_prepared = launching.new_shortcuts()
 
 
 def multiply(recipe: Recipe, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
@@ -51,7 +52,7 @@ def multiply(recipe: Recipe, a: Any, b: Any, options: Options, operands: dict[st
     if fused is None or not fused.outside.is_unchanged():
         fused = Fused(recipe, call, options)
         if key is not None:
-            _prepared[key] = fused
+            launching.remember(_prepared, key, fused)
     return fused.run(call.values, options.out)
 
 
@@ -65,6 +66,8 @@ class Fused:
             leaves = [leaf_of(value, precision) for value in call.values]
             evaluation = Evaluation(precision)
             outputs = _evaluated(recipe, evaluation, call, leaves, device)
+            if (alike := _integers_as_floats(leaves, outputs)) != leaves:
+                leaves, outputs = alike, _evaluated(recipe, evaluation, call, alike, device)
             self.outside, self.names, self._pack = evaluation.outside, outputs.names, outputs.pack
             self.shapes = [tuple(x.shape) for x in outputs.values]
             if unknown := recipe.dtypes.keys() - self.names:
@@ -85,17 +88,20 @@ class Fused:
     def run(self, values: list[Any], out: Any) -> Any:
         arguments = [x.data if at is None else argument_for(values[at], x) for at, x in self._arguments]
         if out is None:
-            return self._pack(self._shaped(self.executable.run(arguments)))
+            results = self._shaped(self.executable.run(arguments))
+            return self._pack([gradients.finished("gemm", x, None, values) for x in results])
         outs, tensors = self._each("out", out), [x for x in values if isinstance(x, torch.Tensor)]
         given_outs = [x for x in outs if x is not None]
         if len(set(map(id, given_outs))) < len(given_outs):
             raise LaunchError("gemm: out gives one tensor for two outputs")
         into = [_direct(x, [*tensors, *(other for other in given_outs if other is not x)]) for x in outs]
-        results = self._shaped(self.executable.run(arguments, into))
+        results = self._shaped(self.executable.run(arguments, () if self.executable.can_fail else into))
         for given, result, memory in zip(outs, results, into, strict=True):
-            if given is not None and memory is None:
+            if given is not None and (memory is None or self.executable.can_fail):
                 given.detach().copy_(result)
-        return self._pack([result if x is None else x for x, result in zip(outs, results, strict=True)])
+        return self._pack(
+            [gradients.finished("gemm", *pair, values) for pair in zip(results, outs, strict=True)]
+        )
 
     def _shaped(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return [memory.view(shape) for memory, shape in zip(outputs, self.executable.shapes, strict=True)]
@@ -134,6 +140,21 @@ def _evaluated(
         for (name, given), x in zip(call.operands.items(), rest, strict=True)
     }
     return recipe.outputs(evaluation, accum, operands)
+
+
+def _integers_as_floats(leaves: list[Node | None], outputs: Outputs) -> list[Node | None]:
+    """A number that is only ever converted to float32 comes as one, so that 1 and 0.5 have one kernel."""
+    roots = [x._node for x in outputs.values]
+    exact = {
+        x for node in reachable(roots) if (node.op, node.dtype) != ("cast", "float32") for x in node.inputs
+    }
+    exact.update(roots)
+    return [
+        build.scalar(None, "float32")
+        if x and (x.op, x.dtype) == ("scalar", "int64") and x not in exact
+        else x
+        for x in leaves
+    ]
 
 
 def _direct(out: torch.Tensor | None, others: list[torch.Tensor]) -> torch.Tensor | None:

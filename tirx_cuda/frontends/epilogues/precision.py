@@ -17,6 +17,7 @@ _CASTS = {
     "half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64", "int": "int32",
     "long": "int64", "bool": "bool",
 }  # fmt: skip
+_OVER_INT32 = ("int64", "uint32", "uint64")
 _BUILT_IN = {"float": float, "int": int, "bool": bool}
 
 
@@ -37,17 +38,16 @@ class Precision:
         }
 
     def entering(self, operand: Tensor) -> Tensor:
-        """A float goes to the compute dtype. Integers and masks stay as they are, unless it is an integer."""
-        is_alike = category(operand._dtype) == category(self.compute)
+        """A float goes to the compute dtype, and so does an integer if that is one and holds it."""
+        is_alike = category(operand._dtype) == category(self.compute) and operand._dtype not in _OVER_INT32
         return self._stating(operand.to(self.compute) if is_alike else operand, operand.dtype)
 
     def number_dtype(self, number: Any) -> str:
-        """1 and 0.5 are alike, so that both have one kernel."""
         if isinstance(number, bool):
             return "bool"
-        if self.compute in FLOATS:
-            return computed_in(self.compute)
-        return self.compute if isinstance(number, int) else "float32"
+        if isinstance(number, int):
+            return "int64"
+        return computed_in(self.compute) if self.compute in FLOATS else "float32"
 
     def dtype_of(self, x: Any) -> torch.dtype:
         """As the function sees it: an operand's is what it was given in."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import dis
 import functools
 import linecache
 import textwrap
@@ -70,7 +72,7 @@ def of_text(text: str) -> tuple[Source, list[ast.stmt]]:
 def of_function(function: FunctionType) -> tuple[Source, Definition]:
     code = function.__code__
     source = _file_of(function)
-    if code not in _compiled(source.file, source.lines):  # its module may have been edited and reloaded
+    if not _is_in(source, code):  # its module may have been edited and reloaded
         linecache.checkcache(source.file)
         source = _file_of(function)
     found = [node for node in _definitions(source.file, source.lines) if _compiles_to(node, code)]
@@ -80,6 +82,9 @@ def of_function(function: FunctionType) -> tuple[Source, Definition]:
             "define it in a file, or give tc.epilogue its source text"
         )
     _check_definition(source, found[-1])  # of nested lambdas, the innermost
+    if not _is_in(source, code):
+        problem = f"the file has been edited since {function.__qualname__} was defined; reload its module"
+        raise source.error(found[-1], problem)
     return source, found[-1]
 
 
@@ -104,12 +109,35 @@ def _file_of(function: FunctionType) -> Source:
 def _compiled(file: str, lines: tuple[str, ...]) -> list[CodeType]:
     """The code of each function in a file."""
     try:
-        found = [compile("\n".join(lines), file, "exec", dont_inherit=True)]
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # as a notebook does
+        found = [compile("\n".join(lines), file, "exec", flags, dont_inherit=True)]
     except (SyntaxError, ValueError):
         return []
     for code in found:
         found += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
     return found
+
+
+def _is_in(source: Source, code: CodeType) -> bool:
+    """Whether the file's text still compiles to this code."""
+    twins = (x for x in _compiled(source.file, source.lines) if x.co_firstlineno == code.co_firstlineno)
+    return any(_instructions(twin) == _instructions(code) for twin in twins)
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    """Without what depends on the rest of the file, which a notebook compiles a statement at a time.
+
+    That is how a call of a module's function is prepared, and so where the jumps lead.
+    """
+    kept = [x for x in dis.get_instructions(code) if x.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    offsets = [x.offset for x in kept]
+
+    def operand(x: dis.Instruction) -> Any:
+        if isinstance(x.argval, CodeType):
+            return _instructions(x.argval)
+        return bisect.bisect_left(offsets, x.argval) if x.opcode in dis.hasjrel else repr(x.argval)
+
+    return [code.co_varnames, *((x.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand(x)) for x in kept)]
 
 
 def _parsed(source: Source) -> ast.Module:

@@ -5,6 +5,7 @@
 arguments.py    checks of the arguments that are not tensors
 promotion.py    torch's rules for dtypes
 data.py         torch's and NumPy's memory as a graph's inputs
+sharing.py      notices a write to memory that the user holds too
 storage.py      what views share, and realising it
 core.py         the chain's start: a view of a storage, and reading it
 elementwise.py  casts, and elementwise ops in general

@@ -17,13 +17,14 @@ from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import GraphError, IndexingError
 from tirx_cuda.frontends.tensor import storage
 from tirx_cuda.frontends.tensor.arguments import flag
-from tirx_cuda.frontends.tensor.data import as_torch, input_of, layout_over_input
+from tirx_cuda.frontends.tensor.data import as_torch, layout_over_input
 from tirx_cuda.frontends.tensor.storage import Storage
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.plan.plan import Plan
+from tirx_cuda.runtime import gradients
 
 
 class Core:
@@ -44,10 +45,15 @@ class Core:
             device, arch, data = device or data.device, arch or data._device.arch.name, data.torch()
         memory = as_torch(data)
         chosen = device_for(memory.device if device is None else device, arch)
-        is_writable = not isinstance(data, np.ndarray) or data.flags.writeable
-        if memory.device != chosen.memory:
-            memory, is_writable = chosen.copy(memory), True
-        self._storage = Storage(input_of(memory), chosen, True, is_writable)
+        is_moved = memory.device != chosen.memory
+        memory = chosen.copy(memory) if is_moved else memory
+        held = self._storage = storage.holding(memory, chosen, gradients.tracked([data]))
+        if isinstance(data, pt.Tensor | np.ndarray) and not is_moved:
+            is_array = isinstance(data, np.ndarray)
+            start = data.ctypes.data if isinstance(data, np.ndarray) else data.data_ptr()
+            held.is_shared = not memory.numel() or memory.data_ptr() == start
+            held.is_writable = held.is_shared and (not is_array or data.flags.writeable)  # type: ignore[union-attr]
+            held.owner = data if isinstance(data, pt.Tensor) else None
         self._layout, self._seen = layout_over_input(memory), None
 
     @classmethod
@@ -71,7 +77,7 @@ class Core:
     @property
     def _node(self) -> Node:
         """Its value now."""
-        base = self._storage.node
+        base = self._storage.read()
         if self._seen is None or self._seen[0] is not base:
             self._seen = base, build.view(base, self._layout)
         return self._seen[1]
@@ -118,31 +124,41 @@ class Core:
         return storage.prepare(storages_of([self, *others]), flag("fuse", fuse))[1].plan
 
     def torch(self) -> pt.Tensor:
-        """Its values, in its own memory."""
+        """Its values, in its own memory. If they come of a tensor that requires grad, `backward()` raises."""
+        values = self._shared()
+        return gradients.computed(storage.NAME, values, gradients.tracked(self._storage.node.origin.tracked))
+
+    def _values(self) -> pt.Tensor:
+        """To read, and not to keep."""
         return viewing(self.realize()._storage.node.data, self._layout)
+
+    def _shared(self) -> pt.Tensor:
+        values = self._values()
+        self._storage.share()
+        return values
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """As `torch`, but copied from a GPU. Narrow floats have the dtypes of ml_dtypes."""
-        array = to_numpy(self.torch().cpu())
+        array = to_numpy(self._shared().cpu())
         array.flags.writeable = self._storage.is_writable
         return array
 
     def item(self) -> Any:
         if self.numel() != 1:
             raise GraphError(f"a tensor of shape {list(self.shape)} is not one number")
-        return self.torch().item()
+        return self._values().item()
 
     def tolist(self) -> Any:
-        return self.torch().tolist()
+        return self._values().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.torch().__dlpack__(**options)
+        return self._shared().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self.torch().__dlpack_device__()
+        return self._values().__dlpack_device__()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -166,7 +182,7 @@ class Core:
         return format(self.item(), spec) if spec else repr(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(type(self), arch=self._device.arch.name), (self.torch(), self.device)
+        return functools.partial(type(self), arch=self._device.arch.name), (self._shared(), self.device)
 
     def _length(self, dim: Any) -> int:
         if not self.ndim:

@@ -35,6 +35,10 @@ class Elementwise(Core):
         """In the type that torch's own kernels work in."""
         return self.to(computed_in(self._dtype) if self.is_floating_point() else "float32")
 
+    @property
+    def _is_on_host(self) -> bool:
+        return self._device.name in ("cpu", "interpreter")
+
     def _lift(self, value: Operand) -> Self:
         """As a tensor on this one's device."""
         if not isinstance(value, Core):
@@ -63,11 +67,15 @@ class Elementwise(Core):
     def _apply(
         self, op: str, *values: Operand, kind: Literal["exact", "arithmetic", "float"] = "exact"
     ) -> Self:
-        """Promote and broadcast. Arithmetic uses a number in float32 where its tensors are narrower."""
+        """Promote and broadcast. Beside narrow floats, arithmetic uses a number as eager's kernels do.
+
+        That is in float32, except that the CPU's round it before they add or subtract.
+        """
         operands = [self._operand(value) for value in values]
         dtype = result_type(operands)
         dtype = "float32" if kind == "float" and dtype not in FLOATS else dtype
-        held = dtype if kind == "exact" else computed_in(dtype)
+        is_rounded = kind == "exact" or (op in ("add", "sub") and self._is_on_host)
+        held = dtype if is_rounded else computed_in(dtype)
         nodes = [converted(x, dtype if isinstance(x, Node) else held) for x in operands]
         return self._new(build.elementwise(op, *nodes))
 

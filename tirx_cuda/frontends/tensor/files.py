@@ -1,4 +1,4 @@
-"""safetensors. Files are mapped into memory, so loading reads nothing but their headers."""
+"""safetensors."""
 
 import json
 import os
@@ -9,8 +9,11 @@ import safetensors
 import safetensors.torch
 import torch
 
+from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import FileError, GraphError
 from tirx_cuda.files import Kind, writing
+from tirx_cuda.frontends.tensor.data import as_torch
+from tirx_cuda.frontends.tensor.storage import holding
 from tirx_cuda.frontends.tensor.tensor import Tensor, realize
 
 _INDEX = ".safetensors.index.json"
@@ -22,7 +25,7 @@ def load_safetensors(
 ) -> dict[str, Tensor]:
     """From a file, from the index of a sharded model, or from the folder that holds either.
 
-    Writing to a loaded tensor never changes the file.
+    The values are read now, so the file may then be replaced, and a write to a tensor never changes it.
     """
     source = _entry(_path(path))
     shards = _shards(source) if source.suffix.lower() == ".json" else {source: None}
@@ -51,7 +54,7 @@ def save_safetensors(
     realize(*tensors.values())
     plain, seen = {}, set()
     for name, tensor in tensors.items():
-        data = tensor.torch().cpu().contiguous()
+        data = tensor._values().cpu().contiguous()
         address = data.untyped_storage().data_ptr()
         plain[name] = data.clone() if address in seen else data  # the library refuses shared memory
         seen.add(address)
@@ -69,8 +72,10 @@ def _path(path: object) -> Path:
 
 
 def _tensor(shard: Path, name: str, data: torch.Tensor, device: str, arch: str | None) -> Tensor:
+    """`data` is mapped from the file, and would change with it."""
     try:
-        return Tensor(data, device, arch=arch)
+        chosen = device_for(device, arch)
+        return Tensor._of(holding(chosen.copy(as_torch(data)), chosen))
     except GraphError as error:
         raise GraphError(f"{shard}: {name}: {error}") from None
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
 
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.arguments import factor, integer, number
+from tirx_cuda.frontends.tensor.arguments import as_number, factor, integer, number
 from tirx_cuda.frontends.tensor.elementwise import Elementwise, Operand
 from tirx_cuda.frontends.tensor.promotion import Fixed, converted
 from tirx_cuda.graph import build
-from tirx_cuda.graph.elements import FLOATS, computed_in
+from tirx_cuda.graph.elements import FLOATS, NARROW, computed_in
 from tirx_cuda.graph.node import Node
 
 M = TypeVar("M", bound="Maths")
@@ -40,6 +40,19 @@ def _binary(op: str, kind: Any = "exact", swaps: builtins.bool = False) -> Calla
     return method
 
 
+def _scaling(method: Callable[[M, Operand], M]) -> Callable[[M, Operand], M]:
+    """For an op that takes a number in float32, and must take a tensor with no dimensions so too."""
+
+    def scaling(self: M, other: Operand) -> M:
+        other = other if isinstance(other, Fixed) or as_number(other) is not None else self._lift(other)
+        is_wider = isinstance(other, Maths) and other._dtype != self._dtype
+        return (
+            self._in_float32(method, other) if is_wider and self._is_scaled_by(other) else method(self, other)
+        )
+
+    return scaling
+
+
 def _logical(op: str) -> Callable[[M, Operand], M]:
     return lambda self, other: self._new(
         build.elementwise(op, self._as(self, "bool"), self._as(other, "bool"))
@@ -63,8 +76,9 @@ class Maths(Elementwise):
 
     __add__ = __radd__ = _binary("add", "arithmetic")
     __sub__ = _binary("sub", "arithmetic")
-    mul = __mul__ = __rmul__ = _binary("mul", "arithmetic")
-    true_divide = __truediv__ = _binary("div", "float")
+    mul = __mul__ = _scaling(_binary("mul", "arithmetic"))
+    __rmul__ = _binary("mul", "arithmetic")
+    true_divide = __truediv__ = _scaling(_binary("div", "float"))
     __rsub__, __rtruediv__ = _binary("sub", "arithmetic", swaps=True), _binary("div", "float", swaps=True)
     maximum, minimum, atan2 = _binary("maximum"), _binary("minimum"), _binary("atan2", "float")
 
@@ -95,7 +109,13 @@ class Maths(Elementwise):
         """Adds or subtracts `alpha * other`, and rounds a narrow float once."""
         dtype = self._common(other)
         operands = (self, other, factor("alpha", alpha, dtype))
-        a, b, scale = (self._holding(self._as(x, computed_in(dtype))) for x in operands)
+        held = [
+            computed_in(dtype) if as_number(x) is not None and not self._is_on_host else dtype
+            for x in operands
+        ]
+        a, b, scale = (
+            self._holding(self._as(*pair)).to(computed_in(dtype)) for pair in zip(operands, held, strict=True)
+        )
         return (a + b * scale if op == "add" else a - b * scale).to(dtype)
 
     def round(self, *, decimals: int = 0) -> Self:
@@ -181,7 +201,7 @@ class Maths(Elementwise):
             return self._new(self._as(self, dtype) if known else ones)
         x = self.to(dtype) if known == 2 else self.to(dtype).to(computed_in(dtype))
         if known is None or (dtype in FLOATS and known not in _COMPILED_EXPONENTS):
-            wide = self._new(self._as(exponent, dtype if known is None else x._dtype))
+            wide = self._new(self._as(exponent, dtype))
             return self._apply("pow", x, wide.to(x._dtype)).to(dtype)
         if known in (0.5, -0.5):
             return (x.sqrt() if known > 0 else x.rsqrt()).to(dtype)
@@ -197,6 +217,8 @@ class Maths(Elementwise):
             raise GraphError(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}")
         if rounding_mode != "trunc":
             return self.floor_divide(other) if rounding_mode else self / other
+        if self._is_scaled_by(other):
+            return self._in_float32(lambda a, b: (a / b).trunc(), other)
         is_float = self._common(other) in FLOATS
         return (self / other).trunc() if is_float else self._apply("quotient", *self._division(other))
 
@@ -210,6 +232,8 @@ class Maths(Elementwise):
         return _signs_differ(rest, b)._select(rest + b, rest)
 
     def floor_divide(self, other: Operand) -> Self:
+        if self._is_scaled_by(other):
+            return self._in_float32(Maths.floor_divide, other)
         a, b = self._division(other)
         if not a.is_floating_point():
             return a._apply("quotient", a, b) - _signs_differ(a._apply("fmod", a, b), b).to(a._dtype)
@@ -219,6 +243,14 @@ class Maths(Elementwise):
         return b.eq(ZERO)._select(a / b, quotient).to(dtype)
 
     __mod__, __floordiv__ = remainder, floor_divide
+
+    def _is_scaled_by(self, other: Operand) -> builtins.bool:
+        """Whether this is a narrow float and that a scalar, which eager does not round to scale by."""
+        is_scalar = isinstance(other, Fixed) or not getattr(other, "shape", isinstance(other, list | tuple))
+        return self._dtype in NARROW and is_scalar and self._common(other) == self._dtype
+
+    def _in_float32(self, method: Callable[[Any, Any], Any], other: Operand) -> Self:
+        return method(self._widened(), self._holding(self._as(other, "float32"))).to(self._dtype)  # type: ignore[no-any-return]
 
     def _division(self, other: Operand) -> tuple[Self, Self]:
         """Both in their common dtype, with an integer divisor checked."""

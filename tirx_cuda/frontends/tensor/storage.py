@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -10,13 +11,18 @@ from contextvars import ContextVar
 import torch
 
 from tirx_cuda.devices.device import Device
-from tirx_cuda.devices.executable import Executable, error_of, executable_for
+from tirx_cuda.devices.executable import Executable, executable_for
+from tirx_cuda.devices.flags import error_of
 from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.data import input_of
+from tirx_cuda.frontends.tensor.sharing import Origin, stamp_of
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
+from tirx_cuda.runtime import gradients
+
+NAME = "a tc.Tensor"  # for an error in a backward pass
 
 loop_body: ContextVar[object] = ContextVar("tirx_cuda_loop_body", default=None)  # the one being traced
 
@@ -26,10 +32,15 @@ _pending: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionar
 class Storage:
     """`node` is its present value. If it `is_bound`, that is its memory or a chain of updates of it."""
 
-    __slots__ = ("__weakref__", "_node", "body", "device", "error", "is_bound", "is_updated", "is_writable")
+    __slots__ = (
+        "__weakref__", "_node", "body", "device", "error", "is_bound", "is_shared", "is_updated",
+        "is_writable", "owner",
+    )  # fmt: skip
 
     def __init__(self, node: Node, device: Device, is_bound: bool = False, is_writable: bool = True) -> None:
         self.device, self.is_bound, self.is_writable = device, is_bound, is_writable
+        self.is_shared = False  # whether the user holds its memory too
+        self.owner: torch.Tensor | None = None  # the torch tensor whose memory it is
         self.body = loop_body.get()
         self.is_updated = False
         self.error: GraphError | None = None
@@ -58,12 +69,33 @@ class Storage:
     def is_realised(self) -> bool:
         return self.is_bound and self._node.op == "input"
 
+    def read(self) -> Node:
+        """Its value, for an op to use. Shared memory that has been written since is another input."""
+        node = self.node
+        if not (self.is_shared and self.is_realised):
+            return node
+        stamp = stamp_of(node.data)
+        if node.origin.stamp is None:
+            node.origin.stamp = stamp
+        elif node.origin.stamp != stamp:
+            self.node = _input(node.data.view(node.shape), Origin(node.origin.tracked, stamp))
+        return self.node
+
+    def share(self) -> None:
+        """The user is about to be given its memory, which pending tensors may be counting on."""
+        self.is_shared = True
+        if _pending and self.node.origin.stamp is None:
+            self.read()
+
     def update(self, op: str, *operands: Node, attrs: object) -> None:
         if loop_body.get() not in (None, self.body):
             raise GraphError("the body of iterate writes a tensor from outside; carry that tensor instead")
         if not self.is_writable:
-            raise GraphError("this tensor's memory is read-only; write to a clone() of it")
-        base = self.node if self.is_bound or self.is_updated else build.typed("copy", (self.node,))
+            raise GraphError(
+                "this tensor's memory is read-only, or is a copy of a reversed, byte-swapped or misaligned "
+                "array, which a write would not reach; write to a clone() of it"
+            )
+        base = self.read() if self.is_bound or self.is_updated else build.typed("copy", (self.node,))
         node = build.typed(op, (base, *operands), attrs)
         if operands[0].size:
             replaces = (
@@ -71,6 +103,14 @@ class Storage:
             )
             self.node = separate(build.reshape(operands[0], node.shape)) if replaces else node
             self.is_updated = not replaces
+
+
+def holding(memory: torch.Tensor, device: Device, tracked: Sequence[torch.Tensor] = ()) -> Storage:
+    return Storage(_input(memory, Origin(tuple(tracked))), device, is_bound=True)
+
+
+def _input(memory: torch.Tensor, origin: Origin) -> Node:
+    return dataclasses.replace(input_of(memory), origin=origin)
 
 
 def separate(node: Node) -> Node:
@@ -110,6 +150,12 @@ def realise(wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = 
     storages, executable, arguments = prepare(wanted, fuse, waiting)
     if any(node.data is None for node in arguments):
         raise GraphError("this tensor has no values yet: it belongs to a function that is being traced")
+    if stale := {node for node in arguments if _is_stale(node)}:
+        _give_up(storages, stale)
+        realise(wanted, fuse, waiting)  # which raises, unless only others needed those values
+        return
+    sources = [node for node in arguments if node.origin and node.origin.tracked]
+    gradients.increment_versions([arguments[number].data for number in executable.written])
     writes: list[bool] = []
     try:
         outputs, failed = executable.attempt([x.data for x in arguments], (), lambda: writes.append(True))
@@ -127,13 +173,34 @@ def realise(wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = 
         if failed
         else ()
     )
+    derived = {x: _depending([s.node for s in storages], {x}.__contains__) for x in sources}
     for storage, memory, shape in zip(storages, outputs, executable.shapes, strict=True):
+        tracked = {id(t): t for x in sources if storage.node in derived[x] for t in x.origin.tracked}
+        if storage.owner is not None:
+            gradients.overwritten(NAME, storage.owner, list(tracked.values()))
         if storage.node in spoilt and not storage.is_bound:
             storage.error = error_of(failed[0])  # its inputs have changed, so it cannot be tried again
         storage.is_bound, storage.is_updated = True, False
-        storage.node = input_of(memory.view(shape))
+        storage.node = _input(memory.view(shape), Origin(tuple(tracked.values())))
     if failed:
         raise error_of(failed[0])
+
+
+def _is_stale(node: Node) -> bool:
+    return (
+        node.origin is not None and node.origin.stamp is not None and node.origin.stamp != stamp_of(node.data)
+    )
+
+
+def _give_up(storages: list[Storage], stale: set[Node]) -> None:
+    """On those that need values which the user has overwritten."""
+    lost = _depending([storage.node for storage in storages], stale.__contains__)
+    for storage in [storage for storage in storages if storage.node in lost]:
+        storage.error = GraphError(
+            "this tensor has no value: memory that it reads was written after it was made, and before it was "
+            "realised; call realize() before the write, or give tc.Tensor a copy"
+        )
+        _pending.pop(id(storage), None)
 
 
 def _affected(written: list[torch.Tensor | None], chosen: list[Storage]) -> list[Storage]:

@@ -62,14 +62,14 @@ def gemm(
     if epilogue is None:
         if operands:
             raise LaunchError(f"gemm: has no argument {next(iter(operands))!r}, and no epilogue to take it")
-        return _plain(a, b, scale_a, scale_b, out_dtype, tf32, arch, config, out=out)
+        return _plain_gemm(a, b, scale_a, scale_b, out_dtype, tf32, arch, config, out=out)
     if not hasattr(epilogue, "_multiply"):
         raise LaunchError(f"gemm: epilogue must come from tc.epilogue, not be a {type(epilogue).__name__}")
     return epilogue._multiply(a, b, Options(scale_a, scale_b, out_dtype, tf32, arch, out, config), operands)
 
 
 @replay.replayed
-def _plain(
+def _plain_gemm(
     a: torch.Tensor,
     b: torch.Tensor,
     scale_a: Any,

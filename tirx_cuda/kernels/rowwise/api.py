@@ -1,7 +1,8 @@
 """The library's functions, and the arithmetic of each.
 
 Each first tries a launcher remembered for tensors like these. The host function checks whatever the key
-leaves out; on any failure the call goes through `Operation.run`, which explains what is wrong.
+leaves out, alignment and overlap too; on any failure the call goes through `Operation.run`, which finds
+another way or explains what is wrong.
 """
 
 import math
@@ -14,6 +15,7 @@ from tirx_cuda.kernels.parts.language import Expr, keep
 from tirx_cuda.kernels.rowwise.dispatch import Operation, empty_like
 from tirx_cuda.kernels.rowwise.kernels import PointwiseSpec, Reductions
 from tirx_cuda.kernels.rowwise.values import Values, apply
+from tirx_cuda.runtime.gradients import finished, increment_versions
 
 
 def _exp(x: Expr, dtype: str) -> Expr:
@@ -57,12 +59,15 @@ def rmsnorm(
     key = None
     try:
         y = empty_like(x) if out is None else out
-        alignment = (x.data_ptr() | weight.data_ptr() | y.data_ptr()) & 15
-        key = (x.shape, x.is_contiguous(), x.dtype, weight.dtype, alignment, arch)
+        key = (x.shape, x.is_contiguous(), x.dtype, weight.dtype, weight.data_ptr() == y.data_ptr(), arch)
         RMSNORM.launchers[key](x, weight, y, eps)
-        return y
     except Exception:
         pass
+    else:
+        if x.requires_grad or weight.requires_grad or y.requires_grad:
+            return finished("rmsnorm", y, out, (x, weight))
+        increment_versions((y,))
+        return y
     return RMSNORM.run((x, weight, eps), out, arch, key)
 
 
@@ -71,11 +76,15 @@ def softmax(x: torch.Tensor, *, arch: str | None = None, out: torch.Tensor | Non
     key = None
     try:
         y = empty_like(x) if out is None else out
-        key = (x.shape, x.is_contiguous(), x.dtype, (x.data_ptr() | y.data_ptr()) & 15, arch)
+        key = (x.shape, x.is_contiguous(), x.dtype, arch)
         SOFTMAX.launchers[key](x, y)
-        return y
     except Exception:
         pass
+    else:
+        if x.requires_grad or y.requires_grad:
+            return finished("softmax", y, out, (x,))
+        increment_versions((y,))
+        return y
     return SOFTMAX.run((x,), out, arch, key)
 
 
@@ -86,10 +95,13 @@ def silu_mul(
     key = None
     try:
         y = empty_like(gate) if out is None else out
-        alignment = (gate.data_ptr() | up.data_ptr() | y.data_ptr()) & 15
-        key = (gate.shape, gate.is_contiguous(), gate.dtype, alignment, arch)
+        key = (gate.shape, gate.is_contiguous(), gate.dtype, arch)
         SILU_MUL.launchers[key](gate, up, y)
-        return y
     except Exception:
         pass
+    else:
+        if gate.requires_grad or up.requires_grad or y.requires_grad:
+            return finished("silu_mul", y, out, (gate, up))
+        increment_versions((y,))
+        return y
     return SILU_MUL.run((gate, up), out, arch, key)

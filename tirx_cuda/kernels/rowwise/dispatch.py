@@ -15,6 +15,7 @@ from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import checks, launching
 from tirx_cuda.kernels.rowwise.kernels import Compute, PointwiseSpec, RowSpec, kernel_of
 from tirx_cuda.kernels.rowwise.values import Argument
+from tirx_cuda.runtime import gradients
 from tirx_cuda.runtime.custom_op import is_tracing
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -29,7 +30,7 @@ class Operation:
     compute: Compute
     reduces: bool
     # GPU launchers, by a key that the caller can build from its tensors in under a microsecond.
-    launchers: dict[Hashable, Callable[..., Any]] = field(default_factory=launching.Shortcuts)
+    launchers: dict[Hashable, Callable[..., Any]] = field(default_factory=launching.new_shortcuts)
 
     def __post_init__(self) -> None:
         self.__name__ = self.name
@@ -49,7 +50,7 @@ class Operation:
             first = self._check(tensors)
             result = empty_like(first) if out is None else checks.output(out, first.shape, first.dtype)
         if first.numel() == 0:
-            return result
+            return gradients.finished(self.name, result, out, inputs)
 
         given = [*tensors.values(), result]
         is_dense = all(tensor.is_contiguous() for tensor in given)
@@ -59,13 +60,16 @@ class Operation:
             if is_dense
             else [_rows(t) if f else t.contiguous() for t, f in zip(given, full, strict=True)]
         )
+        if out is not None and _clobbers(ready, full):
+            ready = [*ready[:-1], empty_like(ready[-1])]
         kernel = launching.run(self, self.spec_for(ready, not is_dense), target, *ready, *scalars)
         is_view = [a.data_ptr() == b.data_ptr() for a, b in zip(ready, given, strict=True)]
         if not is_view[-1]:
             result.detach().copy_(ready[-1].view(result.shape))
-        if key is not None and first.is_cuda and all(is_view):
-            self.launchers[key] = kernel._on_gpu if is_dense else _viewing(kernel._on_gpu, full, first.shape)
-        return result
+        if key is not None and first.is_cuda and all(is_view) and not any(x.data_ptr() % 16 for x in given):
+            launcher = kernel._on_gpu if is_dense else _viewing(kernel._on_gpu, full, first.shape)
+            launching.remember(self.launchers, key, launcher)
+        return gradients.finished(self.name, result, out, inputs)
 
     def spec_for(self, tensors: list[torch.Tensor], strided: bool = False) -> RowSpec | PointwiseSpec:
         """For these inputs and this output, which comes last."""
@@ -119,17 +123,23 @@ def _rows(tensor: torch.Tensor) -> torch.Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)
 
 
+def _clobbers(tensors: list[torch.Tensor], full: list[bool]) -> bool:
+    """Whether a kernel that writes the last of the tensors might spoil the others."""
+    return any(checks.clobbers(tensors[-1], x, f) for x, f in zip(tensors[:-1], full, strict=False))
+
+
 def _viewing(launcher: Callable[..., Any], full: list[bool], shape: torch.Size) -> Callable[..., Any]:
-    """A launcher that first views its tensors as matrices."""
-    if len(shape) == 2:
-        return launcher
+    """A launcher that first views its tensors as matrices. The last of them is the output."""
 
     def view(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape != shape:  # the host function cannot tell, once it is flattened
             raise LaunchError("the shapes differ")
-        return tensor.view(-1, shape[-1])
+        return tensor if len(shape) == 2 else tensor.view(-1, shape[-1])
 
     def launch(*args: Any) -> Any:
-        return launcher(*(view(a) if f else a for a, f in zip(args, full, strict=False)), *args[len(full) :])
+        tensors = [view(a) if f else a for a, f in zip(args, full, strict=False)]
+        if checks.overlaps(tensors[-1], *tensors[:-1]) and _clobbers(tensors, full):
+            raise LaunchError("out overlaps an input")
+        return launcher(*tensors, *args[len(full) :])
 
     return launch

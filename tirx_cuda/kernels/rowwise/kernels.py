@@ -5,12 +5,14 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.intrinsics.arithmetic import max_nan
-from tirx_cuda.kernels.parts.language import Expr, assign, keep, traced, variable
+from tirx_cuda.kernels.parts.language import Expr, assign, do, keep, traced, variable
 from tirx_cuda.kernels.parts.reduction import Reduction
 from tirx_cuda.kernels.parts.tile import Layout
 from tirx_cuda.kernels.pointwise import PER_THREAD, element_tiles, launch_elements
@@ -20,6 +22,7 @@ from tirx_cuda.kernels.rowwise.values import Argument, Memory, Parameters, Value
 Compute = Callable[..., Values]
 
 _LOWEST = -3.4028234663852886e38  # of float32
+_UNION_VALUE = 15  # kTVMFFIAnyUnionValue, in TVM's tirx/builtin.h
 _SUM, _MAX = Reduction("sum", "float32"), Reduction("max", "float32")
 
 
@@ -100,10 +103,32 @@ def _require(condition: Expr, problem: str) -> None:
         pass
 
 
+def _address(buffer: Any) -> Expr:
+    """In host code, as an int64. It goes through a union, since TVM cannot lower a `reinterpret` there."""
+    union = T.Bind(T.tvm_stack_alloca("tvm_ffi_any", 1))
+    do(T.tvm_struct_set(union, 0, _UNION_VALUE, buffer.data))
+    return T.Bind(T.tvm_struct_get(union, 0, _UNION_VALUE, "int64"))
+
+
+def _check_addresses(p: Parameters, vector: int, is_dense: bool) -> None:
+    """The host function compares addresses in far less time than Python takes to get them."""
+    starts = {tensor: _address(buffer) for tensor, buffer in p.buffers.items()}
+    ends = {}
+    for tensor, buffer in p.buffers.items():
+        size = itemsize(tensor.dtype)
+        _require(starts[tensor] % min(vector * size, 16) == 0, f"{tensor.name} is not aligned")
+        ends[tensor] = starts[tensor] + math.prod(buffer.ty.shape, start=T.int64(size))
+    for tensor in p.buffers if is_dense else ():
+        if tensor is not p.out:
+            is_apart = tirx.any(ends[tensor] <= starts[p.out], ends[p.out] <= starts[tensor])
+            _require(tirx.any(is_apart, starts[tensor] == starts[p.out]), f"out overlaps {tensor.name}")
+
+
 def _rows(spec: RowSpec, compute: Compute) -> None:
     leading = _sizes(spec.rank - 1)
     p = Parameters(spec.arguments, spec.dtype, [*leading, spec.width], spec.strided)
     rows = _product("rows", leading)
+    _check_addresses(p, spec.vector, not spec.strided)
     strides = {tensor: buffer.ty.strides[0] for tensor, buffer in p.buffers.items() if buffer.ty.strides}
     for stride in strides.values():
         _require(stride % spec.vector == 0, "the rows are not aligned")
@@ -123,6 +148,7 @@ def _elements(spec: PointwiseSpec, compute: Compute) -> None:
     shape = _sizes(spec.rank)
     p = Parameters(spec.arguments, spec.dtype, shape)
     size = _product("size", shape)
+    _check_addresses(p, spec.vector, True)
     first, thread = launch_elements(size, PER_THREAD)
     memory, result = Memory(p, lambda _: first), compute(spec, **p.inputs)
     for tile in element_tiles(size - first, thread, spec.vector, PER_THREAD):

@@ -1,0 +1,131 @@
+"""What autograd is told of our results and writes. They have no gradients, so a backward pass raises.
+
+Each result depends on its sources in autograd's graph. Otherwise `w + f(w)` would lose a term in silence.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tirx_cuda.errors import Error
+from tirx_cuda.runtime.custom_op import library
+
+increment_versions = torch._C._increment_version  # of a sequence; its public wrapper costs twice as much
+
+
+class GradientError(Error, RuntimeError):
+    """A backward pass reached a result that has no gradient."""
+
+
+def tracked(values: Iterable[Any]) -> list[Tensor]:
+    """Those of the values that autograd is following."""
+    if not torch.is_grad_enabled():
+        return []
+    return [x for x in values if isinstance(x, Tensor) and x.requires_grad]
+
+
+def computed(name: str, result: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """`result`, which the function called `name` has made from the `tracked` tensors `sources`."""
+    if not sources or not _can_have_history(result):
+        return result
+    return _Computed.apply((name, result), *sources)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def overwritten(name: str, target: Tensor, sources: Sequence[Tensor]) -> None:
+    """Replaces the history of a tensor that has been written. Its version is the writer's to increment."""
+    root = target if target._base is None else target._base
+    if not (torch.is_grad_enabled() and _can_have_history(root)) or root.is_inference():
+        return
+    if root.requires_grad and root.is_leaf:  # it has no history, and can be given none
+        if any(source is not root and source is not target for source in sources):
+            block(name, root)
+    elif sources or root.requires_grad:
+        _Overwritten.apply(root, name, *sources)  # type: ignore[no-untyped-call]
+
+
+def finished(name: str, result: Tensor, out: Tensor | None, inputs: Iterable[Any]) -> Tensor:
+    """What a function of the library returns, once it has filled `result`: new memory, or else `out`."""
+    if out is None:
+        return computed(name, result, tracked(inputs))
+    increment_versions((out,))
+    overwritten(name, out, tracked(inputs))
+    return out
+
+
+def block(name: str, tensor: Tensor) -> None:
+    """Lets no gradient reach a tensor that keeps its place in autograd's graph."""
+    tensor.register_hook(functools.partial(_refuse, name))  # type: ignore[no-untyped-call]
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """A custom op with one result. Its backward pass can be traced, and raises only when it is run."""
+    name = library.define(schema)  # type: ignore[no-untyped-call]
+    library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"tirx_cuda::{name}", fake, lib=library)
+
+    def described(x: Any) -> Any:
+        if isinstance(x, list) and all(isinstance(part, Tensor) for part in x):
+            return list(map(described, x))
+        return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) and x.requires_grad else None
+
+    def setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.inputs = list(map(described, inputs))
+
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        def missing(x: Any) -> Any:
+            if isinstance(x, list):
+                return list(map(missing, x))
+            return x and torch.ops.tirx_cuda.no_gradient(name, gradient, *x)
+
+        return tuple(map(missing, ctx.inputs))
+
+    torch.library.register_autograd(f"tirx_cuda::{name}", backward, setup_context=setup, lib=library)
+
+
+def _can_have_history(tensor: Tensor) -> bool:
+    """A CPU build of torch can hold a GPU's tensor, through DLPack, but its autograd would abort on one."""
+    return tensor.is_floating_point() and not (tensor.is_cuda and torch.version.cuda is None)
+
+
+def _refuse(name: str, *_: Any) -> NoReturn:
+    raise GradientError(
+        f"backward() has reached {name}, but tirx-cuda is for inference, and has no gradients; "
+        "to treat its result as a constant, call it inside torch.no_grad()"
+    )
+
+
+class _Computed(torch.autograd.Function):
+    """The result comes inside a tuple, or autograd would take it for a view of an input."""
+
+    @staticmethod
+    def forward(ctx: Any, named: tuple[str, Tensor], *sources: Tensor) -> Tensor:
+        ctx.function, result = named
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        _refuse(ctx.function)
+
+
+class _Overwritten(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, target: Tensor, name: str, *sources: Tensor) -> Tensor:
+        ctx.function = name
+        ctx.mark_dirty(target)
+        return target
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        _refuse(ctx.function)
+
+
+define(
+    "no_gradient(str name, Tensor gradient, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
+    _refuse,
+    lambda name, gradient, shape, dtype, device: gradient.new_empty(shape, dtype=dtype, device=device),
+)
