@@ -1,13 +1,19 @@
-"""The graph compiler's figures that need no GPU: `python -m scripts.bench_graph [counts] [planning]`."""
+"""The graph compiler's figures that need no GPU.
 
+python -m scripts.bench_graph [counts] [planning] [calls]
+"""
+
+import functools
 import gc
 import math
 import sys
 import time
+import timeit
 
 import torch
 
 import tirx_cuda as tc
+from scripts import bench_models
 from scripts.baselines import inductor_kernels
 
 ROWS = 64  # of the 4096 that Inductor's kernels are specialised to; each row costs the same
@@ -100,6 +106,34 @@ def planning() -> None:
         )
 
 
+def calls() -> None:
+    """Its tensors are so small that a call's time is all Python's."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    x, llama = torch.randn(2, 8), bench_models.model("llama", 4, torch.float32)
+    layer = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8))
+    cases = {
+        "x * 2": (lambda x: x * 2, x, False),
+        "a layer": (layer, x, False),
+        "a layer, with autograd on": (layer, x, True),
+        "a Llama of 4 layers": (lambda ids: llama(ids, use_cache=False).logits, torch.tensor([[1]]), False),
+    }
+    print("tc.compile on the device cpu, least time of 60 rounds")
+    for name, (function, argument, is_grad_enabled) in cases.items():
+        with torch.set_grad_enabled(is_grad_enabled):
+            compiled, start = tc.compile(function, "cpu"), time.process_time()
+            compiled.plan(argument)
+            first = time.process_time() - start
+            torch.testing.assert_close(compiled(argument), function(argument), rtol=1e-4, atol=1e-4)
+            pair = [functools.partial(f, argument) for f in (compiled, function)]
+            rounds = [[timeit.timeit(f, number=10) * 1e5 for f in pair] for _ in range(60)]
+        ours, eager = map(min, zip(*rounds, strict=True))
+        print(
+            f"  {name:26} warm call {ours / eager:.2f} of eager's ({ours:.1f} and {eager:.1f} us); "
+            f"tracing and planning {first:.2f} s"
+        )
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["counts", "planning"]:
-        {"counts": counts, "planning": planning}[part]()
+    for part in sys.argv[1:] or ["counts", "planning", "calls"]:
+        {"counts": counts, "planning": planning, "calls": calls}[part]()

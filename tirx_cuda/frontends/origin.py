@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -22,6 +22,12 @@ def user_line() -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def innermost(stack: Sequence[tuple[str, object]]) -> str:
+    """The user's last file and line in a recorded stack. If there is none, it is the line that called us."""
+    users = [f"{file}:{line}" for file, line in stack if not file.startswith(LIBRARIES)]
+    return users[-1] if users else user_line()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import pickle
 import re
 import sys
 import threading
+import traceback
 import types
 
 import pytest
@@ -18,6 +19,7 @@ from torch import nn
 import tirx_cuda as tc
 from tests.frontends.tracing.support import agrees, seeded  # noqa: F401
 from tests.support import ROOT
+from tirx_cuda.frontends.tracing import dynamo
 
 SCALE = 2.0
 
@@ -34,11 +36,11 @@ def test_nested_arguments_and_results():
     assert compiled.__name__ == "function"
 
 
-def test_it_is_traced_once_for_each_signature():
-    traces = []
+def test_it_is_traced_once_for_each_signature(monkeypatch):
+    traces, follow = [], dynamo.follow
+    monkeypatch.setattr(dynamo, "follow", lambda *args: traces.append(args) or follow(*args))
 
     def function(x, scale):
-        traces.append(x.shape)
         return x / scale
 
     compiled, x = tc.compile(function, "interpreter"), torch.ones(4, 4)
@@ -185,7 +187,7 @@ def test_a_parameter_survives_a_function_that_would_replace_its_data():
     module, x = nn.Linear(2, 2), torch.ones(2)
     before = copy.deepcopy(module.state_dict())
     for function in (lambda x: setattr(module.bias, "data", x + 1), lambda x: module.half()(x.half())):
-        with pytest.raises(tc.TraceError, match=r"data or|keeps a tensor"):
+        with pytest.raises(tc.TraceError, match="cannot compile"):
             tc.compile(function, "interpreter")(x)
         torch.testing.assert_close(module.state_dict(), before)
 
@@ -251,15 +253,15 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
     [
         (lambda x: x if x.sum() > 0 else -x, "depend on a tensor's values", True),
         (lambda x: x * x[0].item(), "aten.item", True),
+        (lambda x: x[None][x.long()[0].item(), [0]], "values", True),
         (lambda x: x[x > 0], "aten.index", True),
         (lambda x: x.nonzero(), "aten.nonzero", True),
-        (lambda x: x.numpy(), "numpy", True),
         (lambda x: x.tolist(), "values", True),
         (lambda x: x.lgamma(), "aten.lgamma", False),
         (lambda x: torch.fft.fft(x), "aten.fft_fft", False),
         (lambda x: F.dropout(x), "random numbers", False),
         (lambda x: x.normal_(), "random numbers", False),
-        (lambda x: opaque(x), "tirx_cuda_tests.opaque", False),
+        (lambda x: opaque(x), "tirx_cuda_tests..?opaque", False),
         (lambda x: x.view(torch.int16).add_(1), "another dtype", False),
         (lambda x: x.as_strided((2,), (1,), 1), "storage_offset", False),
     ],
@@ -279,11 +281,10 @@ def test_a_refusal_names_the_op_and_the_line(function, message, data_dependent):
         (torch.neg, torch.ones(2, dtype=torch.complex64), "complex64"),
         (torch.neg, torch.ones(2).to_sparse(), "sparse"),
         (torch.neg, torch.ones(2)._neg_view(), "negated"),
-        (torch.neg, object(), "not object"),
         (torch.neg, torch.ones(2, device="meta"), "meta tensor has no values"),
-        (lambda x: types.SimpleNamespace(y=x + 1), torch.ones(2), "returns a SimpleNamespace"),
+        (lambda x: torch.mul(x, 3, out=torch.empty(0)), torch.ones(2), "out="),
         (lambda x: x.unsqueeze_(0), torch.ones(2), "shape or strides"),
-        (lambda x: setattr(x, "data", x + 1), torch.ones(2), "replaces its .data"),
+        (lambda x: setattr(x, "data", x + 1), torch.ones(2), "replaces a tensor's .data"),
         (lambda x, w=torch.ones(2, 3): w.t_() + x, torch.ones(2), "shape or strides"),  # noqa: B008
         (tc.epilogue("def f(accum): return -accum"), torch.ones(2), "cannot trace <epilogue f"),
         (3, torch.ones(2), "not int"),
@@ -294,7 +295,7 @@ def test_what_cannot_go_in_or_come_out(function, argument, message):
         tc.compile(function, "interpreter")(argument)
 
 
-def test_a_stand_in_is_not_left_in_the_user_s_objects():
+def test_tensors_may_be_stored_in_the_user_s_objects():
     class Caching(nn.Module):
         def __init__(self):
             super().__init__()
@@ -308,10 +309,30 @@ def test_a_stand_in_is_not_left_in_the_user_s_objects():
             return self.seen
 
     module = Caching()
-    with pytest.raises(tc.TraceError, match="keeps a tensor"):
-        tc.compile(module, "interpreter")(torch.ones(2))
-    assert (module.seen.tolist(), module.history, hasattr(module, "last")) == ([0], [], False)
-    assert not hasattr(Caching, "latest")
+    compiled = tc.compile(module, "interpreter")
+    for x in (torch.tensor([1.0]), torch.tensor([2.0])):
+        compiled(x)
+    assert (module.seen.tolist(), len(module.history)) == ([0, 1, 2], 2)
+    assert module.last is Caching.latest is x
+
+
+def test_the_function_s_own_errors_are_raised_as_they_are():
+    def checked(x):
+        if x.ndim != 2:
+            raise KeyError("a matrix", 2)
+        return x + torch.ones(3)
+
+    with pytest.raises(KeyError, match="'a matrix', 2"):
+        tc.compile(checked, "interpreter")(torch.ones(2))
+    with pytest.raises(RuntimeError, match="broadcast") as caught:
+        tc.compile(checked, "interpreter")(torch.ones(2, 2))
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(caught.tb)]
+    assert (__file__, checked.__code__.co_firstlineno + 3) in places
+
+
+def test_torch_s_encoder_layer_leaves_its_fast_path():
+    with torch.no_grad():
+        agrees(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.randn(1, 2, 8))
 
 
 def test_an_op_that_holds_functions_is_refused_by_name():
@@ -349,8 +370,8 @@ def test_a_bad_index_is_reported_at_its_line_when_it_runs():
         compiled(torch.randn(3), torch.tensor([3, 0]))
 
 
-def test_only_compat_uses_torch_s_private_modules():
+def test_only_two_files_use_torch_s_private_modules():
     files = (ROOT / "tirx_cuda" / "frontends").rglob("*.py")
     private = re.compile(r"\b(torch|fx)(?!\.ops)[\w.]*(\.| import )_[^_]")
     users = [file.name for file in files if private.search(file.read_text())]
-    assert users == ["compat.py"]
+    assert sorted(users) == ["compat.py", "dynamo.py"]

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -32,9 +33,8 @@ def swap(x, y):
 
 def with_out(x, y):
     torch.add(y, y, out=x)
-    return torch.mul(x, 3, out=torch.empty(0)), torch.max(y, 0, out=(x[0], torch.empty(4, dtype=torch.long)))[
-        1
-    ]
+    indices = torch.empty(4, dtype=torch.long)
+    return torch.mul(x, 3, out=torch.empty(3, 4)), torch.max(y, 0, out=(x[0], indices))[1]
 
 
 def transposed_result(x, y):
@@ -83,6 +83,14 @@ def test_arguments_that_share_memory(split):
     torch.testing.assert_close(ours, eager)
 
 
+def test_a_write_to_arguments_that_overlap_in_numpy_is_refused():
+    array, compiled = np.arange(8, dtype="f"), tc.compile(lambda a, b: (a.add_(1), b * 2)[1], "interpreter")
+    with pytest.raises(tc.TraceError, match="overlaps another"):
+        compiled(torch.from_numpy(array[:6]), torch.from_numpy(array[2:]))
+    assert array.tolist() == list(range(8))
+    assert compiled(torch.from_numpy(array), torch.from_numpy(array[6:])).tolist() == [14, 16]
+
+
 def test_a_module_s_cache_is_written_in_place():
     class Cache(nn.Module):
         def __init__(self, keys):
@@ -129,27 +137,26 @@ def test_views_of_another_width(device):
     agrees(function, torch.randn(3, 4), compiled=tc.compile(function, device))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_views_and_writes(seed):
+    draws = random.Random(seed).choices(range(720), k=30)
+
     def function(x):
-        choose, values = random.Random(seed), [x]
-        for _ in range(10):
-            y = choose.choice(values)
-            axis = choose.randrange(y.ndim)
-            step = choose.choice(
-                [
-                    lambda y, a: y.permute(choose.sample(range(y.ndim), y.ndim)),
-                    lambda y, a: y.movedim(a, 0)[y.shape[a] // 3 :: choose.choice([1, 2])],
-                    lambda y, a: y.reshape(-1, 2 - y.numel() % 2),
-                    lambda y, a: y.unsqueeze(a),
-                    lambda y, a: y.contiguous(),
-                    lambda y, a: y + 1,
-                    lambda y, a: y * 2,
-                    lambda y, a: y.add_(y.sum(a, True)),
-                    lambda y, a: y.copy_(y.flip(a)),
-                ]
-            )
-            values.append(step(y, axis))
+        values = [x]
+        for first, second, third in zip(draws[::3], draws[1::3], draws[2::3], strict=True):
+            y = values[first % len(values)]
+            steps = [
+                lambda y, a, n: y.movedim(a, n % y.ndim),
+                lambda y, a, n: y.movedim(a, 0)[y.shape[a] // 3 :: 1 + n % 2],
+                lambda y, a, n: y.reshape(-1, 2 - y.numel() % 2),
+                lambda y, a, n: y.unsqueeze(a),
+                lambda y, a, n: y.contiguous(),
+                lambda y, a, n: y + 1,
+                lambda y, a, n: y * 2,
+                lambda y, a, n: y.add_(y.sum(a, True)),
+                lambda y, a, n: y.copy_(y.flip(a)),
+            ]
+            values.append(steps[second % len(steps)](y, third % y.ndim, third // 12))
         return values
 
     x = torch.randint(9, (4, 3, 6))

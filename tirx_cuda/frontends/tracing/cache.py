@@ -1,4 +1,4 @@
-"""A function's traces, and which one a call needs."""
+"""The traces of a function that reads only its arguments, and which one a call needs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from tirx_cuda.frontends.tracing.compat import pytree
 from tirx_cuda.frontends.tracing.inputs import Shared
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.frontends.tracing.trace import PLAIN, Trace, signature
-from tirx_cuda.frontends.tracing.watching import Watch
 from tirx_cuda.registry import table
 
 _MOST_TRACES = 128
@@ -29,26 +28,22 @@ class Traces:
         """With no device, each trace is for where its tensors are."""
         self._function, self._device, self._arch = function, device, arch
         self._kept: dict[Any, Trace] = {}
-        self._watch, self._lock = Watch(None), threading.RLock()
+        self._lock = threading.RLock()
         _caches.add(self)
 
-    def find(
-        self, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None = None
-    ) -> tuple[Trace, list[torch.Tensor]]:
+    def find(self, args: Sequence[Any], device: Device | None = None) -> tuple[Trace, list[torch.Tensor]]:
         """The trace for this call, and the tensors to run it on."""
         leaves, spec = args, None
-        if kwargs or any(isinstance(arg, tuple | list | dict) for arg in args):
-            leaves, spec = pytree.tree_flatten((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if len(tensors) < len(args) and any(isinstance(arg, tuple | list | dict) for arg in args):
+            leaves, spec = pytree.tree_flatten(args)
+            tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         key = (*map(_key, leaves), spec, device, *_settings())
-        if not self._watch.is_current():
-            self.clear()
 
         def call(*standins: torch.Tensor) -> Any:
             given = iter(standins)
             values = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-            args, kwargs = (values, {}) if spec is None else pytree.tree_unflatten(values, spec)
-            return self._function(*args, **kwargs)
+            return self._function(*(values if spec is None else pytree.tree_unflatten(values, spec)))
 
         def traced(sharing: tuple[tuple[int, Shared], ...]) -> Trace:
             trace = self._kept.get((key, sharing))
@@ -67,19 +62,7 @@ class Traces:
 
     def _add(self, key: Any, make: Callable[[], Trace]) -> Trace:
         with self._lock:
-            before = Watch(self._function)
-            try:
-                trace = make()
-            finally:
-                has_leaked = before.undo_leaks()
-            if has_leaked:
-                name = getattr(self._function, "__name__", type(self._function).__name__)
-                raise refusal(
-                    f"{name} keeps a tensor in an attribute or a variable; "
-                    "return the tensor, or write it to a buffer in place"
-                )
-            self._watch = before if before.is_current() else Watch(self._function)
-            self._kept[key] = trace
+            trace = self._kept[key] = make()
             if len(self._kept) > _MOST_TRACES:
                 del self._kept[next(iter(self._kept))]
         return trace
@@ -101,10 +84,7 @@ def _key(value: Any) -> Any:
         return signature(value)
     if not isinstance(value, PLAIN):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise refusal(
-            "a compiled function takes torch tensors, numbers, strings and None, and lists and dicts of "
-            f"them, not {kind}; let the function close over it"
-        )
+        raise refusal(f"cannot compile a call that takes a {kind}")
     return type(value), repr(value)  # which tells 0.0 from -0.0, and finds NaN again
 
 

@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces, which move between releases."""
+"""The uses of torch's private interfaces, which move between releases. Dynamo's are in dynamo.py."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -70,11 +70,6 @@ def schemas_of(overloads: Any) -> Any:
 def is_composite(op: Any) -> bool:
     """Whether `op.decompose` gives it in terms of other ops."""
     return bool(op._can_decompose())
-
-
-def failing_backward(tensor: torch.Tensor, message: str) -> torch.Tensor:
-    """The same values, with a gradient that raises."""
-    return torch._C._functions.DelayedError(message.encode(), 1)(tensor.detach().requires_grad_())
 
 
 def example_of(node: fx.Node) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,21 +31,33 @@ def kernels_of(trace: Trace) -> list[Kernel]:
     return kernels
 
 
-def routine_of(name: str, trace: Trace, args: Sequence[Any]) -> Routine:
-    """`trace` is for the emulator, whose kernels are a GPU's."""
-    if max(trace.written, default=-1) >= sum(isinstance(arg, torch.Tensor) for arg in args):
+def routine_of(
+    name: str,
+    trace: Trace,
+    tensors: Sequence[torch.Tensor],
+    examples: Sequence[Any],
+    returning: Callable[[list[Any]], Any],
+) -> Routine:
+    """`trace` is for the emulator, whose kernels are a GPU's. Those of its `tensors` that are not among the
+    `examples` become constants. `returning` gives the function's result for the trace's.
+    """
+    places = {id(x): place for place, x in enumerate(examples) if isinstance(x, torch.Tensor)}
+    if any(id(tensors[number]) not in places for number in trace.written):
         raise refusal(
             f"cannot export {name}: it writes a tensor that it closes over; pass that as an argument"
         )
-    constants = [
-        flat(x, span_of(x)).to("cpu" if x.is_cuda else x.device).as_strided(x.shape, x.stride())
-        for x in trace.captured
-    ]
+    constants = {
+        id(x): flat(x, span_of(x)).to("cpu" if x.is_cuda else x.device).as_strided(x.shape, x.stride())
+        for x in tensors
+        if id(x) not in places
+    }
 
     def run(*given: Any) -> Any:
-        return trace.run([*(x for x in given if isinstance(x, torch.Tensor)), *constants])
+        known = constants | {key: given[place] for key, place in places.items()}
+        result = returning(trace.run([known[id(x)] for x in tensors]))
+        return pytree.tree_map_only(torch.Tensor, lambda x: known.get(id(x), x), result)
 
-    return tracing.trace(name, run, args, {})
+    return tracing.trace(name, run, examples, {})
 
 
 class _Untouched(TorchDispatchMode):  # type: ignore[no-untyped-call]

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import numbers
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import GraphError, TraceError
 from tirx_cuda.frontends.tracing import dry
-from tirx_cuda.frontends.tracing.cache import Traces
+from tirx_cuda.frontends.tracing.capture import Call, Capture, is_capturing
+from tirx_cuda.frontends.tracing.runs import Failure
+from tirx_cuda.frontends.tracing.trace import Trace
 from tirx_cuda.plan.plan import Plan
 from tirx_cuda.runtime import gpu
 from tirx_cuda.runtime.custom_op import is_tracing
 from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.kernel import Kernel
+
+_MOST_CAPTURES = 128
 
 
 def compile(
@@ -42,7 +49,8 @@ class CompiledFunction:
         functools.update_wrapper(self, function, updated=())
         self._function, self._arch = function, arch
         self._device = None if device is None else device_for(device, arch)
-        self._traces = Traces(function, self._device, arch)
+        self._captures: dict[Hashable, list[Capture]] = {}
+        self._lock = threading.RLock()
 
     def __repr__(self) -> str:
         return f"<CompiledFunction {self.__name__}{f' on {self._device}' if self._device else ''}>"
@@ -50,20 +58,30 @@ class CompiledFunction:
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledFunction, (self._function, self._device and str(self._device), self._arch)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing():  # it is part of a larger function
+        if is_capturing():  # it is part of a larger function
             return self._function(*args, **kwargs)
-        trace, tensors = self._traces.find(args, kwargs)
-        return trace.run(tensors)
+        return self._call(args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_tracing():
+            return self._function(*args, **kwargs)
+        capture, call = self._find(args, kwargs)
+        try:
+            return capture.function(**call)
+        except Failure as failure:
+            raise failure.args[1] from None
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """What a call would run. It reads no tensor's memory, so meta tensors will do."""
-        return self._traces.find(args, kwargs)[0].executable.plan
+        capture, call = self._find(args, kwargs)
+        return _traced(capture, capture.inputs(call))[0].executable.plan
 
     def build(self, /, *args: Any, **kwargs: Any) -> list[Kernel]:
         """Build what a call would launch, and run nothing. Returns one `Kernel` for each launch, in order."""
-        trace, _ = self._traces.find(args, kwargs)
+        capture, call = self._find(args, kwargs)
+        trace, _ = _traced(capture, capture.inputs(call))
         if trace.device.name not in ("emulator", "cuda"):
             raise GraphError(
                 f"the device {trace.device.name!r} has no CUDA kernels; use 'emulator' or 'cuda'"
@@ -76,11 +94,43 @@ class CompiledFunction:
         args: examples, which fix each tensor's shape, strides and dtype, and each number's value.
         archs: such as `["sm_80", "sm_90a"]`. By default this function's own.
         """
-        examples = [  # aligned and apart, as an artifact's arguments are
+        examples = tuple(  # aligned and apart, as an artifact's arguments are
             x.new_empty_strided(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in args
-        ]
+        )
+        call = Call(function=self._function, args=examples, kwargs={})
         routines = {}
-        for arch in writing.chosen_archs(archs, lambda: self._arch or gpu.default_arch()):
-            trace, _ = self._traces.find(examples, {}, device_for("emulator", arch.name))
-            routines[arch.name] = dry.routine_of(self.__name__, trace, args)
+        with torch.no_grad():
+            capture = Capture(call, None, None, is_for_export=True)
+            inputs = capture.inputs(call)
+            returning = functools.partial(capture.returning, call)
+            for arch in writing.chosen_archs(archs, lambda: self._arch or gpu.default_arch()):
+                trace, tensors = _traced(capture, inputs, device_for("emulator", arch.name))
+                routines[arch.name] = dry.routine_of(self.__name__, trace, tensors, examples, returning)
         writing.write_function(path, self.__name__, routines)
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Capture, Call]:
+        """The guards decide which capture serves a call. The key only spares asking most of them."""
+        key = tuple([x.shape if type(x) is torch.Tensor else _hint(x) for x in (*args, *kwargs.values())])
+        call: Call = {"function": self._function, "args": args, "kwargs": kwargs}
+        for capture in self._captures.get(key, ()):
+            if capture.holds(call):
+                return capture, call
+        capture = Capture(call, self._device, self._arch)
+        with self._lock:
+            self._captures[key] = [capture, *self._captures.pop(key, ())][:_MOST_CAPTURES]
+            while sum(map(len, self._captures.values())) > _MOST_CAPTURES:
+                del self._captures[next(iter(self._captures))]
+        return capture, call
+
+
+def _hint(value: Any) -> Hashable:
+    return repr(value) if isinstance(value, numbers.Number) else None  # a guard takes -0.0 for 0.0
+
+
+def _traced(
+    capture: Capture, inputs: Sequence[Any], device: Device | None = None
+) -> tuple[Trace, list[torch.Tensor]]:
+    try:
+        return capture.run.traces.find(inputs, device)
+    except Failure as failure:
+        raise failure.args[1] from None

@@ -22,6 +22,7 @@ from tirx_cuda.frontends.tracing.tracer import Tracer
 from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
+from tirx_cuda.runtime.gradients import increment_versions
 
 # What may pass in and out besides tensors, and tuples, lists and dicts of these.
 PLAIN = (
@@ -62,7 +63,7 @@ class Trace:
         device: Device,
         sharing: Mapping[int, Shared],
     ) -> None:
-        """`function` takes the tensors alone."""
+        """`function` takes the tensors alone, and returns a list."""
         tracer, self.device = Tracer(device, sharing), device
         given = tracer.inputs
         self._outputs: dict[Held, tuple[int, torch.device]] = {}
@@ -72,6 +73,7 @@ class Trace:
                 returned = function(*standins)
             given.check_unmoved()
             leaves, self._spec = pytree.tree_flatten(returned)
+            self._is_flat = all(map(pytree.tree_is_leaf, returned))
             for leaf in leaves:
                 if not isinstance(leaf, (torch.Tensor, *PLAIN)):
                     kind = type(leaf).__name__
@@ -126,6 +128,13 @@ class Trace:
                 if any(tensors[number].dtype != first.dtype for number in group):
                     raise refusal("cannot write a tensor that shares its memory with one of another dtype")
                 start, size = first.data_ptr(), first.itemsize
+                storage = first.untyped_storage()
+                is_inside = end <= storage.data_ptr() + storage.nbytes()
+                if not is_inside or any((tensors[number].data_ptr() - start) % size for number in group):
+                    raise refusal(
+                        "cannot write a tensor that overlaps another with a storage of its own, as from "
+                        "NumPy; make one tensor of the whole array, and pass views of that"
+                    )
                 span = (end - start) // size
                 found += [(n, Shared(group[0], (tensors[n].data_ptr() - start) // size, span)) for n in group]
         return tuple(sorted(found))
@@ -142,16 +151,16 @@ class Trace:
                 arguments[place] = self.device.copy(flat)
                 if number in self.written:
                     moved.append((flat, arguments[place]))
+        if self.written:  # first, since a run that fails may have written
+            increment_versions([tensors[number] for number in self.written])
         outputs = self.executable.run(arguments)
         for original, copy in moved:
             original.copy_(copy)
-        if self.written:
-            torch.autograd.graph.increment_version([tensors[number] for number in self.written])
         if self._homes and not self.device.is_dry():
             outputs = [x.to(home) for x, home in zip(outputs, self._homes, strict=False)]
         known = [*tensors, *outputs]
         leaves = [_viewed(known[x.number], x) if type(x) is _Result else x for x in self._results]
-        return leaves[0] if self._spec.is_leaf() else pytree.tree_unflatten(leaves, self._spec)
+        return leaves if self._is_flat else pytree.tree_unflatten(leaves, self._spec)
 
 
 def _stored(held: Held) -> Node:
@@ -169,6 +178,4 @@ def _viewed(base: torch.Tensor, result: _Result) -> torch.Tensor:
     if base.dtype != result.dtype:
         count = data.span_of(base) * base.itemsize // result.dtype.itemsize * result.dtype.itemsize
         base = data.flat(base, data.span_of(base)).view(torch.uint8)[:count].view(result.dtype)
-    return (base.detach() if base.requires_grad else base).as_strided(
-        shape, strides, base.storage_offset() + offset
-    )
+    return base.as_strided(shape, strides, base.storage_offset() + offset)

@@ -17,7 +17,7 @@ from tirx_cuda.frontends.tracing import aten, compat, library
 from tirx_cuda.frontends.tracing.compat import FakeTensor, TorchDispatchMode, decomposition_table, pytree
 from tirx_cuda.frontends.tracing.inputs import Inputs, OpsOnly, Shared
 from tirx_cuda.frontends.tracing.memory import Memory
-from tirx_cuda.frontends.tracing.refusals import refusal
+from tirx_cuda.frontends.tracing.refusals import ON_VALUES, refusal
 from tirx_cuda.graph.node import Node
 from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import intercepting
@@ -63,8 +63,7 @@ class Tracer(TorchDispatchMode):
         except (GraphError, LaunchError) as error:
             raise refusal(f"cannot compile {_name(func)}: {error}") from None
         except compat.ON_VALUES:
-            why = "it makes a shape, a branch or a Python number depend on a tensor's values"
-            raise refusal(f"cannot compile {_name(func)}: {why}; try torch.where", True) from None
+            raise refusal(f"cannot compile {_name(func)}: {ON_VALUES}", True) from None
         except compat.UNSUPPORTED:
             raise refusal(f"cannot compile {_name(func)}: there is no lowering for it") from None
         finally:
@@ -81,6 +80,8 @@ class Tracer(TorchDispatchMode):
         if name == "tirx_cuda.launch":
             func(*args)
             return library.launch(self.memory, *args)
+        if name == "set_":
+            raise GraphError("it replaces a tensor's .data; use copy_()")
         if name == "_assert_async":
             return self._assert(*args)
         if name.startswith("as_strided") and func is self._outermost:

@@ -1,0 +1,147 @@
+"""Nothing of ours has a gradient, so a backward pass that reaches it raises. Inference works all the same."""
+
+import pytest
+import torch
+from tvm.script import tirx as T
+
+import tirx_cuda as tc
+from tirx_cuda import kernels
+
+
+@tc.register_codegen("ptx.twice_for_gradients")
+def twice(x: tc.f32) -> tc.f32:
+    return tc.asm("add.f32 $out, $x, $x;")
+
+
+@tc.epilogue
+def scaled(accum, factor):
+    return accum * factor
+
+
+@T.prim_func
+def doubling(X: T.Buffer((8,), "float32"), Y: T.Buffer((8,), "float32")):
+    T.device_entry()
+    T.cta_id([1])
+    t = T.thread_id([8])
+    Y[t] = X[t] * 2.0
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def ours(function):
+    return tc.compile(function, "interpreter")
+
+
+def backend(function, name="tirx_cuda"):
+    torch.compiler.reset()
+    options = {"device": "interpreter"} if name == "tirx_cuda" else None
+    return torch.compile(function, backend=name, options=options, fullgraph=True)
+
+
+def through_a_kernel(w):
+    kernel = tc.build(doubling)
+
+    def function(x):
+        y = torch.empty(8)
+        kernel(x, y)
+        return y + 1
+
+    return ours(function)(w)
+
+
+def heads(w):
+    return w.half().repeat(8).view(1, 1, 1, 64)
+
+
+BRANCHES = {
+    "tc.compile": lambda w: ours(lambda x: x * 2)(w),
+    "closed over": lambda w: ours(lambda x: x * w)(torch.ones(8)),
+    "a view": lambda w: ours(Reversed.apply)(w),
+    "a kernel inside": through_a_kernel,
+    "backend": lambda w: backend(lambda x: x * 2)(w),
+    "softmax": kernels.softmax,
+    "weight": lambda w: kernels.rmsnorm(torch.ones(8), w),
+    "out": lambda w: kernels.softmax(w, out=torch.empty(2, 8)[1]),
+    "gemm": lambda w: kernels.gemm(torch.ones(8, 8), w, arch="sm_80"),
+    "scale": lambda w: kernels.gemm(torch.ones(8, 8), torch.ones(8), scale_b=w, arch="sm_80"),
+    "attention": lambda w: kernels.attention(*[heads(w)] * 3, arch="sm_80").flatten()[:8],
+    "epilogue": lambda w: kernels.gemm(*torch.ones(2, 8, 8), epilogue=scaled, factor=w, arch="sm_80")[0],
+    "epilogue's reference": lambda w: scaled(w, 2),
+    "intrinsic": twice,
+    "op": torch.ops.tirx_cuda.softmax,
+    "op in torch's backend": lambda w: backend(lambda x: twice(kernels.softmax(x)), "aot_eager")(w),
+    "lazy": lambda w: (tc.Tensor(w, "interpreter") * 2).realize().exp().torch(),
+}
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_a_residual_branch_never_loses_its_term(branch):
+    w = torch.ones(8, requires_grad=True)
+    with torch.no_grad():
+        expected = BRANCHES[branch](w)
+    for _ in range(2):  # the second call may take a shortcut
+        result = BRANCHES[branch](w)
+        assert result.equal(expected)
+        with pytest.raises(tc.Error, match="has no gradients"):
+            torch.autograd.grad((w + result).sum(), w)
+
+
+@pytest.mark.parametrize("compiler", [ours, backend])
+def test_what_has_no_gradient_in_eager_is_a_constant(compiler):
+    def function(x):
+        with torch.no_grad():
+            frozen = x * 5
+        return frozen, x.detach() * 7, x.detach()[:], x.argmax(), x
+
+    w = torch.ones(8, requires_grad=True)
+    assert torch.autograd.grad((w + sum(compiler(function)(w))).sum(), w)[0].tolist() == [2] * 8
+
+
+def test_a_result_can_be_changed_in_place():
+    w = torch.ones(8, requires_grad=True)
+    for branch in ("tc.compile", "softmax", "lazy"):
+        assert BRANCHES[branch](w).zero_().add_(1).tolist() == [1] * 8
+
+
+WRITERS = {
+    "tc.compile": lambda h: ours(lambda x: x.mul_(3) is None)(h),
+    "through a view": lambda h: ours(lambda x: x.mul_(3))(h[2:]),
+    "backend": lambda h: backend(lambda x: x.mul_(3))(h),
+    "softmax": lambda h: kernels.softmax(torch.zeros(8), out=h),
+    "gemm": lambda h: kernels.gemm(torch.ones(8, 8), torch.ones(8), out=h, arch="sm_80"),
+    "epilogue": lambda h: kernels.gemm(
+        torch.ones(1, 8), torch.ones(8, 8), epilogue=scaled, factor=2.0, out=h[None], arch="sm_80"
+    ),
+    "lazy": lambda h: tc.Tensor(h, "interpreter").set(4).realize(),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_write_spoils_neither_a_history_nor_a_saved_tensor(writer):
+    for _ in range(2):
+        w, saved = torch.ones(8, requires_grad=True), torch.full((8,), 5.0)
+        h, loss = w * 1, (w * saved).sum()
+        WRITERS[writer](h)
+        with pytest.raises(tc.Error, match="has no gradients"):
+            h.sum().backward()
+        WRITERS[writer](saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_buffer_that_is_written_from_a_parameter():
+    w, cache = torch.ones(8, requires_grad=True), torch.zeros(8)
+    ours(lambda x: cache.copy_(x * 2) is None)(w)
+    with pytest.raises(tc.Error, match="has no gradients"):
+        (w + cache).sum().backward()
+
+
+def test_an_optimiser_s_step_leaves_a_parameter_a_leaf():
+    w = torch.ones(8, requires_grad=True)
+    step = ours(torch.no_grad()(lambda x: x.sub_(0.25)))
+    for expected in (0.75, 0.5):
+        step(w)
+        assert torch.autograd.grad((w * w).sum() / 2, w)[0].tolist() == [expected] * 8
