@@ -149,3 +149,17 @@ def test_halves_that_are_only_stored_and_cast_need_no_header(dtype, arch):
 )
 def test_any_other_use_of_a_half_gets_its_header(use):
     assert "cuda_bf16.h" in tc.build(map_function(use, "bfloat16")).cuda_source
+
+
+def test_a_function_may_list_its_own_launch_parameters():
+    @T.prim_func
+    def listed(A: T.Buffer((32,), "int32")):
+        T.func_attr({"tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"]})
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([32])
+        A[t] = t
+
+    a = torch.zeros(32, dtype=torch.int32)
+    tc.build(listed)(a)
+    assert a.tolist() == list(range(32))

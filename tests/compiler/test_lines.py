@@ -375,11 +375,14 @@ def test_what_the_emulator_lacks_is_at_its_line():
         tc.build(map_function(unmodelled, "int32"))(np.ones(32, np.int32), np.ones(32, np.int32))
 
 
-def test_a_typo_in_a_script_is_shown_outside_pytest(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("typo", "shown"), [("missing", "Undefined variable: missing"), ("T.cuda.tc.exp2_approx(t)", "must be")]
+)
+def test_a_typo_in_a_script_is_shown_outside_pytest(tmp_path, monkeypatch, typo, shown):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
-    script = "import tirx_cuda" + SCRIPT.replace("0.0", "missing")
+    script = "import tirx_cuda" + SCRIPT.replace("0.0", typo)
     _, errors = start_python(tmp_path, script).communicate(timeout=600)
-    assert re.search(r"(?s)Undefined variable: missing.*program.py:8.*A\[t \+ n\] = missing", errors)
+    assert re.search(rf"(?s){shown}.*program.py:8.*A\[t \+ n\] = {re.escape(typo)}", errors)
     assert len(errors) < 1000
 
 

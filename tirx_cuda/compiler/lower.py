@@ -50,7 +50,7 @@ def kernel_signatures(launcher: ir.IRModule) -> dict[str, KernelSignature]:
     return {
         str(f.attrs["global_symbol"]): KernelSignature(list(f.params), list(map(str, f.attrs[_LAUNCH_TAGS])))
         for f in launcher.functions.values()
-        if _LAUNCH_TAGS in f.attrs
+        if _LAUNCH_TAGS in f.attrs and compat.arch_of(f.attrs["target"])  # a host function may have them too
     }
 
 

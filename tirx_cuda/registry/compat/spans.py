@@ -60,8 +60,9 @@ def show_parser_errors() -> None:
     stock = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        if kind is tvm.error.DiagnosticError and not tvm._should_print_backtrace():
+        if isinstance(error, tvm.error.DiagnosticError) and not tvm._should_print_backtrace():
             sys.stderr.writelines(traceback.format_exception_only(error))
+            kind = tvm.error.DiagnosticError  # ours are of subclasses, and as little helped by a traceback
         stock(kind, error, frames)
 
     sys.excepthook = hook
