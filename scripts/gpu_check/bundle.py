@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from scripts.gpu_check import intrinsics, kernels
+from scripts.gpu_check import intrinsics, kernels, launches
 from tirx_cuda.arch import get_arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.files import Kind, check_output, writing
@@ -64,7 +64,7 @@ def build(path: Path, arch_name: str, python: str, only: str) -> int:
         _add_packages(folder / "site", python)
         store, checks = Store(folder), []
         # What can be wrong comes before what can be slow, in case the time runs out.
-        for source in (intrinsics.checks, kernels.checks, kernels.timings):
+        for source in (launches.checks, intrinsics.checks, kernels.checks, kernels.timings):
             for title, record in source(arch):
                 if re.search(only, title):
                     print(f"recording {title}", file=sys.stderr)

@@ -38,13 +38,13 @@ def _record(name: str, arch: Arch, store: Store) -> list[Check]:
     for scenario in scenarios_of(name, arch):
         # Another instruction of a scenario may need a newer target.
         with contextlib.suppress(tc.ArchError):
-            recorded += _play(scenario, arch, store)
+            recorded += play(scenario, arch, store)
     if not recorded:
         raise tc.CheckError(f"{name} has nothing to run on {arch}")
     return recorded
 
 
-def _play(scenario: Callable[..., object], arch: Arch, store: Store) -> list[Check]:
+def play(scenario: Callable[..., object], arch: Arch, store: Store) -> list[Check]:
     recorded: list[Check] = []
 
     def run(function: Any, *args: Any) -> None:

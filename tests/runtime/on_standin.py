@@ -11,9 +11,10 @@ from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from scripts import standin
+from scripts.gpu_check.launches import reverse
 from scripts.standin import as_cuda
 from scripts.standin.emulating import EmulatingDriver
-from tests.runtime.programs import axpy, chained, double_in_fours, reverse, reverse_in_cluster, tma_copy
+from tests.runtime.programs import axpy, chained, double_in_fours, reverse_in_cluster, tma_copy
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels import launching
 from tirx_cuda.kernels.rowwise.api import RMSNORM, SOFTMAX

@@ -30,28 +30,6 @@ def reverse_in_cluster(B: T.Buffer((4, 64), "int32")):
     B[b, t] = shared[16320 + t]
 
 
-@T.prim_func(s_tir=True)
-def reverse(x: T.handle):
-    """Through shared memory and then a workspace, both of the tensor's size."""
-    n = T.int32()
-    X = T.match_buffer(x, (n,), "int32")
-    middle = T.alloc_buffer((n,), "int32")
-    for _ in T.thread_binding(T.min(n, 1), thread="blockIdx.x"):
-        shared = T.alloc_buffer((n,), "int32", scope="shared.dyn")
-        for t in T.thread_binding(1024, thread="threadIdx.x"):
-            for i in range((n + 1023) // 1024):
-                if i * 1024 + t < n:
-                    shared[i * 1024 + t] = X[i * 1024 + t]
-        for t in T.thread_binding(1024, thread="threadIdx.x"):
-            for i in range((n + 1023) // 1024):
-                if i * 1024 + t < n:
-                    middle[i * 1024 + t] = shared[n - 1 - i * 1024 - t]
-    for b in T.thread_binding((n + 1023) // 1024, thread="blockIdx.x"):
-        for t in T.thread_binding(1024, thread="threadIdx.x"):
-            if b * 1024 + t < n:
-                X[b * 1024 + t] = middle[b * 1024 + t]
-
-
 @T.prim_func
 def chained(A: T.Buffer((4,), "int32"), B: T.Buffer((4,), "int32")):
     """Each store changes the next load, if B starts at A or one element after it."""

@@ -10,6 +10,7 @@ from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from scripts import standin
+from scripts.gpu_check.launches import reverse
 from tests.runtime.programs import axpy
 from tests.support import ROOT
 from tirx_cuda.runtime import gpu
@@ -56,11 +57,29 @@ def test_capture_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
+def test_workspaces_on_two_streams_and_in_a_graph():
+    kernel, graph = tc.build(reverse), torch.cuda.CUDAGraph()
+    start = torch.arange(3 * 4096, dtype=torch.int32, device="cuda").view(3, -1)
+    rows = start.clone()
+    torch.cuda.synchronize()
+    for stream, row in [(torch.cuda.Stream(), rows[0]), (torch.cuda.Stream(), rows[1])] * 101:
+        with torch.cuda.stream(stream):
+            kernel(row)
+    with torch.cuda.graph(graph):
+        kernel(rows[2])
+    for _ in range(3):
+        graph.replay()
+    torch.cuda.synchronize()
+    assert torch.equal(rows, start.flip(1))
+
+
+@pytest.mark.gpu
 def test_benchmark_and_bench():
     x = torch.ones(1 << 20, device="cuda")
     y = torch.zeros_like(x)
     timing = tc.build(axpy).benchmark(x, y, 1.0, repeats=5)
     assert timing.repeats == 5 <= y[0].item()
+    assert not timing.includes_host
     assert "median_us" in bench.run("rmsnorm", "bf16", "64x4096", None)["timing"]
 
 

@@ -8,7 +8,8 @@ from tvm.script import ir as I
 from tvm.script import tirx as T
 
 import tirx_cuda as tc
-from tests.runtime.programs import axpy, chained, double_in_fours, reverse, tma_copy
+from scripts.gpu_check.launches import reverse
+from tests.runtime.programs import axpy, chained, double_in_fours, tma_copy
 from tests.support import map_function, run_map
 from tirx_cuda import emulator
 
