@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tvm
@@ -55,13 +56,14 @@ def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
     if _lowering_is_customised() or any(isinstance(node, tirx.TilePrimitiveCall) for node in nodes):
         return None
     unit, functions = Unit(arch), []
-    with compat.cuda_target(arch):
+    with ThreadPoolExecutor(1) as background, compat.cuda_target(arch):
+        saving = background.submit(ir.save_json, module)  # which lets go of the GIL
         for call in nodes:
             if codegen := codegen_of(call):
                 functions.append(codegen.check(call, unit)[1].function)
             elif isinstance(call.op, ir.Op) and call.op.name not in compat.BUILTIN_OPS:
                 return None
-    text = ir.save_json(module)
+    text = saving.result()
     if None in functions or _includes_user_file(f"{text}{functions}"):
         return None
     return _digest("module", _installation(), arch.name, fast_math, text, functions)

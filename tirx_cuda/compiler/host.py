@@ -72,6 +72,7 @@ def assembled(host: ir.IRModule, name: str) -> str:
     text = re.sub(rf'@"?__tvm_ffi_{re.escape(name)}"?\(', f"@{_BODY}(", text)
     text = re.sub(r"(?m)^define (dllexport|weak dso_local) ", "define internal ", text)
     assembly = loaded(_VARIABLE.sub(r"\1 = external global ptr", text)).inspect_source("s")
+    assembly = re.sub(r"\n\t\.(cfi_|type|size).*", "", assembly)  # only debuggers read these
     escaped = assembly.replace("\\", "\\5c").replace('"', "\\22")
     variables = [f"{variable} = global ptr null" for variable in _VARIABLE.findall(text)]
     lines = [*re.findall(r"(?m)^target .*", text), f'module asm "{escaped}"', *variables]
@@ -83,7 +84,7 @@ def _with_one_message(check: tirx.AssertStmt) -> tirx.Stmt:
     message = "".join(str(part.value) for part in check.message_parts)
     raised = tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", check.error_kind, message)
     failure = [tirx.Evaluate(raised), tirx.Evaluate(ir.Call("tirx.tvm_throw_last_error", [], ret_ty="int32"))]
-    return tirx.IfThenElse(tirx.Not(check.condition), tirx.SeqStmt(failure), None)
+    return tirx.IfThenElse(check.condition, tirx.Evaluate(0), tirx.SeqStmt(failure))
 
 
 def linked(module: str, routines: Mapping[str, str], renamed: Mapping[str, str] | None = None) -> str:

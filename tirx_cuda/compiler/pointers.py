@@ -19,7 +19,8 @@ _INTEGER = re.compile(r"-?\s*(0x[\da-f]+|\d+)u?", re.IGNORECASE)
 _VECTOR, _TYPE = re.compile(r"\.v(\d)\b"), re.compile(r"\.(?:[bsuf]|bf)(\d+)(x2)?\b")
 _POSITION = re.compile(r"%(tid|ctaid|laneid|clusterid|cluster_cta)")
 
-_READERS = ("ld", "prefetch", "fence", "setp", "isspacep", "createpolicy", "wmma.load", "multimem.ld")
+_READERS = ("ld", "prefetch", "fence", "wmma.load", "multimem.ld")
+_ARITHMETIC = ("add", "sub", "mul", "fma", "max", "min")
 _INSPECTORS = {"and", "or", "xor", "rem", "shr", "shl", "bfe", "cvt", "neg", "not"}
 _ZERO = 1 << 64  # stands for the alignment of 0, which is a multiple of everything
 _BULK_ALIGNMENT = 16
@@ -36,6 +37,7 @@ class PointerUse:
 class _Instruction(NamedTuple):
     opcode: str
     operands: list[str]
+    is_access: bool  # it has an address, and is not the load of a parameter
 
 
 class _Value(NamedTuple):
@@ -51,30 +53,30 @@ def uses(ptx: str, kernel: str, pointers: Collection[int]) -> PointerUse:
     head, _, body = _NOT_CODE.sub("", text).partition("{")
     parameters = re.findall(r"\.param\b[^,)]*?([\w$]+)(?:\[\d+\])?\s*[,)]", head)
     matches = map(_INSTRUCTION.match, body.split(";"))
-    code = [_Instruction(match[1], _OPERAND.findall(match[2])) for match in matches if match]
+    code = [
+        _Instruction(opcode, _OPERAND.findall(rest), "[" in rest and not opcode.startswith("ld.param"))
+        for opcode, rest in (match.groups() for match in matches if match)
+    ]
     given = {parameters[place]: _Value(frozenset([place]), _ZERO) for place in pointers}
     return PointerUse(_written(code, parameters), _alignments(code, given))
 
 
 def _written(code: list[_Instruction], parameters: list[str]) -> set[int]:
     """Follows each register that reaches a write back to all that it is computed from."""
-    sources: dict[str, list[str]] = defaultdict(list)
+    sources: dict[str, list[str]] = defaultdict(list)  # the operands that each register is computed from
     reaching: list[str] = []
-    for opcode, operands in code:
-        if opcode.startswith(_READERS) and not opcode.startswith("ld.param"):
-            continue
+    for opcode, operands, is_access in code:
         if opcode.startswith("cp."):  # whose first operand is the destination
-            reaching += [] if "prefetch" in opcode else _names(operands[:1])
-        elif opcode.startswith("call") or ("[" in "".join(operands) and not opcode.startswith("ld.param")):
-            reaching += _names(operands)
-        else:
+            reaching += [] if "prefetch" in opcode else operands[:1]
+        elif is_access or opcode.startswith("call"):
+            reaching += [] if opcode.startswith(_READERS) else operands
+        elif not opcode.startswith(("setp", "isspacep", "createpolicy")):  # which give no address
             for result in _names(operands[:1]):
-                sources[result] += _names(operands[1:])
-    found = set(reaching)
-    while reaching:
-        new = set(sources.pop(reaching.pop(), ())) - found
+                sources[result] += operands[1:]
+    found: set[str] = set()
+    while new := set(_names(reaching)) - found:
         found |= new
-        reaching += new
+        reaching = [operand for name in new for operand in sources.get(name, ())]
     return {place for place, name in enumerate(parameters) if name in found}
 
 
@@ -98,13 +100,13 @@ def _alignments(code: list[_Instruction], values: dict[str, _Value]) -> dict[int
 
     needed: dict[int, int] = {}
     inspected: set[int] = set()
-    for opcode, operands in code:
-        if not operands:
-            continue
+    for opcode, operands, is_access in code:
+        if not operands or (opcode.endswith(".f32") and opcode.startswith(_ARITHMETIC)):
+            continue  # arithmetic on floats, which is most of a kernel, makes no address
         result, family = _Value(), opcode.partition(".")[0]
         if opcode.startswith("ld.param"):
             result = value_of(operands[1].strip("[]"))
-        elif "[" in "".join(operands):
+        elif is_access:
             for register, offset in _addresses(operands):
                 bases, multiple = value_of(register)
                 size = min(_access_size(opcode, operands), multiple, value_of(offset).multiple)
