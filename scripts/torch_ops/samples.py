@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
@@ -17,6 +18,12 @@ import tirx_cuda as tc
 from scripts.torch_ops.claims import DTYPES, REFUSED
 
 OPS = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
+
+# OpInfo calls these through a wrapper that sets the generator's state, which no compiled function can do.
+_UNSEEDED = {
+    "nn.functional.dropout": (F.dropout, functools.partial(F.dropout, inplace=True)),
+    "nn.functional.scaled_dot_product_attention": (F.scaled_dot_product_attention, None),
+}
 
 # rtol and atol. float32's are ten times torch's default rtol, as in torch's own tests of Inductor.
 TOLERANCES = {torch.float32: (1.3e-5, 1.5e-5), torch.bfloat16: (1.6e-2, 1e-5), torch.float16: (1e-3, 1e-5)}
@@ -57,14 +64,12 @@ def cases(name: str, dtype: torch.dtype) -> Iterator[tuple[Callable[..., Any], l
     op = OPS[name]
     if dtype not in op.supported_dtypes("cpu"):
         return
+    plain, in_place = _UNSEEDED.get(name, (op.op, op.inplace_variant))
     torch.manual_seed(0)
     random.seed(0)
     for sample in op.sample_inputs("cpu", dtype, set_seed=False):
         leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
-        for variant in [
-            op.op,
-            *[op.inplace_variant] * bool(op.inplace_variant and not sample.broadcasts_input),
-        ]:
+        for variant in [plain, *[in_place] * bool(in_place and not sample.broadcasts_input)]:
 
             def function(*tensors: torch.Tensor, call: Any = (variant, leaves, spec)) -> Any:
                 given = iter(tensors)
@@ -72,7 +77,7 @@ def cases(name: str, dtype: torch.dtype) -> Iterator[tuple[Callable[..., Any], l
                 first, args, kwargs = pytree.tree_unflatten(filled, call[2])
                 return call[0](first, *args, **kwargs)
 
-            form = "" if variant is op.op else " in place"
+            form = "" if variant is plain else " in place"
             yield function, [x for x in leaves if torch.is_tensor(x)], f"{dtype}{form} {sample.summary()}"
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from tvm.script import tirx as T
 
 import tirx_cuda as tc
@@ -98,6 +99,21 @@ def test_what_has_no_gradient_in_eager_is_a_constant(compiler):
 
     w = torch.ones(8, requires_grad=True)
     assert torch.autograd.grad((w + sum(compiler(function)(w))).sum(), w)[0].tolist() == [2] * 8
+
+
+@pytest.mark.parametrize("branch", ["tc.compile", "softmax", "gemm", "intrinsic", "lazy"])
+def test_forward_mode_is_refused(branch):
+    with forward_ad.dual_level(), pytest.raises(tc.Error, match="has no gradients"):
+        BRANCHES[branch](forward_ad.make_dual(torch.ones(8), torch.ones(8)))
+
+
+def test_a_function_with_its_own_backward_may_call_ours():
+    double, w = ours(lambda x: x * 2), torch.ones(2, requires_grad=True)
+
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: double(x))
+
+    assert torch.autograd.grad((w + Double.apply(w)).sum(), w)[0].tolist() == [3, 3]
 
 
 def test_a_result_can_be_changed_in_place():

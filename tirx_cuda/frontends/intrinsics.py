@@ -17,7 +17,7 @@ from tirx_cuda.graph import build
 from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.table import restore
 from tirx_cuda.runtime.custom_op import in_order
-from tirx_cuda.runtime.gradients import define
+from tirx_cuda.runtime.gradients import define, refuse_tangents
 
 _KINDS: dict[str, Any] = {"t": torch.Tensor, "s": str, "n": (int, float)}
 
@@ -27,6 +27,8 @@ def apply(intrinsic: Intrinsic, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     values = (*args, *kwargs.values())
     if any(isinstance(value, Tensor) for value in values):
         return lazily.apply(intrinsic, args, kwargs)
+    if not torch.compiler.is_compiling():
+        refuse_tangents(values)
     kinds = "".join([_kind_of(intrinsic, value) for value in values])
     groups = [[x for x, its in zip(values, kinds, strict=True) if its == kind] for kind in _KINDS]
     return torch.ops.tirx_cuda.intrinsic(intrinsic.name, list(kwargs), kinds, *groups)

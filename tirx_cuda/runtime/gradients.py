@@ -6,11 +6,12 @@ Each result depends on its sources in autograd's graph. Otherwise `w + f(w)` wou
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tirx_cuda.errors import Error
 from tirx_cuda.runtime.custom_op import library
@@ -19,11 +20,21 @@ increment_versions = torch._C._increment_version  # of a sequence; its public wr
 
 
 class GradientError(Error, RuntimeError):
-    """A backward pass reached a result that has no gradient."""
+    """A gradient was asked of a result that has none."""
 
 
-def tracked(values: Iterable[Any]) -> list[Tensor]:
+def refuse_tangents(values: Sequence[Any]) -> None:
+    """Forward mode has no later pass in which to raise."""
+    for x in values if forward_ad._current_level >= 0 else ():
+        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+            raise GradientError(
+                "a tensor has a tangent, but tirx-cuda is for inference, and has no gradients"
+            )
+
+
+def tracked(values: Sequence[Any]) -> list[Tensor]:
     """Those of the values that autograd is following."""
+    refuse_tangents(values)
     if not torch.is_grad_enabled():
         return []
     return [x for x in values if isinstance(x, Tensor) and x.requires_grad]
@@ -48,7 +59,7 @@ def overwritten(name: str, target: Tensor, sources: Sequence[Tensor]) -> None:
         _Overwritten.apply(root, name, *sources)  # type: ignore[no-untyped-call]
 
 
-def finished(name: str, result: Tensor, out: Tensor | None, inputs: Iterable[Any]) -> Tensor:
+def finished(name: str, result: Tensor, out: Tensor | None, inputs: Sequence[Any]) -> Tensor:
     """What a function of the library returns, once it has filled `result`: new memory, or else `out`."""
     if out is None:
         return computed(name, result, tracked(inputs))

@@ -298,6 +298,19 @@ def test_python_s_side_effects_happen_at_each_call_and_only_then(capsys, tmp_pat
     assert capsys.readouterr().out.splitlines() == [f"position {n} torch.Size([])" for n in range(3)]
 
 
+def test_the_sign_of_a_zero_is_seen():
+    settings, x = types.SimpleNamespace(plain=0.0, pair=(1.0, 0.0)), torch.ones(1)
+
+    def function(x, options):
+        return 1 / (x * options["zero"]), 1 / (x * settings.plain), 1 / (x * settings.pair[1])
+
+    compiled, options = tc.compile(function, "interpreter"), {"zero": 0.0}
+    for change in ({}, {"plain": -0.0}, {"pair": (1.0, -0.0)}):
+        vars(settings).update(change)
+        agrees(function, x, options, compiled=compiled)
+    agrees(function, x, {"zero": -0.0}, compiled=compiled)
+
+
 def test_a_global_of_no_module_is_written():
     names = {"__name__": "never_imported", "calls": 0}
     exec("def f(x):\n    global calls\n    calls += 1\n    return x * calls", names)

@@ -99,10 +99,11 @@ def follow(call: Any, memory: str, is_for_export: bool) -> Followed:
     module, code = (backend.graph_module if backend else None), output.bytecode
     if is_for_export and module and any(map(_is_random, module.graph.nodes)):
         raise refusal("cannot export a function that draws random numbers; pass them as arguments")
+    has_signs = _signs_guard(reads.zeros, scope)
     names = [backend.backend_id] if backend else []
     return Followed(
         module,
-        lambda call: checks.check(call) and gaps.hold(),
+        lambda call: checks.check(call) and gaps.hold() and has_signs(call),
         lambda graph: types.FunctionType(code, scope | dict.fromkeys(names, graph)),
     )
 
@@ -138,6 +139,7 @@ class _Reads:
     def __init__(self) -> None:
         self.objects: list[Any] = []
         self.results: list[tuple[Callable[[], Any], Any]] = []  # of cached functions
+        self.zeros: dict[str, Any] = {}  # by Python's words for where each is
         self._globals: dict[int, _Globals] = {}
 
     def named(self, tx: Any, name: str) -> tuple[Any, Any, Any]:
@@ -156,6 +158,8 @@ class _Reads:
     def wrap(self, builder: Any, value: Any) -> Any:
         """What stands for an object while Dynamo runs. These are the cases where we differ from Dynamo."""
         self.objects.append(value)
+        if _zeros_in(value):
+            self.zeros[builder.source.name] = _zeros_in(value)
         if isinstance(value, np.integer | np.float16 | np.float32 | np.float64):  # a number, not a tensor
             builder.install_guards(guards.GuardBuilder.EQUALS_MATCH)
             return variables.ConstantVariable.create(value.item())
@@ -167,6 +171,19 @@ class _Reads:
             return _Cached(value, self.results, source=found.source)
         ours = _REPLACED.get(type(found))
         return ours(found.value, source=found.source) if ours else found
+
+
+def _zeros_in(value: Any) -> list[str]:
+    return [
+        repr(x) for x in (value if type(value) in (tuple, list) else [value]) if type(x) is float and x == 0
+    ]
+
+
+def _signs_guard(zeros: dict[str, Any], scope: dict[str, Any]) -> Callable[[Any], bool]:
+    """Dynamo's guards take -0.0 for 0.0. It is asked after them, so that each place exists."""
+    read = eval(f"lambda L: [{', '.join(zeros)}]", {**guards._get_closure_vars(), "G": scope})
+    signs = list(zeros.values())
+    return lambda call: not signs or list(map(_zeros_in, read(call))) == signs
 
 
 class _Cached(variables.functions.WrapperUserFunctionVariable):
@@ -266,7 +283,7 @@ def _explained(error: BaseException) -> BaseException:
         return refusal(f"cannot compile this call: {ON_VALUES}", data_dependent=True)
     if message := re.search(r"User-inserted graph break. Message: (.*)", text):
         return refusal(message[1])
-    if "inplace view on a graph input" in text:
+    if "inplace view" in explanation:
         return refusal("cannot compile this call: it changes an input's shape or strides in place")
     if unknown := _UNKNOWN.search(text):
         explanation = f"it calls {unknown[2] or unknown[3]}, whose results cannot be guarded"

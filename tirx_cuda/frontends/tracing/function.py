@@ -124,7 +124,7 @@ class CompiledFunction:
 
 
 def _hint(value: Any) -> Hashable:
-    return repr(value) if isinstance(value, numbers.Number) else None  # a guard takes -0.0 for 0.0
+    return repr(value) if isinstance(value, numbers.Number) else None
 
 
 def _traced(

@@ -50,6 +50,7 @@ class Run:
     def __call__(self, given: Sequence[Any]) -> list[Any]:
         """The outputs' values, from the inputs'. If it raises `Failure` or `TraceError`, nothing has run."""
         trace, tensors = self.traces.find(given)
+        gradients.refuse_tangents(tensors)
         results: list[Any] = trace.run(tensors)
         if not (torch.is_grad_enabled() or self._enables_gradients):
             return results

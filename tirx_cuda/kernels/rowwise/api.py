@@ -8,6 +8,7 @@ another way or explains what is wrong.
 import math
 
 import torch
+from torch.autograd import forward_ad
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, rcp_approx
@@ -64,7 +65,7 @@ def rmsnorm(
     except Exception:
         pass
     else:
-        if x.requires_grad or weight.requires_grad or y.requires_grad:
+        if x.requires_grad or weight.requires_grad or y.requires_grad or forward_ad._current_level >= 0:
             return finished("rmsnorm", y, out, (x, weight))
         increment_versions((y,))
         return y
@@ -81,7 +82,7 @@ def softmax(x: torch.Tensor, *, arch: str | None = None, out: torch.Tensor | Non
     except Exception:
         pass
     else:
-        if x.requires_grad or y.requires_grad:
+        if x.requires_grad or y.requires_grad or forward_ad._current_level >= 0:
             return finished("softmax", y, out, (x,))
         increment_versions((y,))
         return y
@@ -100,7 +101,7 @@ def silu_mul(
     except Exception:
         pass
     else:
-        if gate.requires_grad or up.requires_grad or y.requires_grad:
+        if gate.requires_grad or up.requires_grad or y.requires_grad or forward_ad._current_level >= 0:
             return finished("silu_mul", y, out, (gate, up))
         increment_versions((y,))
         return y
