@@ -203,6 +203,8 @@ def test_a_write_bumps_the_version_and_never_gives_a_wrong_gradient():
 def test_the_librarys_inputs_keep_their_versions(arch):
     a, out = torch.ones(128, 128).half(), torch.empty(128, 128).half()
     tc.kernels.gemm(a, a, out=out, arch=arch)
+    tc.kernels.rmsnorm(a, a[0], out=out, arch=arch)
+    tc.kernels.softmax(a[:, :64], arch=arch)
     assert (a._version, out._version > 0) == (0, True)
 
 

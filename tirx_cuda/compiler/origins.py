@@ -25,8 +25,9 @@ class Origins:
             elif (name := packed.callee_of(call := statement.value)) in kernels:
                 self._passed.append((name, [self._of([arg]) for arg in call.args[1:]]))
             elif tensor_map := packed.tensor_map_of(call):
-                for var in compat.nodes_in(tensor_map.where, ir.Var):
-                    self._places[compat.identity(var)] |= self._of([tensor_map.data])
+                self._store(tensor_map.where, tensor_map.data)
+            elif compat.op_name(call) == "tirx.tvm_struct_set":
+                self._store(call.args[0], call.args[-1])
             else:
                 self._escaped |= self._of([call])
 
@@ -37,6 +38,10 @@ class Origins:
         """The tensors that may be written, given the parameters that each kernel may write through."""
         reached = (passed[place] for name, passed in self._passed for place in by_kernel[name])
         return sorted(self._escaped.union(*reached) & set(self._names))
+
+    def _store(self, where: ir.Expr, value: ir.Expr) -> None:
+        for var in compat.nodes_in(where, ir.Var):
+            self._places[compat.identity(var)] |= self._of([value])
 
     def _define(self, statement: Any) -> None:
         var = statement.var if isinstance(statement, tirx.Bind) else statement.buffer

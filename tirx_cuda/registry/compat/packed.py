@@ -23,7 +23,8 @@ def field_of(node: Any) -> int | None:
 
 def place_of(node: Any, field: int) -> int | None:
     """If an expression reads this field of one of the function's arguments, that argument's place."""
-    return int(node.args[1]) if field_of(node) == field else None
+    is_argument = field_of(node) == field and getattr(node.args[0], "name", None) == "args"
+    return int(node.args[1]) if is_argument else None
 
 
 def field_beside(read: ir.Call, field: int, ty: Any) -> ir.Call:
