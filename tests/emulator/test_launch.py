@@ -373,10 +373,15 @@ def test_a_batch_is_freed_as_soon_as_it_ends():
         ARRIVE:
           mbarrier.arrive.shared.b64 _, [bar];
         }"""
+
+    def batches():
+        return sum(type(held) is Batch for held in gc.get_objects())
+
     gc.collect()
     gc.disable()
     try:
+        before = batches()  # an earlier test's fault may still hold one
         emulator.launch(ptx, "meet", 1000, 64)
-        assert not [held for held in gc.get_objects() if type(held) is Batch]
+        assert batches() == before
     finally:
         gc.enable()
