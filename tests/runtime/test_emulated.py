@@ -77,7 +77,7 @@ def test_a_fault_keeps_its_type_and_names_the_buffer():
         t = T.thread_id([32])
         values[t] = 1.0
 
-    with pytest.raises(emulator.KernelFault, match=r"(?s)values.*values_ptr\[") as caught:
+    with pytest.raises(emulator.KernelFault, match=r"(?s)'values'.*values\[t\] = 1") as caught:
         tc.build(overrun)(torch.zeros(31))
     assert pickle.loads(pickle.dumps(caught.value)).kind == "out-of-bounds"
 
