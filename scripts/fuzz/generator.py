@@ -28,7 +28,7 @@ def program(seed: int) -> Program:
 class _Generator:
     def __init__(self, seed: int) -> None:
         self.seed, self.random = seed, random.Random(seed)
-        kinds = self.random.sample([*INTEGERS, *FLOATS, "float32", "float64", "bool", *FP8], 2)
+        kinds = self.random.sample([*INTEGERS, *FLOATS, *FLOATS[2:] * 2, "bool", *FP8], 2)
         self.buffers = {"C": "int32", "A": kinds[0], "B": kinds[0], "D": kinds[1]}
         self.variables: dict[str, str] = {}  # that may be assigned
         self.counters: list[str] = []  # Python's own integers, used through a cast
@@ -181,6 +181,11 @@ class _Generator:
         kind, counter = self.one_of("range", "range", "T.serial", "T.unroll", "T.vectorized"), self.name("i")
         is_constant = kind in ("T.unroll", "T.vectorized") and self.random.random() < 0.8
         bounds = [self.bound(is_constant) for _ in range(self.one_of(1, 2, 2))]
+        changes: tuple[Node, ...] = ()
+        if not is_constant and self.random.random() < 0.3:  # the body changes what the bound read
+            bounds[-1], changes = Node("(C[t, 29] & 3) + 3"), (Node("C[t, 29] ^= 3"),)
+        elif not is_constant and self.effects and self.random.random() < 0.3:
+            bounds = [Node("{} & 3", (self.effect(),))] * 2
         if len(bounds) == 2 and self.random.random() < 0.7:
             step = Node(str(self.one_of(-3, -2, -1, -1, 2, 3)))
             if not is_constant and self.random.random() < 0.3:
@@ -191,6 +196,7 @@ class _Generator:
         body = (Node(f'C[t, 30] = C[t, 30] * 3 + T.Cast("int32", {counter})'),) * self.one_of(
             0, 1
         ) + self.body(depth)
+        body = changes + body
         self.counters.pop()
         self.may_jump = outer
         return Node(
@@ -267,6 +273,8 @@ class _Generator:
 
     def leaf(self, dtype: str, depth: int) -> Node:
         names = [name for name, kind in self.variables.items() if kind == dtype]
+        if dtype in ("float32", "float64") and self.random.random() < 0.15:
+            return self.convert(self.literal(self.one_of(*FLOATS[: FLOATS.index(dtype)])), dtype)
         counter = Node(f'T.Cast("int32", {self.one_of("t", *self.counters * 3)})', dtype="int32")
         made: Node = self.pick(
             (4, lambda: self.load(dtype, depth)),
