@@ -24,6 +24,7 @@ Stack = tuple[Place, ...]  # a line of a kernel, then each inlined body that it 
 _FROM = "  // from "
 _STACK = re.compile(rf"{_FROM}([\w.~-]+:\d+(?: > [\w.~-]+:\d+)*)$")
 _FILE = re.compile(r'^// file (\S+) is ("(?:[^"\\]|\\.)*")$', re.M)
+_COMMENTS = re.compile(rf"{_STACK.pattern}|{_FILE.pattern}\n", re.M)
 _LONGEST_QUOTE = 160
 
 
@@ -61,6 +62,11 @@ def annotate(lines: Sequence[tuple[str, Stack]]) -> str:
     ]
     files = [f"// file {label} is {json.dumps(file)}\n" for file, label in labels.items()]
     return "\n".join(commented) + "".join(files)
+
+
+def without_python(source: str) -> str:
+    """The source as it was before `annotate`."""
+    return _COMMENTS.sub("", source)
 
 
 class SourceMap:

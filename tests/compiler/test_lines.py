@@ -14,7 +14,7 @@ from tvm.script import tirx as T
 import tirx_cuda as tc
 from tests.support import map_function, start_python, stock_source
 from tirx_cuda import emulator
-from tirx_cuda.compiler import lines
+from tirx_cuda.compiler import lines, nvrtc
 from tirx_cuda.source_map import SourceMap
 
 LINES = Path(__file__).read_text().splitlines()
@@ -200,13 +200,14 @@ def beyond(A: T.Buffer((32,), "float32"), n: T.int32):
 """
 
 
-def test_the_cache_never_shows_stale_lines(tmp_path):
+def test_the_cache_never_shows_stale_lines(tmp_path, monkeypatch):
     edits = [("a.py", 0, "first"), ("a.py", 0, "reworded"), ("a.py", 3, "moved"), ('b "é\\.py', 3, "moved")]
     for name, blanks, comment in edits:
         path = tmp_path / name
         path.write_text("\n" * blanks + SCRIPT.format(comment))
         fault = fault_of(runpy.run_path(str(path))["beyond"], floats(32), 1)
         assert fault.python == emulator.SourceLine(str(path), 8 + blanks, f"A[t + n] = 0.0  # {comment}")
+        monkeypatch.setattr(nvrtc, "compile_source", None)  # no edit changes the C++
 
 
 def test_with_no_text_to_quote_the_generated_code_is_shown():

@@ -34,6 +34,7 @@ from tirx_cuda.registry import compat
 from tirx_cuda.registry.arguments import constant
 from tirx_cuda.registry.compat import packed
 from tirx_cuda.selection import rewrite
+from tirx_cuda.source_map import without_python
 
 Entry = TypeVar("Entry", "Program", nvrtc.Compiled)
 
@@ -161,8 +162,11 @@ def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
 
 
 def _compile_source(sources: list[str], arch: Arch, fast_math: bool) -> nvrtc.Compiled:
-    key = fingerprint.of_source(sources[-1], arch, fast_math)
-    return _cached(nvrtc.Compiled, key, lambda: _first_that_compiles(sources, arch, fast_math))
+    """A kernel that has only moved in its file is a hit, with the comments of its new lines."""
+    by_code = {without_python(source): source for source in sources}
+    key = fingerprint.of_source("".join(by_code), arch, fast_math)
+    compiled = _cached(nvrtc.Compiled, key, lambda: _first_that_compiles(sources, arch, fast_math))
+    return dataclasses.replace(compiled, source=by_code[without_python(compiled.source)])
 
 
 def _first_that_compiles(sources: list[str], arch: Arch, fast_math: bool) -> nvrtc.Compiled:
