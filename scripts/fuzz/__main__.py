@@ -26,16 +26,13 @@ def judge_all(seeds: range, shrunk: int) -> bool:
 
 def undo_each(names: list[str], seeds: range) -> bool:
     """Prints the first seed that notices each."""
-    noticed = 0
+    found = {}
     for name in names or undoing.MENDS:
-        with undoing.undone(name):
-            failing = (
-                s for s in seeds if judge.verdict(generator.program(s)) not in (None, judge.UNSPECIFIED)
-            )
-            seed = next(failing, None)
-        noticed += seed is not None
-        print(f'"{name}": {seed},', flush=True)
-    return noticed == len(names or undoing.MENDS)
+        found[name] = next(
+            (seed for seed in seeds if undoing.is_noticed(name, generator.program(seed))), None
+        )
+        print(f'"{name}": {found[name]},', flush=True)
+    return None not in found.values()
 
 
 if __name__ == "__main__":

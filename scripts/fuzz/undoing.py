@@ -1,12 +1,12 @@
 """Switches off one mend of the compiler at a time, to show that the generated kernels would notice."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from scripts.fuzz import judge
+from scripts.fuzz.syntax import Program
 from tirx_cuda.compiler import prepare
 from tirx_cuda.compiler.parsing import inlining, operators, statements
 from tirx_cuda.compiler.semantics import arithmetic, effects, lanes, loops, printing, vector_loops
@@ -62,12 +62,12 @@ MENDS: dict[str, tuple[Any, str, Any]] = {
 }
 
 
-@contextlib.contextmanager
-def undone(name: str) -> Iterator[None]:
-    """With a cache of its own, whose keys would not see the change."""
+def is_noticed(name: str, program: Program) -> bool:
+    """Whether the program is right with a mend, and wrong without it."""
     with (
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as folder,  # the cache's keys would not see the change
         mock.patch.dict(os.environ, TIRX_CUDA_CACHE_DIR=folder),
         mock.patch.object(*MENDS[name]),
     ):
-        yield
+        failure = judge.verdict(program)
+    return failure not in (None, judge.UNSPECIFIED) and judge.verdict(program) is None

@@ -62,5 +62,5 @@ def refuse_on_host(module: ir.IRModule) -> None:
             with codegen.named_in_errors(calls[0]):
                 raise BuildError(
                     f"runs only in CUDA device code, but this call is compiled for {target.kind.name}; "
-                    "build for a CUDA target, and call it after T.device_entry()"
+                    "build for a CUDA target, and call it after T.device_entry() or in a thread loop"
                 )

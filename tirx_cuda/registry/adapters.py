@@ -83,9 +83,9 @@ def each_lane(
             lane_of.append(f"a{number}" if same else _convert(f"a{number}", _known(actual), _known(wanted)))
         else:
             lines.append(
-                f"const auto v{number} = tc_bits<tc_lanes<{_lane(actual).cuda}, {count}>>(a{number});"
+                f"const auto v{number} = tc_bits<tc_lanes<{_known(actual).cuda}, {count}>>(a{number});"
             )
-            lane_of.append(_convert(f"v{number}.at[{{i}}]", _lane(actual), _known(wanted)))
+            lane_of.append(_convert(f"v{number}.at[{{i}}]", _known(actual), _known(wanted)))
 
     if function.packed and element == value and lanes % 2 == 0:
         function, step = function.packed, 2
@@ -99,8 +99,8 @@ def each_lane(
     else:
         step = 1
         call = f"{function.name}({', '.join(lane.format(i='i') for lane in lane_of)})"
-        call = _convert(call, _known(value), _lane(element))
-        lines.append(f"tc_lanes<{_lane(element).cuda}, {lanes}> out;")
+        call = _convert(call, _known(value), _known(element))
+        lines.append(f"tc_lanes<{_known(element).cuda}, {lanes}> out;")
     returns, tags = vector_type(_known(element), lanes)
     lines += ["#pragma unroll", f"for (int i = 0; i < {lanes // step}; ++i) out.at[i] = {call};"]
     lines.append(f"return tc_bits<{returns}>(out);")
@@ -117,10 +117,6 @@ def _known(name: str) -> DType:
     if name not in BY_TVM_NAME:
         raise BuildError(f"TVM passes it {name} on this target, which an intrinsic cannot take")
     return BY_TVM_NAME[name]
-
-
-def _lane(name: str) -> DType:
-    return _known("uint16" if name == "bool" else name)  # TVM's bool vectors are `ushort4`
 
 
 def _convert(value: str, source: DType, target: DType) -> str:

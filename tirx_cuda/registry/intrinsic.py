@@ -120,9 +120,10 @@ class Intrinsic:
         operands = codegen.bind([*inputs, *stand_ins]).operands[-len(results) :]
         buffers = [compat.allocate_registers(o.scalar.dtype.tvm, o.length or 1) for o in operands]
         args = [*inputs, *to_ir(results, buffers)]
-        # The statement runs once, before the expression that the call stands in.
+        # Unless it is indexed at once, the call runs once, before the expression that it stands in.
         if context == "loop test" or (
-            context == "conditional" and codegen.preview(args).effect > Effect.PURE
+            context == "conditional"
+            and (compat.side_effects_in(inputs) or codegen.preview(args).effect > Effect.PURE)
         ):
             raise OperandError(
                 f"returns several values, so it cannot stand in a {context}; assign them first"

@@ -11,6 +11,7 @@ from tvm import ir, tirx
 from tirx_cuda.errors import BuildError
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.compat import dtype_of, identity, op_name, rewrite
+from tirx_cuda.registry.compat.spans import stack_of
 
 ADDRESS_OF = "tirx.address_of"
 # A function's promise that its steps are positive, and that TVM may analyse its 32- and 64-bit integers.
@@ -101,5 +102,5 @@ def is_local(buffer: Any) -> bool:
 
 
 def refusal(node: Any, reason: str) -> BuildError:
-    where = compat.location(node)
-    return BuildError(f"{where}: {reason}" if where else reason)
+    stack = stack_of(node)
+    return BuildError("{}:{}: {}".format(*stack[-1], reason) if stack else reason)

@@ -41,12 +41,12 @@ def _loop(loop: tirx.For) -> tirx.Stmt:
 
 
 def _literal(literal: tirx.FloatImm) -> Any:
-    """A double gets 15 decimals, and only the wider floats have a word for infinity."""
+    """A double gets 15 decimals, a half does not ask for its header, and few types have an infinity."""
     value, dtype = literal.value, dtype_of(literal)
     if dtype == "float64" and math.isfinite(value) and float(f"{value:.15f}") != value:
         (bits,) = struct.unpack("q", struct.pack("d", value))
         return tirx.call_pure_extern(dtype, "__longlong_as_double", tirx.IntImm("int64", bits))
-    if not math.isfinite(value) and dtype not in ("float16", "float32", "float64"):
+    if dtype in ("float16", "bfloat16") or (not math.isfinite(value) and type_of(literal).bits < 16):
         return tirx.Cast(dtype, tirx.FloatImm("float32", value))
     return literal
 

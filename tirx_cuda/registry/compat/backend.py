@@ -55,8 +55,6 @@ def vector_type(element: DType, lanes: int) -> tuple[str, tuple[str, ...]]:
     """What `CodeGenCUDA::PrintType` calls a vector, and the header tags that declare it."""
     words = element.bits * lanes // 32
     unsigned = "u" if element.kind != "int" else ""
-    if element.kind == "bool":
-        return f"ushort{lanes}", ()
     if element.kind == "float" and element.bits <= 16:
         if lanes > 4:
             return f"uint{words}", ()
