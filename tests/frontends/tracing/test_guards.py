@@ -298,6 +298,19 @@ def test_python_s_side_effects_happen_at_each_call_and_only_then(capsys, tmp_pat
     assert capsys.readouterr().out.splitlines() == [f"position {n} torch.Size([])" for n in range(3)]
 
 
+def test_a_cached_tensor_is_the_cache_s_own():
+    owner = nn.Identity()
+
+    @functools.cache
+    def total(owner, size):
+        return torch.zeros(size)
+
+    compiled = tc.compile(lambda x: total(owner, len(x)).add_(x) * 1, "interpreter")
+    assert [compiled(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
+    total.cache_clear()
+    assert compiled(torch.ones(1)).item() == 1
+
+
 def test_the_sign_of_a_zero_is_seen():
     settings, x = types.SimpleNamespace(plain=0.0, pair=(1.0, 0.0)), torch.ones(1)
 

@@ -187,22 +187,29 @@ def _signs_guard(zeros: dict[str, Any], scope: dict[str, Any]) -> Callable[[Any]
 
 
 class _Cached(variables.functions.WrapperUserFunctionVariable):
-    """Dynamo would look past the cache, whose number may be older than what the function would give now."""
+    """Dynamo would look past the cache, whose result may be older, or may have been written since."""
 
     def __init__(self, function: Any, results: list[Any], **options: Any) -> None:
         super().__init__(function, "__wrapped__", **options)
         self._remember = results.append  # Dynamo would search a list among a variable's fields
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
-        result = super().call_function(tx, args, kwargs)
-        if not (
-            isinstance(result.realize(), variables.ConstantVariable) and _are_known(*args, *kwargs.values())
-        ):
-            return result
-        named = {name: x.as_python_constant() for name, x in kwargs.items()}
-        get = functools.partial(self.wrapper_obj, *(x.as_python_constant() for x in args), **named)
+        named = {name: _key_of(x) for name, x in kwargs.items()}
+        get = functools.partial(self.wrapper_obj, *map(_key_of, args), **named)
         self._remember((get, value := get()))
-        return variables.ConstantVariable.create(value)
+        return VariableBuilder(tx, source.GlobalSource(tx.output.install_global_by_id("___cached", value)))(
+            value
+        )
+
+
+def _key_of(argument: Any) -> Any:
+    """The object that a cache would be given."""
+    if isinstance(argument, variables.UserDefinedObjectVariable) and argument.source:
+        guards.install_guard(argument.source.make_guard(guards.GuardBuilder.ID_MATCH))
+        return argument.value
+    if not argument.is_python_constant():
+        raise refusal("cannot compile a call of a cached function on a tensor, or on an object made here")
+    return argument.as_python_constant()
 
 
 def _are_known(*values: Any) -> bool:

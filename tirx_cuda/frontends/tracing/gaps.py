@@ -37,7 +37,7 @@ class Gaps:
                 return False
         except AttributeError:
             return False
-        return not self._results or all(get() == value for get, value in self._results)
+        return not self._results or all(get() is value for get, value in self._results)
 
     def _current(self) -> list[Any]:
         """Each call asks for it, so its loops are in C."""
