@@ -118,7 +118,7 @@ def calls() -> None:
         "a layer, with autograd on": (layer, x, True),
         "a Llama of 4 layers": (lambda ids: llama(ids, use_cache=False).logits, torch.tensor([[1]]), False),
     }
-    print("tc.compile on the device cpu, least time of 60 rounds")
+    print("tc.compile on the device cpu, least time of 200 rounds")
     for name, (function, argument, is_grad_enabled) in cases.items():
         with torch.set_grad_enabled(is_grad_enabled):
             compiled, start = tc.compile(function, "cpu"), time.process_time()
@@ -126,7 +126,7 @@ def calls() -> None:
             first = time.process_time() - start
             torch.testing.assert_close(compiled(argument), function(argument), rtol=1e-4, atol=1e-4)
             pair = [functools.partial(f, argument) for f in (compiled, function)]
-            rounds = [[timeit.timeit(f, number=10) * 1e5 for f in pair] for _ in range(60)]
+            rounds = [[timeit.timeit(f, number=4) / 4e-6 for f in pair] for _ in range(200)]
         ours, eager = map(min, zip(*rounds, strict=True))
         print(
             f"  {name:26} warm call {ours / eager:.2f} of eager's ({ours:.1f} and {eager:.1f} us); "

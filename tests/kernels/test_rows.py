@@ -229,7 +229,4 @@ def test_out_may_overlap_the_inputs_in_any_way(place):
 @pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch needs the real libcudart")
 def test_on_the_stand_in_driver(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/on_standin.py"]
-    child = subprocess.run(
-        command, cwd=ROOT, env=standin.environment(tmp_path), capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stdout + child.stderr
+    assert subprocess.call(command, cwd=ROOT, env=standin.environment(tmp_path)) == 0

@@ -26,7 +26,7 @@ class GradientError(Error, RuntimeError):
 def refuse_tangents(values: Sequence[Any]) -> None:
     """Forward mode has no later pass in which to raise."""
     for x in values if forward_ad._current_level >= 0 else ():
-        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
             raise GradientError(
                 "a tensor has a tangent, but tirx-cuda is for inference, and has no gradients"
             )

@@ -166,7 +166,7 @@ class _Reads:
         if value is torch.backends.mha.get_fastpath_enabled:  # that path is one op, which we cannot lower
             return variables.UserFunctionVariable(lambda: False)  # type: ignore[arg-type]
         found: Any = _dynamo_wrap(builder, value)
-        if isinstance(value, functools._lru_cache_wrapper) and type(found) is _Cached.__base__:
+        if isinstance(value, functools._lru_cache_wrapper) and type(found) in _Cached.__bases__:
             builder.install_guards(guards.GuardBuilder.ID_MATCH)
             return _Cached(value, self.results, source=found.source)
         ours = _REPLACED.get(type(found))
