@@ -139,6 +139,26 @@ def test_a_loop_over_the_grid_needs_no_division():
     assert "div." not in tc.build(kernel).ptx
 
 
+@pytest.mark.parametrize(
+    ("scheduled", "launch"),
+    [
+        (False, "T.device_entry(); b = T.cta_id([blocks]); T.thread_id([1]); A[b] = blocks"),
+        (True, 'for b in T.thread_binding(blocks, thread="blockIdx.x"): A[b] = blocks'),
+    ],
+)
+def test_a_variable_may_size_the_launch(scheduled, launch):
+    text = f"""
+        @T.prim_func(s_tir={scheduled})
+        def kernel(A: T.Buffer((4,), "int32"), n: T.int32):
+            padded = n + 3
+            blocks = padded // 4
+            {launch}
+    """
+    assert run(parse(text), np.zeros(4, np.int32), 9).tolist() == [3, 3, 3, 0]
+    with pytest.raises(tc.BuildError, match="padded sizes a launch, so assign it just once"):
+        tc.build(parse(text.replace("n + 3", "n; padded += 3")))
+
+
 def test_an_inline_function_may_update_its_callers_variable():
     text = "@T.inline\ndef add(x, k):\n    x = x + k\n    A[1] = x\nv = A[0]\nadd(v, 2)\nA[2] = v"
     assert run(in_threads('A: T.Buffer((3,), "int32")', text), np.int32([5, 0, 0])).tolist() == [5, 7, 7]

@@ -3,6 +3,7 @@
 pipeline.py      where each of these stands among TVM's passes
 effects.py       calls run once, and operands from left to right
 loops.py         steps, bounds, `break` and `continue`
+launch_sizes.py  variables that size a launch
 arithmetic.py    floats and wrapping integers, kept from the simplifier
 opaque.py        the calls that stand in for them meanwhile
 offsets.py       64-bit offsets, and constant indices beyond an array

@@ -13,6 +13,7 @@ from tvm import ir, s_tir, tirx
 from tirx_cuda.compiler.semantics import (
     arithmetic,
     lanes,
+    launch_sizes,
     loops,
     offsets,
     pointers,
@@ -98,7 +99,7 @@ def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModu
     for _, function, _ in compat.cuda_functions(module):
         offsets.refuse_overruns(function)
     with _among_stock_passes():
-        module = stock_pipeline(_apply(module, loops.normalise_loops))
+        module = stock_pipeline(_apply(module, launch_sizes.spell_out_launch_sizes, loops.normalise_loops))
     for name, function in list(module.functions.items()):
         if isinstance(function, tirx.PrimFunc) and not compat.arch_of(function.attrs.get("target")):
             module[name] = function.with_body(arithmetic.reveal(function), function.span)
