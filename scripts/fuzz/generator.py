@@ -65,9 +65,35 @@ class _Generator:
         body = self.statements(2, self.random.randint(2, 4))
         results.append(Node("C[t, 31] = n ^ R[0] ^ R[1]"))
         flags = self.random.random() < 0.3, self.random.random() < 0.25
-        return Program(
-            self.seed, self.buffers, (*head, *body, *results), *flags, self.one_of("sm_80", "sm_90a")
-        )
+        arch = self.one_of("sm_80", "sm_90a")
+        return Program(self.seed, self.buffers, (*head, *body, self.sweep(), *results), *flags, arch)
+
+    def sweep(self) -> Node:
+        """A last loop over many elements, with a form that a simplifier is tempted by, and no dead code."""
+        buffer, loop = self.one_of(*self.buffers), self.one_of("range", "T.vectorized")
+        dtype, lanes = self.buffers[buffer], self.one_of(4, 8)
+        self.lane, self.effects = ("e", lanes), 0
+        x, lane = Node(f"{buffer}[t, 8 + e]", dtype=dtype), Node('T.Cast("int32", e - 2)', dtype="int32")
+        self.counters.append("e")
+        tempting = [
+            self.convert(self.guarded_load(), dtype),
+            self.convert(Node("({} > T.uint32(9))", (self.convert(lane, "uint32"),), "bool"), dtype),
+            self.convert(Node("({} > T.int8(0))", (self.convert(Node("{} * 100", (lane,), "int32"), "int8"),), "bool"), dtype),
+        ]
+        if dtype in INTEGERS:
+            forms = ["({0} * T.{1}(4)) // T.{1}(4)", 'T.Cast("{1}", {0} + T.{1}(1) > {0})']
+        elif dtype in FLOATS:
+            forms = ["{0} - {0}", "{0} / T.{1}(3)", "{0} * T.{1}(0)", 'T.Cast("{1}", T.float16(1.00048828126))']
+        else:
+            forms = ["{0}"]
+        tempting += [Node(form.format("{0}", dtype), (x,), dtype) for form in forms]
+        value = self.one_of(*tempting, self.expression(dtype, 1))
+        statements = [
+            *[Node(f"{x} = {{}}", (value,))] * 3,
+            Node(f"kept = {{}}\n{x} = kept", (value,)),
+            Node("C[t, {} & 7] += 1", (self.effect(),)),
+        ]
+        return Node(f"for e in {loop}({lanes}):", bodies=((self.one_of(*statements),),))
 
     # Statements
 
