@@ -78,12 +78,20 @@ class _Generator:
         tempting = [
             self.convert(self.guarded_load(), dtype),
             self.convert(Node("({} > T.uint32(9))", (self.convert(lane, "uint32"),), "bool"), dtype),
-            self.convert(Node("({} > T.int8(0))", (self.convert(Node("{} * 100", (lane,), "int32"), "int8"),), "bool"), dtype),
+            self.convert(
+                Node("({} > T.int8(0))", (self.convert(Node("{} * 100", (lane,), "int32"), "int8"),), "bool"),
+                dtype,
+            ),
         ]
         if dtype in INTEGERS:
             forms = ["({0} * T.{1}(4)) // T.{1}(4)", 'T.Cast("{1}", {0} + T.{1}(1) > {0})']
         elif dtype in FLOATS:
-            forms = ["{0} - {0}", "{0} / T.{1}(3)", "{0} * T.{1}(0)", 'T.Cast("{1}", T.float16(1.00048828126))']
+            forms = [
+                "{0} - {0}",
+                "{0} / T.{1}(3)",
+                "{0} * T.{1}(0)",
+                'T.Cast("{1}", T.float16(1.00048828126))',
+            ]
         else:
             forms = ["{0}"]
         tempting += [Node(form.format("{0}", dtype), (x,), dtype) for form in forms]
@@ -401,5 +409,6 @@ class _Generator:
     def guarded_load(self) -> Node:
         """The load is far outside its buffer unless the test to its left holds."""
         at = f"(C[t, {self.one_of(0, 5, *self.counters[-1:] * bool(self.lane))}] & 1) * 100000"
-        test = self.one_of(f'T.reinterpret("uint32", C[t, {at}]) > T.uint32(9)', f"C[t, {at}] > 0")
+        column = self.lane[0] if self.lane else 0
+        test = self.one_of(f'T.reinterpret("uint32", C[t, {at}]) > T.uint32(9)', f"C[t + {at}, {column}] > 0")
         return Node(self.one_of(f"({at} == 0 and {test})", f"({at} > 0 or {test})"), dtype="bool")

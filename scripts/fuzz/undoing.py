@@ -39,7 +39,7 @@ MENDS: dict[str, tuple[Any, str, Any]] = {
     "assignment to a name": (statements, "_is_read_later", _never),
     "a literal's variable": (statements, "_notes_wider_type", _never),
     "guards": (printing, "_guard", _first),
-    "guards in vector loops": (vector_loops, "_guarding", _first),
+    "guards in vectors": (lanes._Splitter, "guarded", lanes._Splitter.lanes),
     "effects once": (prepare, "sequence_effects", _first),
     "left to right": (effects._Sequencer, "may_change", _never),
     "effects in folded operators": (operators, "side_effects_in", lambda _: []),
@@ -57,7 +57,6 @@ MENDS: dict[str, tuple[Any, str, Any]] = {
     "literals that wrap": (operators, "_wrapping", _nothing),
     "literals printed": (printing, "_literal", _first),
     "dependent trips": (vector_loops, "_trips_are_independent", lambda *_: True),
-    "variables in vector loops": (vector_loops, "_with_registers_for_each_lane", _first),
     "lanes": (lanes._Splitter, "statement", lambda _, statement: statement),
 }
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from tvm.script import tirx as T
+from tvm.script.tirx import tile as Tx
 
 import tirx_cuda as tc
+from scripts.fuzz.judge import bump, bump_both
 from tests.compiler.support import disagreement, in_threads, parse, run
 
 VISIT = '\n    C[t, 9] = C[t, 9] * 3 + T.Cast("int32", i)'
@@ -33,6 +35,9 @@ CONTROL_FLOW = [
     "total, count = 0, 0\nfor i in range(3):\n    total += A[t, i]\n    count += 1\nB[t, count] = total",
     'if t < 1 and T.reinterpret("int32", A[t * 99, 0]) != 5:\n    C[t, 0] = 1',
     "for j in T.vectorized(4):\n    C[t, j] = 1 if j < 1 and A[t, j * 999] != T.float32(7) else 2",
+    "acc = 0\nfor i in range(3):\n    acc: T.int32 = acc + C[t, i]\nC[t, 0] = acc",
+    "if t in [1, 2]:\n    C[t, 0] = 1\nif t not in range(1, 4):\n    C[t, 1] = 2",
+    "if t == 0:\n    return\nC[t, 0] = 1",
 ]
 EFFECTS = [
     f"C[t, 0] = C[t, 1] * 100 + bump({P})",
@@ -57,6 +62,8 @@ ARITHMETIC = [
     ("uint32", "T.uint32(1) if A[t, i] + T.uint32(5) < A[t, i] else T.uint32(0) - T.uint32(1)"),
     ("int32", "(A[t, i] * 4) // 4"),
     ("int32", "1 if A[t, i] + 1 > A[t, i] else 0"),
+    ("int64", "(A[t, i] & 0xFFFFFFFF) ^ 0x80000000"),
+    ("uint32", "A[t, i] & 0x80000000"),
     ("uint64", "A[t, i] * T.uint64(0x9E3779B97F4A7C15)"),
     ("float32", "A[t, i] - A[t, i]"),
     ("float32", "A[t, i] * T.float32(0)"),
@@ -97,13 +104,14 @@ def test_arithmetic(dtype, expression):
         ("r = T.alloc_local((4,), 'int32')\nA[0] = r[7]", r"r\[7\] is outside its 4 elements"),
         ("r = T.alloc_local((2, 2), 'int32')\nfor i in range(3):\n    r[i, 1] = 0", r"r\[2, 1\] is outside"),
         ("p, q = A.ptr_to([0]), A.ptr_to([1])\nif A[2] > 0:\n    p = q\nA[3] = bump(p)", "names memory"),
+        ("for i, j in T.grid(2, 2):\n    break", "only a grid's innermost loop"),
+        ("@T.inline\ndef f(x):\n    return x\nA[0] = f(1)", "cannot return"),
+        ("@T.inline\ndef f():\n    A[1] = 0\nA[0] = f()", "no value to store"),
         ("x = A[0]\nx = x * 0.5", "would lose its fraction"),
         ("A[0] = A[1] + T.max(*bump_both(A.ptr_to([1])))", "would run before what is to its left"),
     ],
 )
 def test_what_cannot_be_right_is_refused_at_its_line(text, reason):
-    from scripts.fuzz.judge import bump, bump_both
-
     with pytest.raises(Exception, match=reason) as caught:
         tc.build(in_threads('A: T.Buffer((8,), "int32")', text, bump=bump, bump_both=bump_both))
     assert any(f".py:{line}" in str(caught.value) for line in range(6, 10))
@@ -157,6 +165,104 @@ def test_a_variable_may_size_the_launch(scheduled, launch):
     assert run(parse(text), np.zeros(4, np.int32), 9).tolist() == [3, 3, 3, 0]
     with pytest.raises(tc.BuildError, match="padded sizes a launch, so assign it just once"):
         tc.build(parse(text.replace("n + 3", "n; padded += 3")))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A[0] = (A[1] > 1) + (A[2] > 1)", 2),
+        ("k = 0\nfor i, j in T.grid(2, A[1]):\n    A[1] = 0\n    k += 1\nA[0] = k", 6),
+        ("m = 0\nm = T.uint32(3600000000) + T.uint32(A[0])\nA[0] = m >> 28", 13),
+        ("A[0] = T.Cast('int32', T.log1p(T.Cast('float16', A[2])) * 100.0)", 160),
+        ("R = T.alloc_local((3,), 'int32')\nTx.fill(R, bump(A.ptr_to([1])))\nA[0] = R[0] * R[2]", 16),
+        ("R = T.alloc_local((2,), 'int32')\nR[0] = R[1] = 5\nTx.sub(R, R, R[0])\nA[0] = R[1] + 1", 1),
+    ],
+)
+def test_what_numpy_would_not_say(text, expected):
+    function = in_threads('A: T.Buffer((3,), "int32")', text, Tx=Tx, bump=bump)
+    assert run(function, np.int32([0, 3, 4]))[0] == expected
+
+
+def test_an_assert_traps():
+    function = in_threads('A: T.Buffer((1,), "int32")', "assert A[0] > 0, 'positive'")
+    run(function, np.int32([1]))
+    with pytest.raises(tc.emulator.KernelFault, match="trap"):
+        run(function, np.int32([0]))
+
+
+def test_variables_that_are_assigned_before_the_threads_start():
+    @T.prim_func
+    def kernel(A: T.Buffer((4,), "int32"), n: T.int32):
+        odd = n * 2 + 1
+        total = 0
+        if n > 2:
+            total = 100
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([4])
+        total += t
+        A[t] = total + odd
+
+    assert run(kernel, np.zeros(4, np.int32), 3).tolist() == [107, 108, 109, 110]
+    assert "odd_ptr" not in tc.build(kernel).cuda_source
+
+
+def test_variables_inside_a_scheduled_block():
+    text = """
+        with T.sblock("swap"):
+            k = t * 2
+            A[k], A[k + 1] = A[k + 1], A[k]
+            A[bump(A.ptr_to([2]))] += 5
+    """
+    function = in_threads('A: T.Buffer((4,), "int32")', text, 1, True, bump=bump)
+    assert run(function, np.int32([7, 8, 2, 0])).tolist() == [8, 7, 3, 5]
+
+
+def test_a_reduction_must_start_where_its_init_runs():
+    text = """
+        for j in range(3, -1, -1):
+            with T.sblock("sum"):
+                v = T.axis.reduce(4, j)
+                with T.init():
+                    B[0] = 0
+                B[0] = B[0] + A[v]
+    """
+    with pytest.raises(tc.BuildError, match="this loop must start there"):
+        tc.build(in_threads('A: T.Buffer((4,), "int32"), B: T.Buffer((1,), "int32")', text, 1, True))
+
+
+@pytest.mark.parametrize("stride", ["8", "stride"])
+def test_a_buffers_strides_are_followed(stride):
+    function = parse(f"""
+        @T.prim_func
+        def kernel(a: T.handle, B: T.Buffer((3,), "int32")):
+            stride = T.int32()
+            A = T.match_buffer(a, (3, 4), "int32", strides=({stride}, 1))
+            T.device_entry()
+            T.cta_id([1])
+            t = T.thread_id([3])
+            B[t] = A[t, 1]
+    """)
+    assert run(function, torch.arange(24).int().view(3, 8)[:, :4], np.zeros(3, np.int32)).tolist() == [
+        1,
+        9,
+        17,
+    ]
+
+
+def test_a_view_past_two_to_the_31():
+    @T.prim_func
+    def kernel(a: T.handle, B: T.Buffer((3,), "uint8")):
+        m = T.int32()
+        A = T.match_buffer(a, (3, m), "uint8")
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([3])
+        B[t] = A.sub[t][1]
+
+    rows = torch.empty(3, 2**30 + 16, dtype=torch.uint8)
+    rows[:, 1] = torch.tensor([1, 2, 3])
+    assert run(kernel, rows, np.zeros(3, np.uint8)).tolist() == [1, 2, 3]
 
 
 def test_an_inline_function_may_update_its_callers_variable():

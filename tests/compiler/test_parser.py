@@ -24,6 +24,12 @@ LOST = {
     "a literal's variable": "total = 0\ntotal += X[0]\nX[1] = total",
     "a loop's variable": "i = 0\nfor i in range(n): N[i] = 0\nN[0] = i",
     "a loop's else": "for i in range(n): N[i] = 0\nelse: N[0] = 1",
+    "an annotated assignment": "a = N[0]\nif n > 0:\n    a: T.int32 = 1\nN[0] = a",
+    "a wide mask": 'N[0] = T.Cast("int32", T.Cast("int64", n) & 0xFFFFFFFF00 > 0)',
+    "a sum of bools": "N[0] = (n > 0) + (n > 1)",
+    "membership": "N[0] = n in [1, 2]",
+    "a grid's bounds": "for i, j in T.grid(2, N[0]): N[0] = 0",
+    "a bare return": "if n > 0: return",
     "an inline argument": "@T.inline\ndef f(a):\n    N[0] = 0\n    N[1] = a\nf(N[0])",
 }
 KEPT = [

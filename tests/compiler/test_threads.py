@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tvm import s_tir, te
 
 import tirx_cuda as tc
 from tests.compiler.support import in_threads, parse, run
@@ -49,6 +50,19 @@ def test_a_scheduled_sum(dtype, n, rows):
     assert run(function, x, np.zeros(rows, dtype)).tolist() == x.sum(1).tolist()
 
 
+def test_a_reduction_stores_only_the_rows_that_exist():
+    a, column = te.placeholder((7, 64)), te.reduce_axis((0, 64))
+    schedule = s_tir.Schedule(
+        te.create_prim_func([a, te.compute((7,), lambda i: te.sum(a[i, column], column), "B")])
+    )
+    rows, columns = schedule.get_loops(schedule.get_sblock("B"))
+    loops = [*schedule.split(rows, [None, 4]), schedule.split(columns, [None, 32])[1]]
+    for loop, thread in zip(loops, ["blockIdx.x", "threadIdx.y", "threadIdx.x"], strict=True):
+        schedule.bind(loop, thread)
+    x = np.arange(7 * 64, dtype=np.float32).reshape(7, 64)
+    assert run(schedule.mod, x, np.zeros(7, np.float32)).tolist() == x.sum(1).tolist()
+
+
 @pytest.mark.parametrize("threads", [20, 96, 100, 128])
 def test_the_built_in_reductions(threads):
     text = f"""
@@ -84,6 +98,9 @@ SHARED = {
     "one thread's branch": "if t == 0:\n    for i in range(64):\n        put(S.ptr_to([i]), A[i])\n"
     "B[t] = S[63 - t]",
     "every thread's branch": "if n > 0:\n    put(S.ptr_to([t]), A[t])\n    B[t] = get(S.ptr_to([63 - t]))",
+    "a while": "d = 3\nwhile d > 0:\n    d -= 1\n    S[t] = A[t] * (1 - d)\n"
+    "    B[t] = get(S.ptr_to([63 - t]))",
+    "a variable index": "k = 63 - t\nS[k] = A[t]\nB[t] = S[t]",
     "past the address": "S[t + 1] = A[t]\nB[t] = get_next(S.ptr_to([63 - t]))",
     "one word": "if t == 0:\n    put(W.ptr_to([0]), 7)\nS[t] = A[t]\nw: T.let = W[0]\n"
     "B[t] = S[63 - t] + w - 7",

@@ -161,3 +161,11 @@ def test_an_optimiser_s_step_leaves_a_parameter_a_leaf():
     for expected in (0.75, 0.5):
         step(w)
         assert torch.autograd.grad((w * w).sum() / 2, w)[0].tolist() == [expected] * 8
+
+
+def test_a_kernels_output_depends_on_its_inputs():
+    w, y = torch.ones(8, requires_grad=True), torch.empty(8)
+    tc.build(doubling)(w, y)
+    assert y.tolist() == [2] * 8
+    with pytest.raises(tc.Error, match="has reached doubling"):
+        (w + y).sum().backward()

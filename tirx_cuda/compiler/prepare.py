@@ -49,7 +49,7 @@ def _prepare_function(function: tirx.PrimFunc, unit: Unit) -> tirx.PrimFunc:
     # Inner calls come first, so that each finds its operands done, however deep they nest.
     parts = [*compat.calls_in(function.body), function.body]
     body = tvm_ffi.structural_mutate(parts, (ir.Call, compat.crosses_ffi(visit)))[-1]
-    return function.with_body(sequence_effects(body, set(effectful)) if effectful else body, function.span)
+    return function.with_body(sequence_effects(body, set(effectful)), function.span)
 
 
 def refuse_on_host(module: ir.IRModule) -> None:

@@ -16,7 +16,7 @@ from tirx_cuda.compiler import modules, toolkit
 from tirx_cuda.compiler.program import Program, Resources, compile_function
 from tirx_cuda.errors import ArchError, BuildError, Error, LaunchError
 from tirx_cuda.loader import arguments, driver
-from tirx_cuda.runtime import custom_op, emulated, gpu
+from tirx_cuda.runtime import custom_op, emulated, gpu, gradients
 from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
 from tirx_cuda.runtime.timing import Timing, time_on_gpu
@@ -158,7 +158,11 @@ class Kernel:
             if on_gpu:
                 raise driver.explain(error, self.name, self.arch) from None
             raise LaunchError(f"{self.name}: {error}") from None
-        return arguments.mark_written(args, written)
+        arguments.mark_written(args, written)
+        for target in (args[i] for i in written) if (sources := gradients.tracked(args)) else ():
+            if isinstance(target, torch.Tensor):
+                gradients.overwritten(self.name, target, sources)
+        return None
 
     def export(self, path: writing.Location, archs: writing.Archs = None) -> None:
         """Write an artifact that `load` launches without the compiler.

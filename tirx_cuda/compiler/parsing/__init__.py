@@ -3,7 +3,8 @@
 These apply to every kernel, so each leaves alone what TVM parses rightly. Written against TVM 0.27's parser.
 
 operators.py   folding, chained comparisons and a loop's bounds
-statements.py  assignments
+statements.py  assignments, loops and `return`
+blocks.py      variables inside a scheduled block
 inlining.py    the arguments of `T.inline` functions
 attempts.py    parsing again, when a later statement shows what an earlier one needs
 values.py      what these share
@@ -13,12 +14,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tvm.script.ir_builder import IRBuilder
 from tvm.script.parser.core.dispatch import ParseVTable
 from tvm.script.parser.core.evaluator import ExprEvaluator
 from tvm.script.parser.core.parser import Parser
 from tvm.tirx.script.parser.entry import TIRInline
 
-from tirx_cuda.compiler.parsing import attempts, inlining, operators, statements
+from tirx_cuda.compiler.parsing import attempts, blocks, inlining, operators, statements
 from tirx_cuda.compiler.parsing.operators import as_stock_parses
 from tirx_cuda.registry.compat.script import with_pending_call
 
@@ -35,13 +37,17 @@ def install() -> None:
     ):
         setattr(owner, name, _as_method(functools.partial(wrapper, getattr(owner, name))))
     Parser.visit_body = statements.visit_body
-    stock = {name: ParseVTable["tirx", name] for name in ("Assign", "AugAssign", "For", "While")}
-    ParseVTable["tirx", "Assign"] = functools.partial(statements.visit_assign, stock["Assign"])
-    ParseVTable["tirx", "AugAssign"] = functools.partial(
-        statements.visit_aug_assign, stock["AugAssign"], stock["Assign"]
-    )
-    for name in ("For", "While"):
-        ParseVTable["tirx", name] = functools.partial(statements.visit_loop, stock[name])
+    assign = ParseVTable["tirx", "Assign"]
+    for syntax, visit, *others in (
+        ("Assign", statements.visit_assign),
+        ("AugAssign", statements.visit_aug_assign, assign),
+        ("AnnAssign", statements.visit_ann_assign, assign),
+        ("For", statements.visit_loop),
+        ("While", statements.visit_loop),
+        ("Return", statements.visit_return),
+    ):
+        ParseVTable["tirx", syntax] = functools.partial(visit, ParseVTable["tirx", syntax], *others)  # type: ignore[arg-type]
+    IRBuilder.get = _as_method(functools.partial(blocks.without_own_variables, IRBuilder.get))
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,9 +18,9 @@ from tvm.script.parser.core.evaluator import _eval_op
 from tvm.tirx import _ffi_api as functions
 from tvm.tirx.script.builder import _ffi_api as builders
 
-from tirx_cuda.compiler.parsing.values import expressions_in, is_computed, snapshot
+from tirx_cuda.compiler.parsing.values import expressions_in, is_computed, map_expressions, snapshot
 from tirx_cuda.compiler.semantics.arithmetic import rounded, wrapped
-from tirx_cuda.compiler.semantics.nodes import type_of
+from tirx_cuda.compiler.semantics.nodes import accesses_in, type_of
 from tirx_cuda.registry.compat import identity, rewrite, side_effects_in
 
 _DROPPED = "unused"  # names the result of a call that TVM would have dropped
@@ -55,7 +55,35 @@ def install() -> None:
         wrap(operators, name, _short_circuit)
     for name in ("Serial", "Parallel", "Vectorized", "Unroll"):
         wrap(builders, name, _loop)
-    wrap(builders, "BufferStore", lambda stock, buffer, value, *rest: stock(buffer, _exact(value), *rest))
+    wrap(builders, "Grid", _grid)
+    wrap(builders, "BufferStore", _store)
+
+
+def _store(stock: Callable[..., Any], buffer: Any, value: Any, *rest: Any) -> Any:
+    if value is None:  # TVM would crash
+        raise TypeError("there is no value to store; a T.inline function gives none")
+    return stock(buffer, _exact(value), *rest)
+
+
+def _grid(stock: Callable[..., Any], extents: Any, dtype: Any) -> Any:
+    """A grid is nested loops, whose inner bounds would be read again on each outer trip."""
+    if accesses_in(expressions_in(extents[1:])) or side_effects_in(expressions_in(extents[1:])):
+        extents = map_expressions(extents, lambda extent: snapshot(extent, "bound"))
+    return stock(extents, dtype)
+
+
+def _typed(operand: Any, name: str, args: tuple[Any, ...]) -> Any:
+    """TVM refuses an int of 64 bits, cuts one to 32 in a bitwise operator, and adds bools as bools."""
+    kinds = [type_of(arg) for arg in args if isinstance(arg, ir.Expr)]
+    if name in ("_OpAdd", "_OpSub") and isinstance(operand, ir.Expr):
+        is_count = [kind.kind for kind in kinds] == ["bool", "bool"]
+        return tirx.Cast(type_of(operand).of("int32"), operand) if is_count else operand
+    if not isinstance(operand, int) or -(2**31) <= operand < 2**31:
+        return operand
+    if name.startswith("bitwise") or name.endswith("shift"):
+        fitting = [k.element for k in kinds if k.kind != "float" and wrapped(operand, k).value == operand]
+        return tirx.IntImm(next(iter(fitting), "int64" if operand < 2**63 else "uint64"), operand)
+    return tirx.IntImm("uint64", operand) if 2**63 <= operand < 2**64 else operand
 
 
 def _exact(operand: Any) -> Any:
@@ -65,8 +93,8 @@ def _exact(operand: Any) -> Any:
 def _operate(stock: Callable[..., Any], name: str, *args: Any) -> Any:
     if not IRBuilder.is_in_scope():
         return stock(*args)
-    if any(isinstance(arg, int) and 2**63 <= arg < 2**64 for arg in args):  # too large for TVM's FFI
-        args = tuple(tirx.IntImm("uint64", a) if isinstance(a, int) and a >= 2**63 else a for a in args)
+    if name in ("_OpAdd", "_OpSub") or any(isinstance(arg, int) and abs(arg) >= 2**31 for arg in args):
+        args = tuple(_typed(arg, name, args) for arg in args)
     if name in _ARITHMETIC and (kept := _with_float_zero(stock, _ARITHMETIC[name], *args)) is not None:
         return kept
     if name in _OVERFLOWING and (constant := _wrapping(stock, name, args)) is not None:
@@ -146,6 +174,11 @@ def as_stock_parses(module: ir.IRModule) -> ir.IRModule:
 
 def compare(stock: Callable[..., Any], evaluator: Any, fields: dict[str, Any]) -> Any:
     """`0 < f(p) < 8` holds its middle twice, which a printed script would call twice."""
+    if any(isinstance(op, doc.In | doc.NotIn) for op in fields["ops"]):
+        left, *rest = (evaluator._eval_expr(node) for node in (fields["left"], *fields["comparators"]))
+        if ir.is_prim_expr(left) and not isinstance(left, ir.Constant):
+            ((op,), (choices,)) = fields["ops"], rest
+            return _is_among(left, choices, isinstance(op, doc.In))
     if len(fields["ops"]) == 1:
         return stock(evaluator, fields)
     values = [evaluator._eval_expr(node) for node in (fields["left"], *fields["comparators"])]
@@ -161,6 +194,17 @@ def compare(stock: Callable[..., Any], evaluator: Any, fields: dict[str, Any]) -
         )
 
     return chain(values[0], list(fields["ops"]), values[1:])
+
+
+def _is_among(value: Any, choices: Any, is_wanted: bool) -> Any:
+    """Python's `in` would compare the expressions rather than their values."""
+
+    def test(named: Any) -> Any:
+        matches = [_eval_op(doc.Eq(), [named, choice]) for choice in choices]
+        found = functools.reduce(tirx.Or, matches) if matches else tirx.const(False)
+        return found if is_wanted else tirx.Not(found)
+
+    return _with_names(test, [value]) if side_effects_in(value) else test(value)
 
 
 def _loop(stock: Callable[..., Any], start: Any, stop: Any, annotations: Any, step: Any, dtype: Any) -> Any:

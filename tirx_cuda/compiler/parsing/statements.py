@@ -90,9 +90,44 @@ def visit_aug_assign(stock: Visit, assign: Visit, parser: Parser, node: Any) -> 
     return None
 
 
+def visit_ann_assign(stock: Visit, assign: Visit, parser: Parser, node: Any) -> None:
+    """An annotation declares a variable, unless there is one already whose new value is read later."""
+    variable: Any = _lookup(parser, node.target.id) if _scope_of(parser, node.target) else None
+    if (
+        node.value is None
+        or not _is_variable(variable)
+        or getattr(node.annotation, "attr", "") != dtype_of(variable)
+    ):
+        return stock(parser, node)
+    is_outer = _scope_of(parser, node.target) is not parser.var_table.frames[-1]
+    if is_outer and not _is_read_later(parser, node.target):
+        return stock(parser, node)
+    return _assign_name(assign, parser, node.target, parser.eval_expr(node.value))
+
+
+def visit_return(stock: Visit, parser: Parser, node: Any) -> None:
+    outermost = attempt_of(parser).open_statements[0].scope
+    if not any(outermost is scope for scope in parser.var_table.frames):  # an inlined body has its own table
+        parser.report_error(
+            node, "a T.inline function cannot return; store its result, or use a plain function"
+        )
+    return stock(parser, node) if node.value is not None else T.evaluate(T.thread_return())
+
+
+def _breaks(statements: list[Any]) -> bool:
+    """Whether one of these leaves the loop around them."""
+    blocks = [s for s in statements if isinstance(s, doc.If | doc.With)]
+    inner = [part for block in blocks for part in (block.body, getattr(block, "orelse", []))]
+    return any(isinstance(s, doc.Break) for s in statements) or any(map(_breaks, inner))
+
+
 def visit_loop(stock: Visit, parser: Parser, node: Any) -> None:
     if node.orelse:
         parser.report_error(node.orelse[0], "a loop cannot have an `else`; set a flag before `break`")
+    if isinstance(node, doc.For) and len(_leaves(node.target)) > 1 and _breaks(node.body):
+        parser.report_error(
+            node.iter, "`break` would leave only a grid's innermost loop; nest the loops instead"
+        )
     # Python's loop assigns to a variable of that name, which then tells where the loop stopped.
     for name in _leaves(node.target) if isinstance(node, doc.For) else ():
         variable: Any = _lookup(parser, name.id) if _scope_of(parser, name) else None
@@ -170,7 +205,7 @@ def _assign_each(stock: Visit, parser: Parser, node: Any) -> None:
     for target, part in pairs:
         part = copies.get(identity(part), part) if ir.is_prim_expr(part) else part
         if isinstance(target, doc.Name):
-            _assign_name(stock, parser, target, part)
+            _assign_name(stock, parser, target, part, is_copy=any(part is held for held in copies.values()))
         else:
             stock(parser, doc.Assign([target], _evaluated(part, node), *_position(node)))
 
@@ -190,11 +225,11 @@ def _unpack(parser: Parser, target: Any, value: Any) -> list[tuple[Any, Any]]:
     return [pair for name, part in zip(names, values, strict=True) for pair in _unpack(parser, name, part)]
 
 
-def _assign_name(stock: Visit, parser: Parser, target: Any, value: Any) -> None:
+def _assign_name(stock: Visit, parser: Parser, target: Any, value: Any, is_copy: bool = False) -> None:
     attempt, name, innermost = attempt_of(parser), target.id, parser.var_table.frames[-1]
     old, scope = _lookup(parser, name), _scope_of(parser, target)
     is_fresh = isinstance(value, tirx.Var) and not parser.var_table.exist(value)  # such as a thread's index
-    is_number = _is_scalar(value) and not is_fresh
+    is_number = _is_scalar(value) and (is_copy or not is_fresh)
     if is_number and _is_variable(old):
         if _notes_wider_type(parser, target, old, value):
             return None  # this attempt is discarded
@@ -239,6 +274,8 @@ def _new_variable(parser: Parser, name: str, value: Any, place: Any) -> Any:
     """A Python number has no type, so its variable takes that of the widest value that it is given later."""
     attempt, key = attempt_of(parser), (place, name, "dtype")
     is_literal = isinstance(value, int | float)
+    if is_literal and value < 0 and attempt.notes.get(key) == "uint32":
+        attempt.notes[key] = "int64"
     dtype = attempt.notes.get(key) or dtype_of(tirx.const(value) if is_literal else value)
     variable = T.local_scalar(dtype).scalar
     IRBuilder.name(name, variable.source)
@@ -260,7 +297,14 @@ def _notes_wider_type(parser: Parser, target: Any, variable: Any, value: Any) ->
             parser.report_error(target, reason)
         return False
     ranks = {"bool": 0, "int": 1, "uint": 1, "float": 2}
-    if new.lanes == 1 and (ranks[new.kind], new.bits) > (ranks[old.kind], old.bits):
+    is_signed = isinstance(value, ir.Expr) and new.kind == "int"
+    if is_signed and dtype_of(variable) == "uint32":
+        attempt.notes[key] = "int64"  # which holds both
+    elif new.lanes == 1 and (ranks[new.kind], new.bits, new.kind == "uint") > (
+        ranks[old.kind],
+        old.bits,
+        old.kind == "uint",
+    ):
         attempt.notes[key] = new.element
     return bool(attempt.notes.get(key, dtype_of(variable)) != dtype_of(variable))
 

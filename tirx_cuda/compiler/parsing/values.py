@@ -42,9 +42,6 @@ def may_change(exprs: list[Any], calls: list[Any]) -> bool:
 
 def snapshot(value: Any, name: str = "operand") -> Any:
     """Evaluate `value` here and now, in the kernel being built."""
-    if isinstance(value.ty, ir.PointerType):
-        return T.Bind(value)
-    held = T.alloc_local((1,), dtype_of(value))
+    held = T.Bind(value)
     IRBuilder.name(name, held)
-    T.buffer_store(held, value, [0])
-    return held[0]
+    return held

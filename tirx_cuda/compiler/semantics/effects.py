@@ -15,6 +15,7 @@ from tvm import ir, tirx
 
 from tirx_cuda.compiler.semantics.nodes import (
     ADDRESS_OF,
+    accesses_in,
     call_with,
     is_local,
     loop_with,
@@ -46,6 +47,9 @@ def sequence_effects(body: tirx.Stmt, effectful: set[int]) -> tirx.Stmt:
         is_vector = loop.kind == tirx.ForKind.VECTORIZED and sequencer.effects_in(loop.body)
         return loop_with(loop, kind=tirx.ForKind.UNROLLED) if is_vector else loop
 
+    body = rewrite(body, tirx.TilePrimitiveCall, sequencer.tile_primitive)
+    if not effectful:
+        return body
     return rewrite(rewrite(body, tirx.For, one_call_a_trip), tuple(_OPERANDS), sequencer.statement)
 
 
@@ -78,6 +82,19 @@ class _Sequencer:
             leave = tirx.IfThenElse(tirx.Not(first), tirx.Evaluate(tirx.break_loop()), None, stmt.span)
             return tirx.While(tirx.const(True), sequence([*self.before, leave, stmt.body]), stmt.span)
         return sequence([*self.before, _with_operands(stmt, first, *rest)])
+
+    def tile_primitive(self, stmt: Any) -> tirx.Stmt:
+        """It would evaluate a scalar operand again for each element, perhaps after overwriting it."""
+        written = variables_in(getattr(next(iter(stmt.args), None), "source", []))
+        scalars = [arg for arg in stmt.args if isinstance(arg, ir.Expr) and ir.is_prim_expr(arg)]
+        kept = [
+            s for s in scalars if self.effects_in(s) or written & {identity(a.source) for a in accesses_in(s)}
+        ]
+        if not kept:
+            return stmt
+        names = {identity(scalar): tirx.Var("operand", scalar.ty) for scalar in kept}
+        before = [tirx.Bind(names[identity(scalar)], scalar, stmt.span) for scalar in kept]
+        return sequence([*before, rewrite(stmt, ir.Expr, lambda e: names.get(identity(e), e), "pre")])
 
     def may_stay(self, stmt: Any, first: Any, calls: list[ir.Call]) -> bool:
         """Whether the calls are the statement's whole value, each an operand of the next, with no load to

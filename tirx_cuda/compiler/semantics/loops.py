@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from tirx_cuda.compiler.semantics.nodes import IN_RANGE, loop_with, refusal, sequence, substitute, type_of
 from tirx_cuda.compiler.semantics.opaque import unknown
@@ -91,6 +91,7 @@ def _counting_from_zero(loop: tirx.For, before: list[tirx.Stmt]) -> tirx.For:
     start, extent, step = loop.min, loop.extent, one if loop.step is None else loop.step
     if _is(step, 0):
         raise refusal(loop, "a loop's step must not be zero")
+    _check_reductions(loop)
     if not isinstance(step, tirx.IntImm):  # where Python raises, the kernel traps
         before.append(tirx.Evaluate(compat.SCRIPT.cuda.trap_when_assert_failed(step != zero), loop.span))
     if type_of(extent).kind == "uint":  # the extent has wrapped if the range is empty
@@ -102,6 +103,19 @@ def _counting_from_zero(loop: tirx.For, before: list[tirx.Stmt]) -> tirx.For:
     trip = tirx.Var(f"{loop.loop_var.name}_trip", zero.ty)
     body = substitute(loop.body, loop.loop_var, start + trip * step)
     return loop_with(loop, loop_var=trip, min=zero, extent=count, step=None, body=body)
+
+
+def _check_reductions(loop: tirx.For) -> None:
+    """A block's `T.init()` runs when its reduction axes are at their lowest, whichever trip that is."""
+    for realize in nodes_in(loop.body, s_tir.SBlockRealize):
+        axes = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        for axis, value in axes if realize.block.init is not None else ():
+            is_own = axis.iter_type == tirx.IterVar.CommReduce and value.same_as(loop.loop_var)
+            if is_own and not tvm_ffi.structural_equal(axis.dom.min, loop.min):
+                reason = (
+                    f"T.init() runs where {axis.var.name} is {axis.dom.min}, so this loop must start there"
+                )
+                raise refusal(loop, reason)
 
 
 def _has_own_jump(body: tirx.Stmt) -> bool:

@@ -1,4 +1,4 @@
-"""Offsets into large tensors are 64 bits wide, and constant ones stay inside a kernel's own arrays."""
+"""Offsets follow a buffer's strides, are 64 bits wide in a large tensor, and stay inside a local array."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.tirx.layout import S, TileLayout
 
 from tirx_cuda.compiler.semantics.nodes import (
     IN_RANGE,
@@ -13,6 +14,7 @@ from tirx_cuda.compiler.semantics.nodes import (
     buffer_of,
     cast,
     refusal,
+    sequence,
     substitute,
     type_of,
     variables_in,
@@ -24,6 +26,27 @@ _INT32_OFFSETS = 2**31
 _ACCESSES = (ir.TensorLoad, tirx.BufferStore)
 
 
+def follow_strides(function: tirx.PrimFunc) -> tirx.Stmt:
+    """In TIRx a buffer's default layout wins over its `strides`. So a strided one is used through a view."""
+    if function.attrs.get("s_tir"):
+        return function.body
+    body, views = function.body, []
+    declared = [node.buffer for node in nodes_in(body, tirx.DeclBuffer, tirx.AllocBuffer)]
+    for buffer in [*filter(tirx.is_buffer_var, function.params), *declared]:
+        ty = buffer.ty
+        if ty.strides and ty.layout is not None and compat.is_row_major(buffer):
+            layout = TileLayout(S[tuple(ty.shape) : tuple(ty.strides)])
+            view = tirx.decl_buffer(
+                ty.shape, ty.dtype, buffer.name, None, ty.strides, ty.elem_offset, ty.storage_scope,
+                ty.data_alignment, ty.offset_factor, layout=layout,
+            )  # fmt: skip
+            body = substitute(body, buffer, view)
+            views += (
+                [tirx.DeclBuffer(view, data=buffer.data)] if any(map(buffer.same_as, function.params)) else []
+            )
+    return sequence([*views, body]) if views else body
+
+
 def widen_constant_sizes(function: tirx.PrimFunc) -> tirx.Stmt:
     """Before flattening, which would fold a large tensor's strides in int32."""
     large = {identity(p) for p in function.params if tirx.is_buffer_var(p) and _size(p) > _INT32_OFFSETS}
@@ -32,9 +55,11 @@ def widen_constant_sizes(function: tirx.PrimFunc) -> tirx.Stmt:
 
 def widen_offsets(function: tirx.PrimFunc) -> tirx.Stmt:
     """After flattening and vectorising. TVM computes an offset in the type of the shape's variables."""
-    buffers = [node.buffer for node in nodes_in(function.body, tirx.DeclBuffer, tirx.AllocBuffer)]
-    buffers += filter(tirx.is_buffer_var, function.params)
-    large = {identity(buffer) for buffer in buffers if _may_be_large(buffer)}
+    large = {identity(p) for p in function.params if tirx.is_buffer_var(p) and _may_be_large(p)}
+    for node in nodes_in(function.body, tirx.DeclBuffer, tirx.AllocBuffer):
+        is_view = isinstance(node, tirx.DeclBuffer) and large & variables_in(node.data)
+        if is_view or _may_be_large(node.buffer):
+            large.add(identity(node.buffer))
     return _widened_in(function, large)
 
 
@@ -50,12 +75,15 @@ def _size(buffer: Any) -> int:
 
 
 def _may_be_large(buffer: Any) -> bool:
-    if buffer.ty.storage_scope != "global" or len(buffer.ty.shape) != 1:
+    shape, strides = list(buffer.ty.shape), list(buffer.ty.strides)
+    if buffer.ty.storage_scope != "global":
         return False
-    (size,) = buffer.ty.shape
-    if isinstance(size, tirx.IntImm):
-        return not 0 <= size.value <= _INT32_OFFSETS
-    return not (isinstance(size, tirx.Var) and dtype_of(size) == "int32")
+    if all(isinstance(size, tirx.IntImm) for size in shape + strides):
+        spans = [size.value * stride.value for size, stride in zip(shape, strides, strict=False)]
+        return not all(0 <= span <= _INT32_OFFSETS for span in (_size(buffer), *spans))
+    return not (
+        len(shape) == 1 and not strides and isinstance(shape[0], tirx.Var) and dtype_of(shape[0]) == "int32"
+    )
 
 
 def _widened(access: Any) -> Any:

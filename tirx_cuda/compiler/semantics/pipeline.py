@@ -12,8 +12,8 @@ from tvm import ir, s_tir, tirx
 
 from tirx_cuda.compiler.semantics import (
     arithmetic,
+    host_variables,
     lanes,
-    launch_sizes,
     loops,
     offsets,
     pointers,
@@ -70,7 +70,7 @@ def install() -> None:
     surround(
         s_tir.transform,
         "LowerCrossThreadReduction",
-        [reductions.inside_a_block],
+        [reductions.inside_a_block, reductions.keep_predicates],
         [*concealing, pointers.keep_whole],
     )
     surround(
@@ -99,7 +99,15 @@ def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModu
     for _, function, _ in compat.cuda_functions(module):
         offsets.refuse_overruns(function)
     with _among_stock_passes():
-        module = stock_pipeline(_apply(module, launch_sizes.spell_out_launch_sizes, loops.normalise_loops))
+        module = stock_pipeline(
+            _apply(
+                module,
+                host_variables.spell_out_launch_sizes,
+                host_variables.pass_by_value,
+                offsets.follow_strides,
+                loops.normalise_loops,
+            )
+        )
     for name, function in list(module.functions.items()):
         if isinstance(function, tirx.PrimFunc) and not compat.arch_of(function.attrs.get("target")):
             module[name] = function.with_body(arithmetic.reveal(function), function.span)

@@ -10,6 +10,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from tirx_cuda.compiler.semantics.divergence import Divergence
 from tirx_cuda.compiler.semantics.nodes import (
     ADDRESS_OF,
     accesses_in,
@@ -17,8 +18,8 @@ from tirx_cuda.compiler.semantics.nodes import (
     loop_with,
     sequence,
     substitute,
-    variables_in,
 )
+from tirx_cuda.compiler.semantics.opaque import unknown
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.compat import calls_in, identity, nodes_in, op_name, rewrite, side_effects_in
 from tirx_cuda.registry.compat.ops import EFFECT_KINDS
@@ -37,9 +38,11 @@ def _mark(operand: Any) -> tirx.Stmt:
 
 
 def keep_whole(function: tirx.PrimFunc) -> tirx.Stmt:
-    """Before TVM shrinks a buffer to the one element whose address it sees taken."""
+    """Before TVM shrinks a buffer to the one element whose address it sees taken, or a variable picks."""
     named = [call.args[0] for call in calls_in(function.body) if op_name(call) == ADDRESS_OF]
     addressed = {identity(place.source) for place in named if isinstance(place, ir.TensorLoad)}
+    accesses = accesses_in(function.body)
+    addressed |= {identity(buffer_of(a)) for a in accesses if nodes_in(list(a.indices), ir.TensorLoad)}
 
     def visit(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         is_addressed = identity(allocation.buffer) in addressed
@@ -52,13 +55,13 @@ def mark_uses(function: tirx.PrimFunc) -> tirx.Stmt:
     """On flat buffers. Where threads may part ways no barrier can stand, so the marks go around that code."""
     if not function.attrs.get("s_tir"):
         return function.body
-    return _Marker().statement(function.body)
+    return _Marker(Divergence(function.body)).statement(function.body)
 
 
 class _Marker:
-    def __init__(self) -> None:
+    def __init__(self, divergence: Divergence) -> None:
+        self.divergence = divergence
         self.targets: dict[int, list[Any]] = {}  # the buffers that each named pointer may lead to
-        self.varying: set[int] = set()  # the variables that may differ within a block
 
     def buffers_behind(self, root: Any) -> list[Any]:
         found: list[Any] = []
@@ -81,8 +84,6 @@ class _Marker:
         for bind in nodes_in(stmt, tirx.Bind):
             if isinstance(bind.var.ty, ir.PointerType):
                 self.targets[identity(bind.var)] = self.buffers_behind(bind.value)
-            elif not self.is_uniform(bind.value):
-                self.varying.add(identity(bind.var))
         inner = {identity(node.buffer) for node in nodes_in(stmt, tirx.AllocBuffer, tirx.DeclBuffer)}
         for call in side_effects_in(stmt):
             only_reads = (
@@ -96,23 +97,21 @@ class _Marker:
                     uses[identity(buffer)] = buffer, mode
         return uses
 
-    def is_uniform(self, *exprs: Any) -> bool:
-        return (
-            not nodes_in(list(exprs), ir.TensorLoad, ir.Call) and not variables_in(list(exprs)) & self.varying
-        )
-
     def statement(self, stmt: Any) -> tirx.Stmt:
         if isinstance(stmt, tirx.SeqStmt):
             return sequence(map(self.statement, stmt.seq))
         if isinstance(stmt, tirx.AttrStmt):
-            if stmt.attr_key == "thread_extent" and not stmt.node.thread_tag.startswith("blockIdx"):
-                self.varying.add(identity(stmt.node.var))
             return compat.with_body(stmt, self.statement(stmt.body))
-        if isinstance(stmt, tirx.For) and self.is_uniform(stmt.min, stmt.extent):
-            return (
-                loop_with(stmt, body=self.statement(stmt.body)) if not _has_jumps(stmt) else self.marked(stmt)
-            )
-        if isinstance(stmt, tirx.IfThenElse) and self.is_uniform(stmt.condition) and self.uses(stmt):
+        if isinstance(stmt, tirx.For) and self.divergence.has_uniform_trips(stmt):
+            return loop_with(stmt, body=self.statement(stmt.body))
+        is_uniform_while = isinstance(stmt, tirx.While) and self.divergence.has_uniform_trips(stmt)
+        if is_uniform_while and (self.uses(stmt) or _touches_shared(stmt)):
+            return _as_for(stmt, self.statement(stmt.body))
+        if (
+            isinstance(stmt, tirx.IfThenElse)
+            and self.divergence.is_uniform(stmt.condition)
+            and self.uses(stmt)
+        ):
             condition = ir.Call("tirx.tvm_thread_invariant", [stmt.condition], ret_ty="bool")
             cases = [case and self.statement(case) for case in (stmt.then_case, stmt.else_case)]
             return tirx.IfThenElse(condition, *cases, stmt.span)
@@ -124,12 +123,24 @@ class _Marker:
 
         uses = self.uses(stmt)
         # The statement's own loads and stores may bring a barrier between it and the marks before it.
-        is_split = bool(uses) and any("shared" in buffer_of(a).ty.storage_scope for a in accesses_in(stmt))
+        is_split = bool(uses) and _touches_shared(stmt)
         return sequence([*marks(), stmt, *(marks() if is_split else [])])
 
 
-def _has_jumps(loop: tirx.For) -> bool:
-    return any(op_name(call).endswith("_loop") for call in calls_in(loop.body))
+def _touches_shared(stmt: Any) -> bool:
+    return any("shared" in buffer_of(access).ty.storage_scope for access in accesses_in(stmt))
+
+
+def _as_for(loop: tirx.While, body: tirx.Stmt) -> tirx.Stmt:
+    """TVM puts no barrier in a `while`, nor between its trips."""
+    leave = tirx.IfThenElse(tirx.Not(loop.condition), tirx.Evaluate(tirx.break_loop()), None, loop.span)
+    trip, start, endless = (
+        tirx.Var("trip", "int64"),
+        tirx.const(0, "int64"),
+        unknown(tirx.const(2**62, "int64")),
+    )
+    body, hints = sequence([leave, body]), {"disable_unroll": True}
+    return tirx.For(trip, start, endless, tirx.ForKind.SERIAL, body, annotations=hints, span=loop.span)
 
 
 def make_mergeable(function: tirx.PrimFunc) -> tirx.Stmt:

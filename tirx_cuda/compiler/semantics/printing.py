@@ -12,7 +12,23 @@ from tirx_cuda.registry import compat
 from tirx_cuda.registry.compat import dtype_of, nodes_in, op_name, rewrite
 
 _PRINTED_AS_STATEMENTS = ("tirx.reinterpret", compat.IF_THEN_ELSE)
-_KINDS = (tirx.FloatImm, tirx.Cast, tirx.And, tirx.Or, tirx.Select, tirx.Min, tirx.Max, ir.Call, tirx.For)
+_FUNCTIONS = """
+    acos acosh asin asinh atan atan2 atanh copysign cos cosh erf exp exp10 exp2 fabs floor fmod hypot log
+    log10 log1p nearbyint pow rsqrt sin sinh sqrt tan tanh trunc
+"""
+_LIBM = {f"tirx.{name}" for name in _FUNCTIONS.split()} | {"prim.ceil", "prim.log2"}
+_KINDS = (
+    tirx.FloatImm,
+    tirx.Cast,
+    tirx.And,
+    tirx.Or,
+    tirx.Select,
+    tirx.Min,
+    tirx.Max,
+    ir.Call,
+    tirx.For,
+    tirx.AssertStmt,
+)
 
 
 def make_printable(function: tirx.PrimFunc) -> tirx.Stmt:
@@ -21,7 +37,16 @@ def make_printable(function: tirx.PrimFunc) -> tirx.Stmt:
 
 def _printable(node: Any) -> Any:
     if isinstance(node, ir.Call):
-        return _shuffle(node) if op_name(node).startswith("tirx.cuda.__shfl") else node
+        name = op_name(node)
+        return (
+            _shuffle(node)
+            if name.startswith("tirx.cuda.__shfl")
+            else _in_float(node)
+            if name in _LIBM
+            else node
+        )
+    if isinstance(node, tirx.AssertStmt):  # it would be printed as the host's
+        return tirx.Evaluate(compat.SCRIPT.cuda.trap_when_assert_failed(node.condition), node.span)
     if isinstance(node, tirx.For):
         return _loop(node)
     if isinstance(node, tirx.FloatImm):
@@ -92,6 +117,17 @@ def _guard(node: Any) -> Any:
     if hoisted and (accesses_in(hoisted) or nodes_in(hoisted, tirx.Div, tirx.Mod)):
         return ir.Call(compat.IF_THEN_ELSE, [condition, *branches], ret_ty=node.ty)
     return node
+
+
+def _in_float(call: ir.Call) -> Any:
+    """A function that TVM has left as it is, since CUDA lacks it for a narrow float."""
+    kind = type_of(call)
+    if kind.kind != "float" or kind.bits >= 32 or kind.lanes > 1:
+        return call
+    operands = [cast("float32", operand) for operand in call.args]
+    return tirx.Cast(
+        kind.element, tirx.call_pure_extern("float32", f"{call.op.name.partition('.')[2]}f", *operands)
+    )
 
 
 def _shuffle(call: ir.Call) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.compiler.semantics.nodes import refusal
@@ -66,6 +66,18 @@ def inside_a_block(function: tirx.PrimFunc) -> tirx.Stmt:
         return tirx.For(block, zero, one, tirx.ForKind.THREAD_BINDING, stmt, axis, span=stmt.span)
 
     return tvm_ffi.structural_mutate(function.body, ((tirx.For, tirx.AttrStmt), compat.crosses_ffi(visit)))
+
+
+def keep_predicates(function: tirx.PrimFunc) -> tirx.Stmt:
+    """The store of a reduction's result keeps only those tests of `T.where` that it finds under an `and`."""
+
+    def visit(realize: Any) -> tirx.Stmt:
+        test = realize.predicate
+        if realize.block.init is None or isinstance(test, tirx.And | tirx.IntImm):
+            return realize
+        return s_tir.SBlockRealize(realize.iter_values, tirx.And(test, test), realize.block, realize.span)
+
+    return rewrite(function.body, s_tir.SBlockRealize, visit)
 
 
 def lower_allreduce(stock: Any, module: ir.IRModule) -> ir.IRModule:

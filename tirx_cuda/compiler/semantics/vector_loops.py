@@ -44,7 +44,7 @@ def legalise_vector_loops(function: tirx.PrimFunc) -> tirx.Stmt:
             before: list[tirx.Stmt] = []
             loop = _with_registers_for_each_lane(node, before)
             if _trips_are_independent(loop, storage):
-                return sequence([*before, rewrite(loop, (tirx.And, tirx.Or), _guarding)])
+                return sequence([*before, loop])
         return loop_with(node, kind=tirx.ForKind.UNROLLED)
 
     return rewrite(function.body, (tirx.For, tirx.DeclBuffer), visit)
@@ -139,11 +139,3 @@ def _meet_only_within_a_trip(first: Any, second: Any, loop: tirx.For) -> bool:
         if i != j and (gap % distance.coeff if distance.coeff else gap) == 0:
             return False
     return True
-
-
-def _guarding(node: Any) -> Any:
-    """`and` of two vectors would read both. TVM leaves a conditional to each lane."""
-    if all(is_local(buffer_of(access)) for access in accesses_in(node.b)):
-        return node
-    branches = (node.b, False) if isinstance(node, tirx.And) else (True, node.b)
-    return tirx.if_then_else(node.a, *branches)
