@@ -10,8 +10,9 @@ from scripts.fuzz.syntax import Node
 # A seed that notices each. After a change to the generator, `python -m scripts.fuzz --undo` prints new ones.
 NOTICED_BY = {
     "steps": 1, "bounds read once": 67, "jumps": 55, "tuple assignment": 1, "assignment to a name": 13,
-    "a literal's variable": 9, "guards": 66, "guards in vectors": 50, "effects once": 65, "left to right": 4576,
-    "effects in folded operators": 20, "effects in bounds": 63, "effects in augmented assignments": 29,
+    "a literal's variable": 9, "guards": 66, "guards in vectors": 50, "effects once": 65,
+    "left to right": 4576, "effects in folded operators": 20, "effects in bounds": 63,
+    "effects in augmented assignments": 29,
     "effects in inline arguments": 70, "loads in inline arguments": 789, "narrow integers": 162,
     "signed overflow": 14, "casts": 2, "float identities": 97, "float zeros": 1076, "literals rounded": 0,
     "literals rounded before folding": 797, "literals that wrap": 14, "literals printed": 92,

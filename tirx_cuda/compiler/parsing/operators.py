@@ -5,6 +5,7 @@ compute on float literals in double. A loop subtracts its bounds in the same way
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -141,7 +142,10 @@ def _with_float_zero(stock: Callable[..., Any], node: Any, a: Any, b: Any, span:
     if not any(type_of(operand).kind == "float" for operand in operands):
         return None
     result = _unfolded(stock, (*operands, span)).ty
-    return node(*(operators._cast(result.dtype, operand, None) for operand in operands), span)
+    a, b = (operators._cast(result.dtype, operand, None) for operand in operands)
+    if node is tirx.Div and isinstance(b, tirx.FloatImm) and b.value == 0:  # TVM's analyses raise at it
+        return tirx.Mul(a, tirx.FloatImm(b.ty, math.copysign(math.inf, b.value)), span)
+    return node(a, b, span)
 
 
 def _with_names(apply: Callable[..., Any], operands: Any) -> Any:
