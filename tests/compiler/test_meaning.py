@@ -37,6 +37,7 @@ CONTROL_FLOW = [
     "for j in T.vectorized(4):\n    C[t, j] = 1 if j < 1 and A[t, j * 999] != T.float32(7) else 2",
     "acc = 0\nfor i in range(3):\n    acc: T.int32 = acc + C[t, i]\nC[t, 0] = acc",
     "if t in [1, 2]:\n    C[t, 0] = 1\nif t not in range(1, 4):\n    C[t, 1] = 2",
+    "C[t, 0] = 1 if t != 0 and C[t, 1] // t != 5 else 2",
     "if t == 0:\n    return\nC[t, 0] = 1",
 ]
 EFFECTS = [

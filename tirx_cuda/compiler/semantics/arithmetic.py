@@ -106,6 +106,8 @@ class _Concealer:
             part = parts.pop()
             if isinstance(part, tirx.IntImm):
                 self.visible[identity(part)] = part
+            elif isinstance(part, tirx.FloorDiv) and type_of(part).kind == "int" and _is_lane_count(part.b):
+                parts.append(part.a)  # in elements, for a view of wider ones
             elif isinstance(part, tirx.Add | tirx.Sub | tirx.Mul | tirx.Cast) and _is_wide_integer(part):
                 operands = [part.value] if isinstance(part, tirx.Cast) else [part.a, part.b]
                 if type_of(operands[0]).kind != "float":
@@ -202,6 +204,10 @@ def _is_arbitrary(value: Any) -> bool:
         return any(factor >= _LARGE_FACTOR and factor % 16 for factor in factors)
 
     return any(map(is_source, nodes_in(value, ir.Call, tirx.IntImm, tirx.Cast, tirx.Mul)))
+
+
+def _is_lane_count(expr: Any) -> bool:
+    return isinstance(expr, tirx.IntImm) and expr.value in (2, 4, 8, 16)
 
 
 def _is_wide_integer(expr: Any) -> bool:

@@ -4,10 +4,11 @@ import math
 import struct
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.compiler.semantics.loops import with_named_bounds
-from tirx_cuda.compiler.semantics.nodes import accesses_in, call_with, cast, type_of
+from tirx_cuda.compiler.semantics.nodes import accesses_in, call_with, cast, is_local, type_of
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.compat import dtype_of, nodes_in, op_name, rewrite
 
@@ -114,9 +115,19 @@ def _guard(node: Any) -> Any:
         branches = [node.b, tirx.const(False)] if isinstance(node, tirx.And) else [tirx.const(True), node.b]
     parts = nodes_in(branches, ir.Call, tirx.Let)
     hoisted = [p for p in parts if isinstance(p, tirx.Let) or op_name(p) in _PRINTED_AS_STATEMENTS]
-    if hoisted and (accesses_in(hoisted) or nodes_in(hoisted, tirx.Div, tirx.Mod)):
+    if hoisted and (any(map(_may_fault, accesses_in(hoisted))) or _divisors(hoisted) - _divisors(condition)):
         return ir.Call(compat.IF_THEN_ELSE, [condition, *branches], ret_ty=node.ty)
     return node
+
+
+def _may_fault(load: Any) -> bool:
+    return not (is_local(load.source) and isinstance(load.indices[0], tirx.IntImm))
+
+
+def _divisors(root: Any) -> set[int]:
+    """Their hashes. C++ may assume that a divisor is not zero, and drop the test that says so."""
+    divisors = [node.b for node in nodes_in(root, tirx.Div, tirx.Mod)]
+    return {tvm_ffi.structural_hash(divisor) for divisor in divisors if not isinstance(divisor, ir.Constant)}
 
 
 def _in_float(call: ir.Call) -> Any:
