@@ -44,6 +44,7 @@ def test_fills_gathers_selects_and_shuffles(dtype):
     [
         "v = A[t, j]\n    v = v + v\n    B[t, j] = v",
         "v: T.let = A[t, j]\n    if v > T.float32(0):\n        B[t, j] = v",
+        "v = A[t, j] > T.float32(0)\n    C[t, j] = T.Select(v, 1, 2)",
         "C[t, 9] += C[t, j]",
         "A[t, j + 1] = A[t, j]",
         "C[t, D[t, j] & T.int8(1)] += 1",

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tirx_cuda as tc
+from tirx_cuda.frontends.tensor.sharing import Sums
 
 
 def lazy(data):
@@ -70,3 +71,14 @@ def test_a_write_that_would_not_reach_the_data_is_refused(data):
     with pytest.raises(tc.GraphError, match="would not reach"):
         x += 1
     assert x.tolist() == data.tolist()
+
+
+def test_a_gpus_checksum_sees_a_changed_element_and_a_swap():
+    x = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+    before = Sums.of(x)
+    assert Sums.of(x.clone()) == before
+    for i, j in [(0, 1), (7, 1500), (4998, 4999)]:
+        changed, swapped = x.clone(), x.clone()
+        changed[j] += 1
+        swapped[[i, j]] = x[[j, i]]
+        assert before not in (Sums.of(changed), Sums.of(swapped))

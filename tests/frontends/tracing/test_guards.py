@@ -345,3 +345,11 @@ def test_any_number_of_shapes():
     compiled = tc.compile(lambda x: x.cumsum(0), "interpreter")
     for size in range(1, 12):
         assert compiled(torch.ones(size))[-1] == size
+
+
+def test_a_constant_in_builtins_is_seen(monkeypatch):
+    function = tc.compile(lambda x: x * ADDED_TO_BUILTINS, "interpreter")  # noqa: F821
+    for value in (2.0, 3.0):
+        monkeypatch.setattr("builtins.ADDED_TO_BUILTINS", value, raising=False)
+        monkeypatch.setattr(torch._dynamo.trace_rules._builtin_constant_ids, "function_ids", None)  # a cache
+        assert function(torch.ones(1)).item() == value

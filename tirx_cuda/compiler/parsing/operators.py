@@ -178,26 +178,39 @@ def as_stock_parses(module: ir.IRModule) -> ir.IRModule:
 
 def compare(stock: Callable[..., Any], evaluator: Any, fields: dict[str, Any]) -> Any:
     """`0 < f(p) < 8` holds its middle twice, which a printed script would call twice."""
-    if any(isinstance(op, doc.In | doc.NotIn) for op in fields["ops"]):
-        left, *rest = (evaluator._eval_expr(node) for node in (fields["left"], *fields["comparators"]))
-        if ir.is_prim_expr(left) and not isinstance(left, ir.Constant):
-            ((op,), (choices,)) = fields["ops"], rest
-            return _is_among(left, choices, isinstance(op, doc.In))
-    if len(fields["ops"]) == 1:
-        return stock(evaluator, fields)
-    values = [evaluator._eval_expr(node) for node in (fields["left"], *fields["comparators"])]
-    if not side_effects_in(expressions_in(values[1:-1])):
-        return stock(evaluator, fields)
+    ops, nodes = list(fields["ops"]), (fields["left"], *fields["comparators"])
+    values = [_value_of(evaluator, node) for node in nodes]
 
     def chain(left: Any, ops: list[Any], rest: list[Any]) -> Any:
+        def both(a: Any, b: Any) -> Any:
+            return _eval_op(doc.And(), [_comparison(ops[0], a, b), chain(b, ops[1:], rest[1:])])
+
         if len(ops) == 1:
-            return _eval_op(ops[0], [left, rest[0]])
-        return _with_names(
-            lambda a, b: _eval_op(doc.And(), [_eval_op(ops[0], [a, b]), chain(b, ops[1:], rest[1:])]),
-            [left, rest[0]],
+            return _comparison(ops[0], left, rest[0])
+        return (
+            _with_names(both, [left, rest[0]])
+            if side_effects_in(expressions_in(rest[0]))
+            else both(left, rest[0])
         )
 
-    return chain(values[0], list(fields["ops"]), values[1:])
+    is_of_values = any(ir.is_prim_expr(value) for value in values)
+    return chain(values[0], ops, values[1:]) if is_of_values else stock(evaluator, fields)
+
+
+def _value_of(evaluator: Any, node: Any) -> Any:
+    """Of a name or a constant, without compiling it."""
+    is_known = isinstance(node, doc.Name) and node.id in evaluator.value_table
+    return evaluator.value_table[node.id] if is_known else evaluator._eval_expr(node)
+
+
+def _comparison(op: Any, a: Any, b: Any) -> Any:
+    if isinstance(op, doc.In | doc.NotIn) and ir.is_prim_expr(a) and not isinstance(a, ir.Constant):
+        return _is_among(a, b, isinstance(op, doc.In))
+    result = _eval_op(op, [a, b])
+    sides = [getattr(result, side, None) for side in "ab"] if isinstance(result, ir.Expr) else [None]
+    if all(isinstance(side, tirx.IntImm) and type_of(side).kind == "uint" for side in sides):
+        return tirx.const(_eval_op(op, [result.a.value, result.b.value]))  # TVM raises as it subtracts them
+    return result
 
 
 def _is_among(value: Any, choices: Any, is_wanted: bool) -> Any:

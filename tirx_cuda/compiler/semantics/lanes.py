@@ -16,6 +16,7 @@ from tirx_cuda.compiler.semantics.nodes import (
     ADDRESS_OF,
     Type,
     call_with,
+    exists_in_cuda,
     parse_type,
     refusal,
     registers,
@@ -46,12 +47,6 @@ def _element_of(buffer: Any) -> Type:
     return parse_type(str(buffer.ty.dtype))
 
 
-def _exists_in_cuda(kind: Type) -> bool:
-    """Whether TVM prints a type for this vector, with the lanes side by side."""
-    is_power = kind.lanes in (1, 2, 4, 8, 16) and (kind.kind != "bool" or kind.lanes == 1)
-    return is_power and kind.bits * kind.lanes <= _WIDEST * (2 if kind.bits >= 32 else 1)
-
-
 def _remainder(index: Any, lanes: int) -> int | None:
     """`index % lanes`, if that is known. A remainder that is surely not 0 may be given as any other."""
     known = tvm.sym.Analyzer().modular_set(index)
@@ -72,7 +67,7 @@ def _span(start: Any, offset: int, lanes: int) -> list[Any]:
 
 def _is_one_access(buffer: Any, index: Any) -> bool:
     element, lanes = _element_of(buffer), type_of(index).lanes
-    if not _exists_in_cuda(parse_type(vector(element.element, element.lanes * lanes))):
+    if not exists_in_cuda(parse_type(vector(element.element, element.lanes * lanes))):
         return False
     start = _start_of(index)
     return lanes == 1 or (element.lanes == 1 and start is not None and _remainder(start, lanes) == 0)
@@ -220,7 +215,7 @@ class _Splitter:
                 return False
             is_elementwise = kinds[0].lanes == kinds[-1].lanes if name == "tirx.reinterpret" else False
             if codegen := codegen_of(value):
-                is_elementwise = codegen.signature.is_elementwise and not all(map(_exists_in_cuda, kinds))
+                is_elementwise = codegen.signature.is_elementwise and not all(map(exists_in_cuda, kinds))
             return not is_elementwise
         return isinstance(value, tirx.Var) and identity(value) not in self.named
 
@@ -230,7 +225,7 @@ class _Splitter:
         if kind.lanes == 1:
             return self.compute(value)[0] if self.has_vectors(value) else value
         if not self.stays_whole(value):
-            if not _exists_in_cuda(kind) and kind.lanes != 3:
+            if not exists_in_cuda(kind) and kind.lanes != 3:
                 raise refusal(self, f"CUDA has no {dtype_of(value)} to pass as one operand; pass fewer lanes")
             return tirx.BufferLoad(self.in_registers(value), _span(tirx.const(0), 0, kind.lanes))
         if isinstance(value, ir.TensorLoad):

@@ -51,6 +51,12 @@ def parse_type(dtype: str) -> Type:
     return Type(element, _KINDS.get(parsed.type_code, "float"), parsed.bits, lanes)
 
 
+def exists_in_cuda(kind: Type) -> bool:
+    """Whether TVM prints a type for this vector, with the lanes side by side."""
+    is_power = kind.lanes in (1, 2, 4, 8, 16) and (kind.kind != "bool" or kind.lanes == 1)
+    return is_power and kind.bits * kind.lanes <= (256 if kind.bits >= 32 else 128)
+
+
 def cast(dtype: str, value: Any) -> Any:
     """A `Cast` node where the types differ. Unlike `T.cast`, it folds nothing."""
     return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)

@@ -77,7 +77,7 @@ def install() -> None:
         tirx.transform,
         "VectorizeLoop",
         [vector_loops.legalise_vector_loops],
-        [offsets.widen_offsets, pointers.mark_uses],
+        [offsets.widen_offsets, pointers.mark_uses, pointers.keep_scalar],
     )
     replace(s_tir.transform, "LowerThreadAllreduce", reductions.lower_allreduce)
     surround(

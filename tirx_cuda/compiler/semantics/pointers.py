@@ -15,9 +15,11 @@ from tirx_cuda.compiler.semantics.nodes import (
     ADDRESS_OF,
     accesses_in,
     buffer_of,
+    exists_in_cuda,
     loop_with,
     sequence,
     substitute,
+    type_of,
 )
 from tirx_cuda.compiler.semantics.opaque import unknown
 from tirx_cuda.registry import compat
@@ -141,6 +143,20 @@ def _as_for(loop: tirx.While, body: tirx.Stmt) -> tirx.Stmt:
     )
     body, hints = sequence([leave, body]), {"disable_unroll": True}
     return tirx.For(trip, start, endless, tirx.ForKind.SERIAL, body, annotations=hints, span=loop.span)
+
+
+def keep_scalar(function: tirx.PrimFunc) -> tirx.Stmt:
+    """TVM retypes an array that is used only in vectors, even to one that CUDA lacks. A mark stops it."""
+    if not function.attrs.get("s_tir"):
+        return function.body
+    kinds = ((access, type_of(getattr(access, "value", access))) for access in accesses_in(function.body))
+    odd = {identity(buffer_of(access)) for access, kind in kinds if not exists_in_cuda(kind)}
+
+    def visit(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        is_odd = identity(allocation.buffer) in odd
+        return sequence([allocation, _mark(allocation.buffer.access_ptr(0))]) if is_odd else allocation
+
+    return rewrite(function.body, tirx.AllocBuffer, visit)
 
 
 def make_mergeable(function: tirx.PrimFunc) -> tirx.Stmt:

@@ -64,9 +64,8 @@ def _is_plain(body: tirx.Stmt) -> bool:
         return False
     if arrays and ADDRESS_OF in map(op_name, exprs):
         return False
-    return all(type_of(expr).lanes == 1 for expr in exprs) or bool(
-        nodes_in(body, tirx.Shuffle)
-    )  # unpacks fp4
+    kinds = list(map(type_of, exprs))
+    return all(kind.lanes == 1 for kind in kinds) or any(kind.bits == 4 for kind in kinds)  # TVM unpacks fp4
 
 
 def _with_registers_for_each_lane(loop: tirx.For, before: list[tirx.Stmt]) -> tirx.For:

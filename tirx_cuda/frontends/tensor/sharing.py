@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+_ROW = 4093  # bytes: a prime, so that a tensor's own rows do not line up with these
+
 
 @dataclass(eq=False)
 class Origin:
@@ -21,11 +23,13 @@ class Origin:
 def stamp_of(memory: torch.Tensor) -> Any:
     """Changes when the flat tensor's values do.
 
-    torch counts no write through NumPy or `.data`, so the CPU's memory is read. A GPU is not made to wait.
+    torch counts no write through NumPy, `.data` or another library, so the memory itself is read.
     """
     if not memory.is_cuda:
         return zlib.crc32(_bytes_of(memory)) if memory.numel() else 0
-    return _Copy(memory.view(torch.uint8).clone()) if memory.is_inference() else memory._version
+    if torch.cuda.is_current_stream_capturing():  # nothing runs yet, and nothing may wait
+        return 0 if memory.is_inference() else memory._version
+    return Sums.of(memory)
 
 
 def _bytes_of(memory: torch.Tensor) -> Any:
@@ -34,10 +38,17 @@ def _bytes_of(memory: torch.Tensor) -> Any:
 
 
 @dataclass(eq=False)
-class _Copy:
-    """For a tensor whose writes torch does not count at all."""
+class Sums:
+    """A checksum that stays on a tensor's device: its bytes in rows, summed along both axes."""
 
     data: torch.Tensor
 
+    @staticmethod
+    def of(memory: torch.Tensor) -> Sums:
+        data = memory.detach().view(torch.uint8)
+        whole = len(data) // _ROW * _ROW
+        rows = data[:whole].view(-1, _ROW)
+        return Sums(torch.cat([*(rows.sum(axis, dtype=torch.uint8) for axis in (0, 1)), data[whole:]]))
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Copy) and self.data.equal(other.data)
+        return isinstance(other, Sums) and self.data.equal(other.data)

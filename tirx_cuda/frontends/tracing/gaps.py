@@ -1,10 +1,12 @@
 """Guards for what Dynamo reads and takes to be fixed.
 
-That is a class's methods, the absence of a function's or a module's attribute, and an OrderedDict's order.
+That is a class's methods, the absence of a function's or a module's attribute, an OrderedDict's order, and
+constants that a program adds to `builtins`.
 """
 
 from __future__ import annotations
 
+import builtins
 import collections
 import inspect
 import types
@@ -26,6 +28,9 @@ class Gaps:
             for name, method in _methods(kind).items():
                 if method.__code__ in followed:
                     attributes[kind, name] = attributes[method, "__code__"] = None
+        for name in {name for code in followed for name in code.co_names}:
+            if isinstance(vars(builtins).get(name, ...), int | float | str | tuple | None):
+                attributes[builtins, name] = None
         self._owners, self._names = [owner for owner, _ in attributes], [name for _, name in attributes]
         self._spaces = [vars(x) for x in seen if isinstance(x, types.FunctionType | types.ModuleType)]
         self._ordered = [x for x in seen if isinstance(x, collections.OrderedDict) and len(x) > 1]
