@@ -3,8 +3,12 @@
 import tomllib
 
 import pytest
+import torch
+import tvm
 
-from tests.support import ROOT, run_python, start_python
+from tests.support import ROOT, map_function, run_python, start_python, stock_source
+from tirx_cuda import emulator
+from tirx_cuda.compiler import nvrtc
 
 WITHOUT_PLUGIN = """
 import importlib.metadata as metadata
@@ -124,3 +128,16 @@ def test_packs_load_and_a_broken_one_only_warns(tmp_path, first):
         "['0x100', '0x34567812']",
     ]
     assert "intrinsic pack 'a_broken' failed to load" in errors
+
+
+def test_our_pipeline_compiles_without_fast_math(monkeypatch):
+    """With fast math `x / (x + x)` is 0 for 1e38."""
+    compiled, compile_source = [], nvrtc.compile_source
+    monkeypatch.setattr(
+        nvrtc, "compile_source", lambda *a: compiled.append(compile_source(*a)) or compiled[-1]
+    )
+    source = stock_source(map_function(lambda x: x / (x + x), "float32"), pipeline="tirx_cuda")
+    assert bytes(tvm.get_global_func("tvm_callback_cuda_compile")(source)) == compiled[-1].cubin
+    x, y = torch.full((32,), 1e38), torch.zeros(32)
+    emulator.launch(compiled[-1].ptx, "mapped_kernel", 1, 32, [x, y])
+    assert y.tolist() == [0.5] * 32

@@ -6,11 +6,12 @@ Parsing headers is most of NVRTC's time: over 90% for libcu++, and then a quarte
 import re
 from collections.abc import Sequence
 
-from tirx_cuda.arch import Arch
+from tirx_cuda.arch import Arch, parse_arch
 from tirx_cuda.compiler import narrow_types
 from tirx_cuda.registry import compat
 
 _END = "// end of TVM's header for:"
+_PRECISE = "; no fast math, on "
 
 _LIBCUDACXX = re.compile(r"  #include <cuda/std/cstdint>\n.*?  namespace std \{.*?\n  \}\n", re.S)
 _INSTEAD_OF_LIBCUDACXX = """\
@@ -64,16 +65,23 @@ _FROM_HOST = {
 }
 
 
-def delimited(header: str, tags: Sequence[str]) -> str:
+def delimited(header: str, tags: Sequence[str], precise_for: Arch | None) -> str:
     """TVM's header for a module of ours, with a last line by which `candidates` finds it again."""
-    return f"{narrow_types.unguard(header)}\n{_END} {' '.join(sorted(map(str, tags)))}\n"
+    request = f"{_PRECISE}{precise_for}" if precise_for else ""
+    return f"{narrow_types.unguard(header)}\n{_END} {' '.join(sorted(map(str, tags)))}{request}\n"
+
+
+def precise_arch(source: str) -> Arch | None:
+    """The target of a module that asks to be compiled without fast math."""
+    name = source.partition(_END)[2].partition("\n")[0].partition(_PRECISE)[2]
+    return parse_arch(name) if name else None
 
 
 def candidates(source: str, arch: Arch) -> list[str]:
     """Versions of a module, quickest first. Any that compiles means the same as the last."""
     header, _, rest = source.partition(_END)
     tag_line, _, body = rest.partition("\n")
-    tags = set(tag_line.split())
+    tags = set(tag_line.partition(_PRECISE)[0].split())
     versions = [(header, body)]
     uses_halves = tags & _HALF_TAGS or _HALF_INCLUDES.search(body)
     bare = _HALF_INCLUDES.sub("", body)

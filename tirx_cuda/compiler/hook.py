@@ -17,6 +17,7 @@ def install() -> None:
     table.take_over_ffi_global()
     compat.wrap_global("target.build.cuda", _generate)
     compat.wrap_global("tirx.intrinsics.cuda.header_generator", _header)
+    compat.wrap_global("tvm_callback_cuda_compile", _compile)
     narrow_types.install()
     parsing.install()
     semantics.install()
@@ -32,7 +33,7 @@ def _selecting_pipeline() -> tuple[Any, ...]:
 
     def run(module: ir.IRModule, context: Any) -> ir.IRModule:
         module, _ = select(module, bool(context.config.get("tirx.enable_fast_math", False)))
-        return compat.PIPELINES[pipeline_for(module)]()[0](module)
+        return compat.PIPELINES[pipeline_for(module)]()[0](narrow_types.mark(module))
 
     _, *finalisers = compat.PIPELINES["tirx"]()  # `s_tir` has the same
     return _as_pass(run, "tirx_cuda.select"), *finalisers
@@ -71,5 +72,17 @@ def _generate(stock: Callable[..., Any], module: ir.IRModule, target: tvm.target
 
 
 def _header(stock: Callable[[Any], str], tags: Any) -> str:
-    unit = Unit.current()
-    return header.delimited(stock(tags), tags) + unit.sources.text() if unit else stock(tags)
+    if (unit := Unit.current()) is None:
+        return stock(tags)
+    is_fast = tvm.transform.PassContext.current().config.get("tirx.enable_fast_math", False)
+    is_precise = not is_fast and "nvshmem" not in tags  # which TVM's own step must link
+    return header.delimited(stock(tags), tags, unit.arch if is_precise else None) + unit.sources.text()
+
+
+def _compile(stock: Callable[..., Any], source: str, *rest: Any) -> Any:
+    """TVM's own step always uses fast math."""
+    if (arch := header.precise_arch(source)) is None:
+        return stock(source, *rest)
+    from tirx_cuda.compiler.nvrtc import compile_source  # not worth loading at `import tvm`
+
+    return compile_source(header.candidates(source, arch)[-1], arch).cubin

@@ -28,13 +28,7 @@ class Timing:
     includes_host: bool = False  # the GPU had to wait for Python in every call, as when the call waits for it
 
 
-def time_on_gpu(
-    call: Callable[[], object],
-    device: torch.device,
-    repeats: int = 50,
-    prepare: Callable[[], object] = lambda: None,
-) -> Timing:
-    """`prepare` runs before each timed call, off the clock."""
+def time_on_gpu(call: Callable[[], object], device: torch.device, repeats: int = 50) -> Timing:
     if not (isinstance(repeats, int) and repeats > 0):
         raise LaunchError(f"repeats must be a positive int, not {repeats!r}")
     with torch.cuda.device(device):
@@ -44,7 +38,6 @@ def time_on_gpu(
         queueing = min(_host_seconds(call) for _ in range(_WARM_UP_CALLS))
         delay, queued_in_time = min(_HEAD_START * queueing + _SPARE_SECONDS, _LONGEST_SECONDS), []
         for start, end in events:
-            prepare()
             torch.cuda._sleep(int(delay * _CYCLES_A_SECOND))  # type: ignore[no-untyped-call]
             flush.max()  # a read: a write would leave dirty lines for the kernel to evict
             start.record()
