@@ -83,6 +83,19 @@ def conceal(function: tirx.PrimFunc) -> tirx.Stmt:
     )
 
 
+def conceal_extremes(function: tirx.PrimFunc) -> tirx.Stmt:
+    """The dispatch of tile primitives analyses each condition, and raises if it negates the lowest int."""
+
+    def literal(node: tirx.IntImm) -> Any:
+        return unknown(node) if node.value in (-(2**31), -(2**63)) else node
+
+    def visit(branch: tirx.IfThenElse) -> tirx.Stmt:
+        condition = rewrite(branch.condition, tirx.IntImm, literal)
+        return tirx.IfThenElse(condition, branch.then_case, branch.else_case, branch.span)
+
+    return rewrite(function.body, tirx.IfThenElse, visit)
+
+
 class _Concealer:
     def __init__(self, function: tirx.PrimFunc) -> None:
         self.function = function

@@ -58,14 +58,14 @@ def install() -> None:
         replace(namespace, name, lambda stock, module: _apply(stock(_apply(module, *before)), *after))
 
     concealing = [offsets.widen_constant_sizes, arithmetic.conceal]
-    # Tile primitives read the conditions around them, which must stay visible until they are dispatched.
-    dispatch, clean_up = (
-        tirx.transform.TilePrimitiveDispatch,
-        tvm_ffi.get_global_func("tirx.transform.LowerTIRxCleanup"),
-    )
-    replace(
-        tirx.transform, "LowerTIRx", lambda _, module: clean_up()(_apply(dispatch()(module), *concealing))
-    )
+    clean_up = tvm_ffi.get_global_func("tirx.transform.LowerTIRxCleanup")
+
+    def lower_tirx(_stock: Any, module: ir.IRModule) -> ir.IRModule:
+        """Tile primitives read the conditions around them, which stay visible until they are dispatched."""
+        dispatched = tirx.transform.TilePrimitiveDispatch()(_apply(module, arithmetic.conceal_extremes))
+        return clean_up()(_apply(dispatched, *concealing))
+
+    replace(tirx.transform, "LowerTIRx", lower_tirx)
     # A scheduled reduction is recognised by its operator, which must stay visible until then.
     surround(
         s_tir.transform,

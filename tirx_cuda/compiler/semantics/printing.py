@@ -100,8 +100,8 @@ def _extremum(node: Any) -> Any:
     """C++ reads -2147483648 as a long, and then finds no `max` for it."""
 
     def typed(operand: Any) -> Any:
-        is_lowest = isinstance(operand, tirx.IntImm) and operand.value == -(2**31)
-        return tirx.Cast(operand.ty, tirx.IntImm("int64", operand.value)) if is_lowest else operand
+        is_long = any(literal.value == -(2**31) for literal in nodes_in(operand, tirx.IntImm))
+        return tirx.Cast(operand.ty, tirx.Cast("int64", operand)) if is_long else operand
 
     return type(node)(typed(node.a), typed(node.b)) if dtype_of(node) == "int32" else node
 
