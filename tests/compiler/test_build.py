@@ -29,7 +29,7 @@ def test_every_architecture_builds_with_no_driver(arch):
 @pytest.mark.slow
 def test_the_trimmed_header_gives_the_same_sass(dtype):
     function = map_function(lambda x: T.Cast("float16", x) * T.float16(3), dtype, "float16", lanes=4)
-    kernel, stock = tc.build(function), stock_source(function)
+    kernel, stock = tc.build(function), stock_source(function, pipeline="tirx_cuda")  # lowered alike
     assert "cuda/std" in stock
     assert "cuda/std" not in kernel.cuda_source
     stock_sass = toolkit.disassemble(nvrtc.compile_source(stock, get_arch("sm_90a")).cubin)

@@ -75,8 +75,8 @@ def test_a_hundred_thousand_launches(tmp_path):
         from tests.stress.support import X, adding
         from tests.stress.test_scale import growth_mib
 
-        kernel, x = tc.build(adding(1)), standin.as_cuda(X)
-        tc.export(lambda a, b: kernel(a, b), sys.argv[1], X, X)
+        kernel, x, y = tc.build(adding(1)), standin.as_cuda(X), standin.as_cuda(X.clone())
+        tc.export(lambda a, b: kernel(a, b), sys.argv[1], X, X.clone())
         loaded = tc.load(sys.argv[1])
         torch.cuda.current_stream = lambda device: Stream
 
@@ -84,9 +84,9 @@ def test_a_hundred_thousand_launches(tmp_path):
             cuda_stream = 0
 
         for launch in (kernel, lambda a, b: tc.kernels.softmax(a, out=b), loaded):
-            print(growth_mib(lambda _: launch(x, x), 100_000))
+            print(growth_mib(lambda _: launch(x, y), 100_000))
             with standin.watching() as driver:
-                launch(x, x)
+                launch(x, y)
             assert len(driver.launches) == 1
     """
     environment = standin.environment(tmp_path) | {"PYTHONPATH": str(ROOT)}

@@ -160,7 +160,7 @@ class Kernel:
             raise LaunchError(f"{self.name}: {error}") from None
         arguments.mark_written(args, written)
         for target in (args[i] for i in written) if (sources := gradients.tracked(args)) else ():
-            if isinstance(target, torch.Tensor):
+            if isinstance(target, torch.Tensor) and not target.requires_grad:  # any other is marked already
                 gradients.overwritten(self.name, target, sources)
         return None
 

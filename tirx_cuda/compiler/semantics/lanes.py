@@ -215,7 +215,10 @@ class _Splitter:
                 return False
             is_elementwise = kinds[0].lanes == kinds[-1].lanes if name == "tirx.reinterpret" else False
             if codegen := codegen_of(value):
-                is_elementwise = codegen.signature.is_elementwise and not all(map(exists_in_cuda, kinds))
+                vectors = [
+                    type_of(part) for part in (value, *value.args) if not isinstance(part, tirx.Broadcast)
+                ]
+                is_elementwise = codegen.signature.is_elementwise and not all(map(exists_in_cuda, vectors))
             return not is_elementwise
         return isinstance(value, tirx.Var) and identity(value) not in self.named
 
@@ -240,7 +243,13 @@ class _Splitter:
         return any(isinstance(part, tirx.Shuffle) or type_of(part).lanes > 1 for part in parts)
 
     def with_whole_operands(self, call: ir.Call) -> ir.Call:
-        return call if op_name(call) == ADDRESS_OF else call_with(call, list(map(self.whole, call.args)))
+        codegen = codegen_of(call)
+
+        def operand(value: Any) -> Any:
+            is_spread = isinstance(value, tirx.Broadcast) and codegen and codegen.signature.is_elementwise
+            return tirx.Broadcast(self.whole(value.value), value.lanes) if is_spread else self.whole(value)
+
+        return call if op_name(call) == ADDRESS_OF else call_with(call, list(map(operand, call.args)))
 
     def lanes(self, value: Any) -> list[Any]:
         if type_of(value).lanes == 1:
