@@ -18,7 +18,7 @@ from tirx_cuda.registry import compat, namespaces, printf
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.intrinsic import Intrinsic
-from tirx_cuda.registry.names import NAMESPACES, canonical_name, check_callable, script_path
+from tirx_cuda.registry.names import LIBRARY, NAMESPACES, canonical_name, check_callable, script_path
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.signature import read_signature
 from tirx_cuda.registry.unit import Unit
@@ -179,7 +179,7 @@ def _define(
 def _check_free(codegen: Codegen, override: bool) -> None:
     name = codegen.name
     if codegen.backend == "cuda" and namespaces.is_namespace(namespaces.find(name)):
-        inside = name if script_path(name)[0] in NAMESPACES else "tirx.cuda"
+        inside = name if script_path(name)[0] in NAMESPACES and name != LIBRARY else "tirx.cuda"
         raise RegistrationError(
             f"{name} is a group of ops; register a name inside one, such as {inside}.my_op"
         )
