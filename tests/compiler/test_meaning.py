@@ -38,6 +38,7 @@ CONTROL_FLOW = [
     "acc = 0\nfor i in range(3):\n    acc: T.int32 = acc + C[t, i]\nC[t, 0] = acc",
     "if t in [1, 2]:\n    C[t, 0] = 1\nif t not in range(1, 4):\n    C[t, 1] = 2",
     "C[t, 0] = 1 if t != 0 and C[t, 1] // t != 5 else 2",
+    'if T.Cast("int8", T.int16(32767)) < D[t, 0]:\n    C[t, 0] = T.max(C[t, 1] & T.int32(-2147483648), n)',
     "if t == 0:\n    return\nC[t, 0] = 1",
 ]
 EFFECTS = [

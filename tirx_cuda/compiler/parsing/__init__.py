@@ -46,7 +46,7 @@ def install() -> None:
         ("While", statements.visit_loop),
         ("Return", statements.visit_return),
     ):
-        ParseVTable["tirx", syntax] = functools.partial(visit, ParseVTable["tirx", syntax], *others)  # type: ignore[arg-type]
+        ParseVTable["tirx", syntax] = functools.partial(visit, ParseVTable["tirx", syntax], *others)
     IRBuilder.get = _as_method(functools.partial(blocks.without_own_variables, IRBuilder.get))
 
 

@@ -111,7 +111,10 @@ def visit_return(stock: Visit, parser: Parser, node: Any) -> None:
         parser.report_error(
             node, "a T.inline function cannot return; store its result, or use a plain function"
         )
-    return stock(parser, node) if node.value is not None else T.evaluate(T.thread_return())
+    if node.value is None:
+        T.evaluate(T.thread_return())
+    else:
+        stock(parser, node)
 
 
 def _breaks(statements: list[Any]) -> bool:

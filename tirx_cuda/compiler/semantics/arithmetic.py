@@ -83,14 +83,19 @@ def conceal(function: tirx.PrimFunc) -> tirx.Stmt:
     )
 
 
-def conceal_extremes(function: tirx.PrimFunc) -> tirx.Stmt:
-    """The dispatch of tile primitives analyses each condition, and raises if it negates the lowest int."""
+def conceal_literals_in_tests(function: tirx.PrimFunc) -> tirx.Stmt:
+    """The dispatch of tile primitives simplifies every condition, and raises where a literal would wrap."""
 
-    def literal(node: tirx.IntImm) -> Any:
-        return unknown(node) if node.value in (-(2**31), -(2**63)) else node
+    def literal(node: Any) -> Any:
+        if isinstance(node, tirx.Cast):
+            return _conceal_cast(node) if isinstance(node.value, tirx.IntImm) else node
+        is_plain = dtype_of(node) in ("bool", "int32", "int64") and node.value not in (-(2**31), -(2**63))
+        return node if is_plain else unknown(node)
 
     def visit(branch: tirx.IfThenElse) -> tirx.Stmt:
-        condition = rewrite(branch.condition, tirx.IntImm, literal)
+        condition = rewrite(branch.condition, (tirx.IntImm, tirx.Cast), literal)
+        if condition.same_as(branch.condition) or nodes_in(branch, tirx.TilePrimitiveCall):
+            return branch
         return tirx.IfThenElse(condition, branch.then_case, branch.else_case, branch.span)
 
     return rewrite(function.body, tirx.IfThenElse, visit)

@@ -62,7 +62,9 @@ def install() -> None:
 
     def lower_tirx(_stock: Any, module: ir.IRModule) -> ir.IRModule:
         """Tile primitives read the conditions around them, which stay visible until they are dispatched."""
-        dispatched = tirx.transform.TilePrimitiveDispatch()(_apply(module, arithmetic.conceal_extremes))
+        dispatched = tirx.transform.TilePrimitiveDispatch()(
+            _apply(module, arithmetic.conceal_literals_in_tests)
+        )
         return clean_up()(_apply(dispatched, *concealing))
 
     replace(tirx.transform, "LowerTIRx", lower_tirx)
