@@ -8,17 +8,17 @@ import tirx_cuda as tc
 from tests.compiler.support import in_threads, parse, run
 
 
-@tc.register_codegen("ptx.put_shared")
+@tc.register_codegen("ptx.barriers.put_shared")
 def put(p: tc.ptr(tc.i32, "shared"), v: tc.i32) -> None:
     return tc.asm("st.shared.s32 [$p], $v;")
 
 
-@tc.register_codegen("ptx.get_shared")
+@tc.register_codegen("ptx.barriers.get_shared")
 def get(p: tc.ptr(tc.i32, "shared")) -> tc.i32:
     return tc.asm("ld.shared.s32 $out, [$p];")
 
 
-@tc.register_codegen("ptx.get_next_shared")
+@tc.register_codegen("ptx.barriers.get_next_shared")
 def get_next(p: tc.ptr(tc.i32, "shared")) -> tc.i32:
     return tc.asm("ld.shared.s32 $out, [$p + 4];")
 

@@ -89,7 +89,7 @@ def conceal_literals_in_tests(function: tirx.PrimFunc) -> tirx.Stmt:
     def literal(node: Any) -> Any:
         if isinstance(node, tirx.Cast):
             return _conceal_cast(node) if isinstance(node.value, tirx.IntImm) else node
-        is_plain = dtype_of(node) in ("bool", "int32", "int64") and node.value not in (-(2**31), -(2**63))
+        is_plain = dtype_of(node) in ("bool", "int32", "int64") and not _is_extreme(node)
         return node if is_plain else unknown(node)
 
     def visit(branch: tirx.IfThenElse) -> tirx.Stmt:
@@ -192,7 +192,7 @@ class _Concealer:
             literal = rounded(literal)
             if literal.value != 0 or math.copysign(1, literal.value) > 0:
                 return literal
-        elif abs(literal.value) < 2**30 or abs(literal.value) < 2 ** (type_of(literal).bits - 2):
+        elif not _is_extreme(literal):
             return literal
         literal = type(literal)(literal.ty, literal.value)
         self.visible[identity(literal)] = literal
@@ -222,6 +222,10 @@ def _is_arbitrary(value: Any) -> bool:
         return any(factor >= _LARGE_FACTOR and factor % 16 for factor in factors)
 
     return any(map(is_source, nodes_in(value, ir.Call, tirx.IntImm, tirx.Cast, tirx.Mul)))
+
+
+def _is_extreme(literal: tirx.IntImm) -> bool:
+    return bool(abs(literal.value) >= 2**30 and abs(literal.value) >= 2 ** (type_of(literal).bits - 2))
 
 
 def _is_lane_count(expr: Any) -> bool:

@@ -21,6 +21,7 @@ from tirx_cuda.compiler.semantics.nodes import (
     loop_with,
     registers,
     sequence,
+    substitute,
     variables_in,
 )
 from tirx_cuda.registry import compat
@@ -48,9 +49,10 @@ def sequence_effects(body: tirx.Stmt, effectful: set[int]) -> tirx.Stmt:
         return loop_with(loop, kind=tirx.ForKind.UNROLLED) if is_vector else loop
 
     body = rewrite(body, tirx.TilePrimitiveCall, sequencer.tile_primitive)
-    if not effectful:
-        return body
-    return rewrite(rewrite(body, tirx.For, one_call_a_trip), tuple(_OPERANDS), sequencer.statement)
+    if effectful:
+        body = rewrite(rewrite(body, tirx.For, one_call_a_trip), tuple(_OPERANDS), sequencer.statement)
+    # Those that remain are pure. Inside one, TVM would use a common subexpression before computing it.
+    return rewrite(body, tirx.Let, lambda let: substitute(let.body, let.var, let.value))
 
 
 class _Sequencer:
