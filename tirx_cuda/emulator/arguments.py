@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tirx_cuda.emulator.machine.global_memory import WINDOWS, GlobalMemory
+from tirx_cuda.emulator.machine.buffers import WINDOWS, GlobalMemory
 from tirx_cuda.emulator.machine.kernel import Kernel
 from tirx_cuda.emulator.numerics.formats import FORMATS
 from tirx_cuda.emulator.ptx.layout import align_up

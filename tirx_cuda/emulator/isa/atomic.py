@@ -13,8 +13,8 @@ from tirx_cuda.emulator.isa.memory import SCOPES, SHARED, observe, result_is_use
 from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine import spaces
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics.arrays import Array, DType, differs, pack, split, unpack
 from tirx_cuda.emulator.numerics.formats import F32, F64
 

@@ -8,9 +8,9 @@ import numpy as np
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
+from tirx_cuda.emulator.machine.batch import Batch, PerRow, Run, Unit
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Run, Wait
+from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Wait
 from tirx_cuda.emulator.machine.races import Races
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Number

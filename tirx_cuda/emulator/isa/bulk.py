@@ -18,8 +18,8 @@ from tirx_cuda.emulator.isa.transfers import (
     span,
 )
 from tirx_cuda.emulator.machine import shared_addresses
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run
+from tirx_cuda.emulator.machine.batch import Batch, Reader, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import Array, pack
 from tirx_cuda.emulator.ptx.syntax import Operand

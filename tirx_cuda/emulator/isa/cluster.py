@@ -5,9 +5,9 @@ import numpy as np
 from tirx_cuda.emulator.isa.convergence import converged
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Batch, Unit
+from tirx_cuda.emulator.machine.batch import Batch, Run, Unit
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Run, Wait
+from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Wait
 from tirx_cuda.emulator.numerics.arrays import Array
 
 

@@ -9,8 +9,8 @@ from tirx_cuda.emulator.isa.bits import LOGIC
 from tirx_cuda.emulator.isa.floating import BFLOATS, HALVES, decoder, format_of
 from tirx_cuda.emulator.isa.op import SCALARS, SINK, Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
 from tirx_cuda.emulator.numerics.formats import F32
 

@@ -3,8 +3,8 @@
 from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.system_calls import system_call
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.kernel import Exit, Jump, Mask, Outcome, Run
+from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine.kernel import Exit, Jump, Mask, Outcome
 from tirx_cuda.emulator.ptx.syntax import Group, Name
 
 

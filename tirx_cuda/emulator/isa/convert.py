@@ -7,7 +7,7 @@ import numpy as np
 from tirx_cuda.emulator.isa.floating import RND, ROUNDINGS, clamp, format_of
 from tirx_cuda.emulator.isa.op import Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.kernel import Run
+from tirx_cuda.emulator.machine.batch import Run
 from tirx_cuda.emulator.numerics import arithmetic
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
 from tirx_cuda.emulator.numerics.formats import BF16, F32, F64, TO_INTEGER

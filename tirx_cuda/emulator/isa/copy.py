@@ -7,11 +7,11 @@ import numpy as np
 from tirx_cuda.emulator.isa.memory import PREFETCH_SIZES
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import flights, shared_addresses, shared_memory, spaces
-from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
+from tirx_cuda.emulator.machine import flights, global_memory, shared_addresses, shared_memory, spaces
+from tirx_cuda.emulator.machine.batch import Batch, PerRow, Run, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
-from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.mbarriers import Mbarriers
 from tirx_cuda.emulator.machine.races import Access, Races, Strength
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
@@ -74,9 +74,9 @@ def _read_prefixes(batch: Batch, address: Array, lanes: Mask, size: int, lengths
     if (partial := batch.simplify(lanes & (lengths > 0) & (lengths < size))) is not None:
         threads = spaces.threads_of(batch, partial, batch.rows)
         starts, counts = (spaces.flatten(batch, value, threads, batch.rows) for value in (address, lengths))
-        batch.launch.memory.check_alignment(batch, starts, threads, size, "reads")
+        global_memory.check_alignment(batch, starts, threads, size, "reads")
         which, byte = np.nonzero(np.arange(size) < counts[:, None])
-        octets = batch.launch.memory.read(batch, starts[which] + byte.astype(np.uint64), threads[which], 1)
+        octets = global_memory.read(batch, starts[which] + byte.astype(np.uint64), threads[which], 1)
         values = np.broadcast_to(values, (batch.rows, batch.geometry.lanes)).copy()
         split(values.reshape(-1), np.uint8)[threads[which], byte] = octets
     return values

@@ -5,9 +5,9 @@ import numpy as np
 from tirx_cuda.emulator.isa.memory import SCOPES
 from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.batch import Batch, Run
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 
 _RESTRICTED = "sync_restrict::shared::cta|sync_restrict::shared::cluster"
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.kernel import Run
+from tirx_cuda.emulator.machine.batch import Run
 from tirx_cuda.emulator.numerics import arithmetic
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack, unsigned
 from tirx_cuda.emulator.numerics.formats import F32, F64, FORMATS, Format

@@ -7,8 +7,8 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack, unsigned
 from tirx_cuda.emulator.ptx.syntax import CARRY, TYPE_BITS
 

@@ -16,9 +16,9 @@ from tirx_cuda.emulator.isa.floating import ROUNDINGS
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine import shared_addresses, shared_memory, spaces, undefined
-from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.batch import Batch, Reader, Run
 from tirx_cuda.emulator.machine.footprint import Footprint
-from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics import tensor_core
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, split, unsigned

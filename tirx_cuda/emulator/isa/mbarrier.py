@@ -8,9 +8,9 @@ from tirx_cuda.emulator.isa.memory import SHARED
 from tirx_cuda.emulator.isa.op import SINK, Op
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine import mbarriers, shared_memory, spaces
-from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.batch import Batch, Run
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Run, Wait
+from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Wait
 from tirx_cuda.emulator.machine.mbarriers import MAX_COUNT, STAMP, Mbarrier, Mbarriers
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Number

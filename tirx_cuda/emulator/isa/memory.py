@@ -5,10 +5,10 @@ import numpy as np
 from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of, nothing
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine import shared_addresses, shared_memory, spaces, undefined
-from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine.buffers import in_window
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.global_memory import in_window
-from tirx_cuda.emulator.machine.kernel import Mask, Run, Wait
+from tirx_cuda.emulator.machine.kernel import Mask, Wait
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, pack, unpack

@@ -5,9 +5,9 @@ import numpy as np
 from tirx_cuda.emulator.isa.op import SCALARS, Op, dtype_of
 from tirx_cuda.emulator.isa.special import cluster_rank
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.global_memory import WINDOWS, in_window
-from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine.buffers import WINDOWS, in_window
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.shared_addresses import OFFSET_MASK, RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
 from tirx_cuda.emulator.ptx.syntax import TYPE_BITS, Group

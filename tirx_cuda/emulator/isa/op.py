@@ -13,9 +13,9 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.emulator.faults import InvalidPTX, Unsupported
 from tirx_cuda.emulator.isa import special
 from tirx_cuda.emulator.machine import undefined
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.global_memory import WINDOWS, in_window
-from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Reader, Run, Step, Writer
+from tirx_cuda.emulator.machine.batch import Batch, Reader, Run, Writer
+from tirx_cuda.emulator.machine.buffers import WINDOWS, in_window
+from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Step
 from tirx_cuda.emulator.machine.shared_addresses import NOT_SHARED, RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, DType
 from tirx_cuda.emulator.ptx.constants import number_bits

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
-from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.batch import Batch, Reader
 from tirx_cuda.emulator.machine.geometry import coordinate
 from tirx_cuda.emulator.machine.grid import MULTIPROCESSORS
-from tirx_cuda.emulator.machine.kernel import Reader
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.layout import align_up
 

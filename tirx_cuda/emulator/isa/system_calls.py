@@ -8,8 +8,8 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.machine import spaces
-from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run
+from tirx_cuda.emulator.machine.batch import Batch, Reader, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.syntax import Address, Operand, Symbol

@@ -13,7 +13,8 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from tirx_cuda.emulator.isa.op import SPACES, TYPES, Op
-from tirx_cuda.emulator.machine.kernel import Run, Step
+from tirx_cuda.emulator.machine.batch import Run
+from tirx_cuda.emulator.machine.kernel import Step
 
 Decoder: TypeAlias = Callable[[Op], Run]
 

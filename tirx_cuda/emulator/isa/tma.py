@@ -15,10 +15,10 @@ from tirx_cuda.emulator.isa.memory import SCOPES
 from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.isa.transfers import CHUNK
-from tirx_cuda.emulator.machine import shared_addresses, spaces
-from tirx_cuda.emulator.machine.batch import Batch, Fork
+from tirx_cuda.emulator.machine import global_memory, shared_addresses, spaces
+from tirx_cuda.emulator.machine.batch import Batch, Fork, Run
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.kernel import Mask, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Address, Operand
@@ -98,11 +98,11 @@ class _TensorOperand:
         places = transfers.column(batch, self.descriptor(batch), lane).astype(np.uint64)
         memory = batch.launch.memory
         threads = np.arange(len(places)) * batch.geometry.lanes + lane
-        memory.check_alignment(
+        global_memory.check_alignment(
             batch, places.ravel(), threads, _DESCRIPTOR_ALIGNMENT, "reads a tensor map's first"
         )
         words = (places + np.arange(0, DESCRIPTOR_BYTES, 8, dtype=np.uint64)).ravel()
-        data = memory.read(batch, words, threads.repeat(DESCRIPTOR_BYTES // 8), 8, repeats=0).reshape(
+        data = global_memory.read(batch, words, threads.repeat(DESCRIPTOR_BYTES // 8), 8, repeats=0).reshape(
             len(places), -1
         )
         if (data[:, 1:] != data[0, 1:]).any():

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tirx_cuda.emulator.isa.atomic import Reduction
-from tirx_cuda.emulator.machine import flights, shared_addresses, shared_memory
-from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
+from tirx_cuda.emulator.machine import flights, global_memory, shared_addresses, shared_memory
+from tirx_cuda.emulator.machine.batch import Batch, PerRow, Reader, Unit
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
-from tirx_cuda.emulator.machine.kernel import Mask, Reader
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.mbarriers import Mbarriers
 from tirx_cuda.emulator.machine.races import Access, Races, Strength
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
@@ -107,7 +107,7 @@ def load(
     addresses = source.addresses[source.inside]
     threads = source.threads(batch, lane)
     filled = np.full((rows, len(places) * CHUNK // 2), fill, np.uint16)
-    read = batch.launch.memory.read(batch, addresses, threads, source.size, batch.rows // rows)
+    read = global_memory.read(batch, addresses, threads, source.size, batch.rows // rows)
     filled.view(read.dtype)[source.inside] = read
     if len(addresses):
         flights.check(batch, addresses, threads, source.size, writes=False)
@@ -175,15 +175,14 @@ class Stores(Unit):
     def _perform(self, batch: Batch, lane: int, store: _Store) -> None:
         cells = store.source.gather(batch.shared).view(CELLS[store.size])
         inside = np.broadcast_to(store.inside.data, cells.shape)
-        memory = batch.launch.memory
         addresses = np.broadcast_to(store.addresses.data, cells.shape)[inside]
         values = cells[inside]
         threads = inside.nonzero()[0] * batch.geometry.lanes + lane
         reduction = store.reduction
         if reduction is None:
-            memory.write(batch, addresses, threads, values)
+            global_memory.write(batch, addresses, threads, values)
             return
-        memory.update(
+        global_memory.update(
             batch,
             addresses,
             threads,

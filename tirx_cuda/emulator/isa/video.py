@@ -8,7 +8,7 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.kernel import Run
+from tirx_cuda.emulator.machine.batch import Run
 from tirx_cuda.emulator.numerics.arrays import Array, DType, pack, unpack
 from tirx_cuda.emulator.ptx.syntax import Name
 

@@ -20,9 +20,9 @@ from tirx_cuda.emulator.isa.floating import extremum
 from tirx_cuda.emulator.isa.op import SINK, Op
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine import undefined
-from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.batch import Batch, Run
 from tirx_cuda.emulator.machine.clocks import Clocks
-from tirx_cuda.emulator.machine.kernel import NO_LANES, Mask, Run
+from tirx_cuda.emulator.machine.kernel import NO_LANES, Mask
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.numerics.formats import F32
 

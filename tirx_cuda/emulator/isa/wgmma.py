@@ -16,9 +16,9 @@ from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.isa.transfers import CHUNK
 from tirx_cuda.emulator.machine import shared_addresses
-from tirx_cuda.emulator.machine.batch import Batch, Unit
+from tirx_cuda.emulator.machine.batch import Batch, Reader, Run, Unit
 from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
-from tirx_cuda.emulator.machine.kernel import Mask, Reader, Run, Step
+from tirx_cuda.emulator.machine.kernel import Mask, Step
 from tirx_cuda.emulator.machine.races import Access, Races
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array

@@ -12,7 +12,8 @@ places.py            the Python, C++ and PTX lines of a step, for faults and pro
 scheduler.py         runs one batch: divergence, reconvergence, waiting
 grid.py              runs every batch of a launch
 spaces.py            loads, stores and atomics in any state space
-global_memory.py     buffers, bounds, sectors
+buffers.py           the arrays behind global addresses
+global_memory.py     global loads, stores and atomics: bounds and sectors
 ledger.py            conflicting global writes
 flights.py           global memory that copies in flight are using
 coverage.py          the distinct bytes that were accessed

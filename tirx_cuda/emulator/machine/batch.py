@@ -1,23 +1,21 @@
 """The state of a launch, and of one batch of its clusters."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from tirx_cuda.emulator.faults import FaultKind, KernelFault, Unsupported
+from tirx_cuda.emulator.machine.buffers import GlobalMemory
 from tirx_cuda.emulator.machine.geometry import Geometry
-from tirx_cuda.emulator.machine.kernel import Kernel, Mask, Step, Wait
+from tirx_cuda.emulator.machine.kernel import Kernel, Mask, Outcome, Step, Wait
 from tirx_cuda.emulator.machine.places import Places
 from tirx_cuda.emulator.numerics.arrays import Array, unsigned
 from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.syntax import Instruction
 from tirx_cuda.emulator.settings import Settings
-
-if TYPE_CHECKING:
-    from tirx_cuda.emulator.machine.global_memory import GlobalMemory
 
 UNWRITTEN = 0xFF  # fills fresh shared and local memory: a NaN in every floating-point format
 
@@ -33,6 +31,9 @@ class Counters:
         self.conflicts = [0] * steps
 
 
+T = TypeVar("T")
+
+
 @dataclass
 class Launch:
     """What all batches share."""
@@ -40,7 +41,7 @@ class Launch:
     kernel: Kernel
     geometry: Geometry
     settings: Settings
-    memory: "GlobalMemory"
+    memory: GlobalMemory
     dynamic_shared: int
     places: Places
     counters: Counters
@@ -49,6 +50,14 @@ class Launch:
     changes: int = 0  # goes up whenever something happens that a polling thread might notice
     scouted: bool = False  # one cluster of a long-running batch has been sent ahead
     cache: dict[Any, Any] = field(default_factory=dict)
+    units: dict[type, Any] = field(default_factory=dict)
+
+    def unit(self, kind: type[T]) -> T:
+        """Sanitizer state that lasts the whole launch, made on first use."""
+        if kind not in self.units:
+            self.units[kind] = kind()
+        found: T = self.units[kind]
+        return found
 
     @property
     def shared_stride(self) -> int:
@@ -244,6 +253,11 @@ class Batch:
 
     def unsupported(self, problem: str) -> Unsupported:
         return self.launch.kernel.module.unsupported(problem, self.instruction.line)
+
+
+Reader: TypeAlias = Callable[[Batch], Array]
+Writer: TypeAlias = Callable[[Batch, Mask, Array], None]
+Run: TypeAlias = Callable[[Batch, Mask], Outcome]
 
 
 def _rows(value: Array, rows: Array) -> Array:

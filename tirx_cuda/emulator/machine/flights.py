@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tirx_cuda.emulator.machine.batch import Batch, PerRow, Unit
-from tirx_cuda.emulator.machine.global_memory import TAG_SHIFT
+from tirx_cuda.emulator.machine.buffers import TAG_SHIFT
 from tirx_cuda.emulator.numerics.arrays import Array
 
 

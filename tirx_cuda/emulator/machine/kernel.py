@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,14 +14,9 @@ from tirx_cuda.emulator.ptx.layout import SharedLayout
 from tirx_cuda.emulator.ptx.link import Linked
 from tirx_cuda.emulator.ptx.syntax import Function, Instruction, Module
 
-if TYPE_CHECKING:
-    from tirx_cuda.emulator.machine.batch import Batch
-
 # Booleans of shape (1, lanes) or (rows, lanes). Like registers, masks are never changed in place.
 Mask: TypeAlias = Array
 NO_LANES: Mask = np.zeros((1, 1), bool)
-Reader: TypeAlias = Callable[["Batch"], Array]
-Writer: TypeAlias = Callable[["Batch", Mask, Array], None]
 
 
 @dataclass(frozen=True)
@@ -50,14 +45,13 @@ class Wait:
 
 # A step runs for the lanes of a mask. Those that its result does not name go on to the next step.
 Outcome: TypeAlias = Sequence[Jump | Exit | Wait] | None
-Run: TypeAlias = Callable[["Batch", Mask], Outcome]
 
 
 @dataclass(slots=True)
 class Step:
     instruction: Instruction
-    run: Run
-    guard: Reader | None
+    run: Callable[[Any, Mask], Outcome]  # this and the guard take the batch
+    guard: Callable[[Any], Array] | None
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     computes: bool  # its only effect is on `writes`, so an undefined input just makes those undefined

@@ -1,17 +1,14 @@
 """Finds conflicting global writes, by remembering which thread last wrote each place."""
 
 import zlib
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tirx_cuda.emulator.faults import KernelFault
 from tirx_cuda.emulator.machine.batch import Batch
+from tirx_cuda.emulator.machine.buffers import Buffer
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, differs, split
-
-if TYPE_CHECKING:
-    from tirx_cuda.emulator.machine.global_memory import Buffer
 
 _PAGE_SHIFT = 14
 _PAGE = 1 << _PAGE_SHIFT
@@ -32,7 +29,7 @@ class Ledger:
         self.archive_at = _OPEN_ENTRIES
         self.reopened = 0  # pages; a kernel that keeps coming back to them gets to keep more open
 
-    def write(self, batch: Batch, buffer: "Buffer", offsets: Array, threads: Array, values: Array) -> None:
+    def write(self, batch: Batch, buffer: Buffer, offsets: Array, threads: Array, values: Array) -> None:
         size, geometry = values.itemsize, batch.geometry
         cells, index = buffer.cells(size), offsets >> size.bit_length() - 1
         if self.pages * _PAGE // self.grain > self.archive_at:

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tirx_cuda.emulator.machine import flights, shared_addresses, shared_memory
+from tirx_cuda.emulator.machine import flights, global_memory, shared_addresses, shared_memory
 from tirx_cuda.emulator.machine.batch import Batch
-from tirx_cuda.emulator.machine.global_memory import WINDOWS, in_window
+from tirx_cuda.emulator.machine.buffers import WINDOWS, in_window
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
@@ -34,12 +34,12 @@ def load(batch: Batch, space: str, address: Array, lanes: Mask, size: int, stren
     address = _generic(space, address)
     if address.size == 1 and space != "global":
         anyone = threads_of(batch, lanes, len(lanes))[:1]
-        return batch.launch.memory.read(batch, address[0], anyone, size)[None]
+        return global_memory.read(batch, address[0], anyone, size)[None]
     rows = max(len(address), len(lanes))
     threads = threads_of(batch, lanes, rows)
     addresses = flatten(batch, address, threads, rows)
     flights.check(batch, addresses, threads, size, writes=False)
-    values = batch.launch.memory.read(batch, addresses, threads, size, batch.rows // rows)
+    values = global_memory.read(batch, addresses, threads, size, batch.rows // rows)
     return _unflatten(batch, values, threads, rows)
 
 
@@ -60,7 +60,7 @@ def store(batch: Batch, space: str, address: Array, lanes: Mask, values: Array, 
         else:
             addresses = flatten(batch, _generic(space, address), threads, batch.rows)
             flights.check(batch, addresses, threads, values.itemsize, writes=True)
-            batch.launch.memory.write(batch, addresses, threads, flat, racy=strength is not Strength.PLAIN)
+            global_memory.write(batch, addresses, threads, flat, racy=strength is not Strength.PLAIN)
 
 
 def update(batch: Batch, space: str, address: Array, lanes: Mask, size: int, apply: Update) -> Array:
@@ -80,7 +80,7 @@ def update(batch: Batch, space: str, address: Array, lanes: Mask, size: int, app
         old = apply(space, *shared_memory.flat_cells(batch, footprint), threads)
     else:
         addresses = flatten(batch, _generic(space, address), threads, batch.rows)
-        old = batch.launch.memory.update(
+        old = global_memory.update(
             batch, addresses, threads, size, lambda cells, index, at: apply(space, cells, index, threads[at])
         )
     return _unflatten(batch, old, threads, batch.rows)
@@ -170,7 +170,7 @@ def read_bytes(batch: Batch, address: int, thread: int, count: int) -> bytes:
         for offset in (start, start + count - 1):
             _local(batch, np.array([[offset]]), threads[:1], 1)
         return batch.local[row, lane, start : start + count].tobytes()
-    return batch.launch.memory.read(batch, addresses, threads, 1, repeats=0).tobytes()
+    return global_memory.read(batch, addresses, threads, 1, repeats=0).tobytes()
 
 
 def is_global(address: int) -> bool:

@@ -1,0 +1,90 @@
+"""The buffers of global memory: the caller's arrays, used in place.
+
+A device pointer is the host address with its buffer's number in the top 16 bits. So it keeps its
+alignment, and an overrun is caught even if it lands in another argument. Number 0 is a plain host
+address (from a struct or a table of pointers), which may point into any buffer.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tirx_cuda.emulator.machine.coverage import Coverage
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+
+TAG_SHIFT = 48
+# Where each state space lies among generic addresses. Buffers take the numbers after these.
+WINDOWS = {space: tag << TAG_SHIFT for tag, space in enumerate(("shared", "local", "param", "const"), 1)}
+
+
+def in_window(address: Any, space: str) -> Any:
+    """Whether a generic address, or each of an array of them, lies in the window of `space`."""
+    return address >> TAG_SHIFT == WINDOWS[space] >> TAG_SHIFT
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    data: Array  # bytes
+    base: int  # the device address of data[0]
+    counted: bool = True  # parameters and constants are not global traffic
+    read: Coverage = field(default_factory=Coverage)
+    written: Coverage = field(default_factory=Coverage)
+    _cells: dict[int, Array] = field(default_factory=dict)
+
+    @property
+    def host(self) -> int:
+        return int(self.data.__array_interface__["data"][0])
+
+    def cells(self, size: int) -> Array:
+        """The aligned `size`-byte cells; the one at byte `offset` has index `offset // size`."""
+        if size not in self._cells:
+            aligned = self.data[-self.base % size :]
+            self._cells[size] = aligned[: len(aligned) // size * size].view(CELLS[size])
+        return self._cells[size]
+
+
+class GlobalMemory:
+    def __init__(self) -> None:
+        self.buffers: dict[int, Buffer] = {}
+        self.symbols: dict[object, int] = {}  # device addresses of the module's `.global` variables
+        self._by_extent: dict[tuple[int, int, bool], Buffer] = {}
+
+    def add(self, name: str, data: Array, low_bits: int | None = None) -> Buffer:
+        """Map `data`. `low_bits` stands in for its host address."""
+        buffer = Buffer(name, data, 0)
+        known = self._by_extent.setdefault((buffer.host, len(data), data.flags.writeable), buffer)
+        if known is buffer:
+            tag = len(WINDOWS) + len(self._by_extent)
+            buffer.base = tag << TAG_SHIFT | (buffer.host if low_bits is None else low_bits)
+            self.buffers[tag] = buffer
+        return known
+
+    def add_window(self, space: str, name: str, data: Array) -> None:
+        data.flags.writeable = False
+        self.buffers[WINDOWS[space] >> TAG_SHIFT] = Buffer(name, data, WINDOWS[space], counted=False)
+
+    def describe(self, address: int) -> str:
+        if (buffer := self.buffers.get(address >> TAG_SHIFT)) is not None:
+            return f"offset {address - buffer.base} of {buffer.name} ({len(buffer.data)} bytes)"
+        if (buffer := self.holding(address)) is not None:
+            return f"offset {address - buffer.host} of {buffer.name} ({len(buffer.data)} bytes)"
+        return f"address {address:#x}, " + (
+            "through a null pointer" if address < 1 << 24 else "which is in no buffer"
+        )
+
+    def holding(self, host_address: int) -> Buffer | None:
+        holders = [b for b in self.buffers.values() if 0 <= host_address - b.host < len(b.data) and b.counted]
+        return max(holders, key=lambda buffer: buffer.host + len(buffer.data), default=None)
+
+    def overlapping(self, buffer: Buffer) -> tuple[list[Buffer], int]:
+        """The buffers whose memory is joined to that of `buffer`, lowest first, and where the last ends."""
+        group: list[Buffer] = []
+        end = 0
+        for other in sorted(self.buffers.values(), key=lambda other: other.host):
+            if other.host >= end:
+                if buffer in group:
+                    break
+                group = []
+            group.append(other)
+            end = max(end, other.host + len(other.data))
+        return group, end
