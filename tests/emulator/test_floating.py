@@ -289,6 +289,33 @@ def test_fp4_and_scale_formats():
         assert_same(evaluate("cvt.rn.bf16x2.ue8m0x2", "u4", scales).view(DTYPES["bf16"]), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "dropped"), [("f16", np.float16, 13), ("bf16", ml_dtypes.bfloat16, 16)]
+)
+def test_stochastic_rounding_adds_the_random_bits_to_those_that_it_drops(name, dtype, dropped):
+    generator = np.random.default_rng(0)
+    x = (generator.uniform(0.01, 100, (2, 500)) * generator.choice([-1, 1], (2, 500))).astype("f4")
+    random = generator.integers(1 << dropped, size=(2, 500), dtype="u4")
+    result = evaluate(f"cvt.rs.{name}x2.f32", "u4", x[1], x[0], random[1] << 16 | random[0])
+    expected = (x.view("u4") + random >> dropped << dropped).view("f4")
+    assert (result.view(dtype).reshape(-1, 2).T.astype("f4") == expected).all()
+
+
+@pytest.mark.parametrize("name", ["8_e4m3fn", "8_e5m2", "6_e2m3fn", "6_e3m2fn", "4_e2m1fn"])
+def test_stochastic_rounding_to_small_formats_has_no_bias(name):
+    dtype, width = getattr(ml_dtypes, f"float{name}"), 4 if name[0] == "4" else 8
+    every = np.arange(1 << 16, dtype="u4")
+    random = every * 0x10001 if width == 8 else (every & 255) * 0x101 | (every >> 8) * 0x1010000
+    values = [1.0 + 5 / 64, -2.0 - 3 / 32, 3 / 1024, 1e9]
+    code = f"cvt.rs.satfinite.{name[2:6]}x4.f32 $0, {{$1, $2, $3, $4}}, $5;"
+    result = evaluate(code, f"u{width // 2}", *(np.full(1 << 16, x, "f4") for x in values), random)
+    codes = [(result >> width * place & (1 << width) - 1).astype("u1") for place in (3, 2, 1, 0)]
+    rounded = np.array(codes).view(dtype).astype("f8")
+    assert rounded.mean(axis=1).tolist() == [*values[:3], float(ml_dtypes.finfo(dtype).max)]
+    assert (np.diff(np.abs(rounded[1])) >= 0).all()
+    assert (np.diff(rounded[0]) < 0).any()  # it reads its bits backwards
+
+
 def test_satfinite_and_relu():
     x = floats(1e9, -INF, -1, NAN)
     assert_same(evaluate("cvt.rn.satfinite.f16.f32", "f2", x), [65504, -65504, -1, NAN])

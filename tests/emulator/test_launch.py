@@ -238,7 +238,7 @@ class TestProfile:
     [
         ("frobnicate.u32 %r0;", emulator.Unsupported, "frobnicate"),
         ("add.rn.magic.f32 %r0, %r0, %r0;", emulator.Unsupported, "this form of add"),
-        ("cvt.rs.f16x2.f32 %r0, %r1, %r2, %r3;", emulator.Unsupported, "cvt.rs"),
+        ("cvt.rs.f16x2.f32 %r0, %r1, %r2, %r3;", emulator.InvalidPTX, "needs sm_100a or sm_103a"),
         ("cvt.f16.f32 %h0, %r1;", emulator.Unsupported, "this form of cvt"),
         ("min.abs.xorsign.f32 %r0, %r1, %r2;", emulator.InvalidPTX, "needs sm_86"),
         ("vadd.u32.u32.u32 %r0, %r1.b0, %r2;", emulator.Unsupported, "selectors"),

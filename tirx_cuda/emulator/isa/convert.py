@@ -7,15 +7,18 @@ import numpy as np
 from tirx_cuda.emulator.isa.floating import RND, ROUNDINGS, clamp, format_of
 from tirx_cuda.emulator.isa.op import Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.batch import Run
+from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics import arithmetic
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
-from tirx_cuda.emulator.numerics.formats import BF16, F32, F64, TO_INTEGER
+from tirx_cuda.emulator.numerics.formats import BF16, F32, F64, FORMATS, SCALES, TO_INTEGER
 
 _INTEGERS = "u8|u16|u32|u64|s8|s16|s32|s64"
 _WHOLE = {f"{mode}i": TO_INTEGER[mode] for mode in ROUNDINGS}
 _IRND = "|".join(_WHOLE)
 _FP8, _FP6_FP4 = "e4m3x2|e5m2x2", "e2m3x2|e3m2x2|e2m1x2"
+_FOURS = ("e4m3x4", "e5m2x4", "e2m3x4", "e3m2x4", "e2m1x4")
+_STOCHASTIC = "sm_100a or sm_103a"
 
 
 def _decoder(op: Op) -> Callable[[Array], Array]:
@@ -145,6 +148,48 @@ def _pair_to_pair(op: Op) -> Run:
     return op.compute(convert, *op.types, relaxed=True)
 
 
+@form("cvt rs [relu] [satfinite] f16x2|bf16x2 f32", since=_STOCHASTIC)
+def _pair_stochastically(op: Op) -> Run:
+    format, limit, finite = format_of(op.types[0]), clamp(op), op.has("satfinite")
+    choices = 1 << F32.mantissa_bits - format.mantissa_bits
+
+    def convert(high: Array, low: Array, random: Array) -> Array:
+        halves = zip((low, high), unpack(random, np.uint16), strict=True)
+        values = [(limit(F32.decode(x)), (bits & choices - 1) / choices) for x, bits in halves]
+        return pack([format.encode_stochastically(*value, finite) for value in values])
+
+    return op.compute(convert, op.types[0], "f32", "f32", "b32")
+
+
+@form(f"cvt rs [relu] satfinite {'|'.join(_FOURS)} f32", since=_STOCHASTIC)
+def _four_stochastically(op: Op) -> Run:
+    """Two values share 16 random bits, which the upper one reads backwards.
+
+    The ISA says only which bits a pair gets. The order is as TIRx-harness's authors measured it on a B200.
+    """
+    format, limit = FORMATS[op.pick(_FOURS).removesuffix("x4")], clamp(op)
+    destination, values, random = op.take(3)
+    width = 4 if format.name == "e2m1" else 8
+    write = op.target(destination, f"b{4 * width}")
+    reads, read_random = op.sources(values, "f32", 4), op.source(random, "b32")
+    op.computes = True
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        octets = unpack(read_random(batch), np.uint8)
+        low, high = map(pack, (octets[::2], octets[1::2]) if width == 4 else (octets[:2], octets[2:]))
+        result = np.zeros((1, 1), f"u{width // 2}")
+        for read, bits in zip(reads, (_backwards(high), high, _backwards(low), low), strict=True):
+            code = format.encode_stochastically(limit(F32.decode(read(batch))), bits / 2**16, finite=True)
+            result = result << width | code
+        write(batch, lanes, result)
+
+    return run
+
+
+def _backwards(halves: Array) -> Array:
+    return np.asarray(sum((halves >> bit & 1) << 15 - bit for bit in range(16)))
+
+
 @form("cvt rz|rp [satfinite] ue8m0x2 f32|bf16x2", since="sm_100")
 def _to_scales(op: Op) -> Run:
     """ue8m0 is a bare exponent: code c is 2**(c - 127), and 255 is NaN."""
@@ -164,7 +209,7 @@ def _to_scales(op: Op) -> Run:
 
 @form("cvt rn bf16x2 ue8m0x2", since="sm_100")
 def _from_scales(op: Op) -> Run:
-    values = BF16.encode(np.append(np.exp2(np.arange(255.0) - 127), np.nan))
+    values = BF16.encode(SCALES["ue8m0"])
     return op.compute(lambda a: pack([values[code] for code in unpack(a, np.uint8)]), *op.types)
 
 

@@ -28,7 +28,7 @@ _OUT_OF_SCOPE = {
 @dataclass(frozen=True)
 class Form:
     syntax: str
-    since: str | None  # the oldest target that has it
+    since: str | None  # the oldest target that has it; or several, as in "sm_100f or sm_110f"
     decoder: Decoder
 
     def matches(self, modifiers: list[str]) -> bool:
@@ -78,6 +78,6 @@ def decode(op: Op) -> Step:
             f"{op.instruction.opcode}: {scope} is not modelled; docs/emulator-instructions.md lists what is"
         )
         raise op.unsupported(_OUT_OF_SCOPE.get(op.name, general))
-    if found.since:
-        op.require(found.since)
+    if found.since and not any(map(op.arch.has, found.since.split(" or "))):
+        raise op.invalid(f"{op.instruction.opcode} needs {found.since}, but the module's target is {op.arch}")
     return op.step(found.decoder(op))

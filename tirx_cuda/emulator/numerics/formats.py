@@ -87,11 +87,17 @@ class Format:
         bits = bits.view(self.storage)
         return np.where(np.isnan(x), self.storage.type(self.sign - 1), bits) if has_nan(x) else bits
 
-    def _round(self, x: Array, rounding: str, finite: bool) -> Array:
+    def encode_stochastically(self, x: Array, noise: Array, finite: bool) -> Array:
+        """`.rs`: add `noise`, a fraction of the last place, to the magnitude, and truncate."""
+        x, noise = np.broadcast_arrays(x.astype(np.float64), noise)
+        return self._round(x, "rs", finite, noise)
+
+    def _round(self, x: Array, rounding: str, finite: bool, noise: Array | None = None) -> Array:
         ordinary = np.where(np.isfinite(x), x, 0)
         exponent = np.maximum(np.frexp(ordinary)[1] - 1, self.min_exponent).astype(np.int64)
         exponent[ordinary == 0] = self.min_exponent
-        steps = np.abs(TO_INTEGER[rounding](np.ldexp(ordinary, self.mantissa_bits - exponent)))
+        scaled = np.ldexp(ordinary, self.mantissa_bits - exponent)
+        steps = np.abs(TO_INTEGER[rounding](scaled)) if noise is None else np.floor(np.abs(scaled) + noise)
         # A significand that rounds up to the next power of two carries into the exponent by itself.
         code = ((exponent - self.min_exponent) << self.mantissa_bits) + steps.astype(np.int64)
 
@@ -141,4 +147,9 @@ FORMATS = {
         Format("e2m3", 2, 3, np.dtype("u1"), 0),
         Format("e2m1", 2, 1, np.dtype("u1"), 0),
     )
+}
+# The value of each byte as a block's scale. ue8m0 is a bare exponent, and ue4m3 has no sign.
+SCALES = {
+    "ue8m0": np.append(np.exp2(np.arange(255.0) - 127), np.nan),
+    "ue4m3": FORMATS["e4m3"].decode(np.arange(256) & 0x7F).astype(np.float64),
 }
