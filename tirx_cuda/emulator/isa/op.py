@@ -36,7 +36,7 @@ from tirx_cuda.emulator.ptx.syntax import (
 )
 
 SINK = Name("_")
-TYPES = frozenset((*TYPE_BITS, "e4m3", "e5m2", "s4", "u4", "s2", "u2"))
+TYPES = frozenset((*TYPE_BITS, "e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "s4", "u4", "s2", "u2"))
 SCALARS = "b16|b32|b64|u16|u32|u64|s16|s32|s64|f32|f64"
 SPACES = (
     "global",

@@ -6,6 +6,7 @@ in flight.
 """
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,11 +60,17 @@ def deliver(
     what: str,
     reduction: Reduction | None = None,
     source: Access | flights.Flight | None = None,
+    paired: bool = False,
+    padding: int = 0,
 ) -> None:
-    """Start writing `values` to shared memory, to complete on the mbarrier at address `barrier`."""
+    """Start writing `values` to shared memory, to complete on the mbarrier at address `barrier`.
+
+    If `paired`, that may be in the other block of a pair. It does not count `padding` bytes.
+    """
     lane, stride = footprint.lanes[:1], batch.launch.shared_stride
     ((found, _),) = batch.unit(Mbarriers).find(batch, lane, np.array([[barrier]], np.uint64), remote=True)
-    if not found.offset // stride == footprint.start // stride == (footprint.end - 1) // stride:
+    first, last = footprint.start // stride, (footprint.end - 1) // stride
+    if first != last or found.offset // stride | paired != first | paired:
         raise batch.fault(
             "out-of-bounds", f"the {what} of {batch.who(lane[0])} signals an mbarrier of another block"
         )
@@ -72,7 +79,7 @@ def deliver(
         strength = Strength.ATOMIC if reduction else Strength.PLAIN
         accesses.insert(0, batch.unit(Sanitizer).write(batch, footprint, values, strength, what))
     flight = source if isinstance(source, flights.Flight) else None
-    size = footprint.index.size * footprint.size
+    size = footprint.index.size * footprint.size - padding
     found.in_flight.append(_Delivery(footprint, PerRow(values), reduction, accesses, flight, size))
     batch.launch.changes += 1
 
@@ -84,9 +91,17 @@ class Cells:
     addresses: Array
     inside: Array  # cells outside a tensor are neither read nor written
     size: int
+    convert: Callable[[Array], Array] = np.asarray  # from each row's source bytes to its destination's
 
     def threads(self, batch: Batch, lane: int) -> Array:
         return self.inside.nonzero()[0] * batch.geometry.lanes + lane
+
+
+def multicast_ranks(batch: Batch, lane: int, mask: int) -> list[int]:
+    if not 0 < mask < 1 << batch.geometry.ranks:
+        problem = f"{batch.who(lane)} multicasts to {mask:#b} in a cluster of {batch.geometry.ranks}"
+        raise batch.fault("out-of-bounds", problem)
+    return [rank for rank in range(batch.geometry.ranks) if mask >> rank & 1]
 
 
 def load(
@@ -98,28 +113,29 @@ def load(
     ranks: int | None,
     what: str,
     fill: int = 0,
+    paired: bool = False,
 ) -> None:
     """Copy to the chunks at `places`; with a multicast mask `ranks`, to those of each block in it."""
-    if ranks is not None and not 0 < ranks < 1 << batch.geometry.ranks:
-        problem = f"{batch.who(lane)} multicasts to {ranks:#b} in a cluster of {batch.geometry.ranks}"
-        raise batch.fault("out-of-bounds", problem)
     rows = len(source.addresses)
     addresses = source.addresses[source.inside]
     threads = source.threads(batch, lane)
-    filled = np.full((rows, len(places) * CHUNK // 2), fill, np.uint16)
+    filled = np.full((rows, source.inside.shape[1] * source.size // 2), fill, np.uint16)
     read = global_memory.read(batch, addresses, threads, source.size, batch.rows // rows)
     filled.view(read.dtype)[source.inside] = read
+    values = source.convert(filled.view(np.uint8)).view(CELLS[CHUNK])
     if len(addresses):
         flights.check(batch, addresses, threads, source.size, writes=False)
 
     targets = [(places, barrier)]
     if ranks is not None:
-        windows = [rank << RANK_SHIFT for rank in range(batch.geometry.ranks) if ranks >> rank & 1]
-        targets = [(places & OFFSET_MASK | window, barrier & OFFSET_MASK | window) for window in windows]
+        windows = [rank << RANK_SHIFT for rank in multicast_ranks(batch, lane, ranks)]
+        kept = OFFSET_MASK | paired << RANK_SHIFT  # the barrier's address picks one block of each pair
+        targets = [(places & OFFSET_MASK | window, barrier & kept | window & ~kept) for window in windows]
     # Once any block has its copy, the source has been read.
     flight = flights.start(batch, source.addresses, source.inside, source.size, writes=False)
+    padding = values[0].nbytes - filled[0].nbytes
     for target, signal in targets:
-        deliver(batch, chunks(batch, lane, target), filled.view(CELLS[CHUNK]), signal, what, source=flight)
+        deliver(batch, chunks(batch, lane, target), values, signal, what, None, flight, paired, padding)
 
 
 def chunks(batch: Batch, lane: int, addresses: Array) -> Footprint:
@@ -131,9 +147,10 @@ class _Store:
     pc: int
     group: int
     source: Footprint
-    addresses: PerRow  # these three are a `Cells`
+    addresses: PerRow  # these four are a `Cells`
     inside: PerRow
     size: int
+    convert: Callable[[Array], Array]
     reduction: Reduction | None
     access: Access | None
     flight: flights.Flight | None
@@ -151,10 +168,10 @@ class Stores(Unit):
     def start(self, batch: Batch, source: Footprint, target: Cells, reduction: Reduction | None) -> None:
         lane, access = int(source.lanes[0]), None
         if batch.checks:
-            needed = target.inside.max(axis=0).reshape(-1, CHUNK // target.size).min(axis=1)
+            needed = target.inside.max(axis=0).reshape(len(source.index), -1).min(axis=1)
             access = batch.unit(Sanitizer).read_async_proxy(batch, source, "bulk store", needed)
         flight = flights.start(batch, target.addresses, target.inside, target.size, writes=True)
-        cells = PerRow(target.addresses), PerRow(target.inside), target.size
+        cells = PerRow(target.addresses), PerRow(target.inside), target.size, target.convert
         store = _Store(batch.pc, int(self.committed[lane]), source, *cells, reduction, access, flight)
         self.in_flight[lane].append(store)
 
@@ -173,7 +190,7 @@ class Stores(Unit):
             flights.end(batch, writing.popleft()[1])
 
     def _perform(self, batch: Batch, lane: int, store: _Store) -> None:
-        cells = store.source.gather(batch.shared).view(CELLS[store.size])
+        cells = store.convert(store.source.gather(batch.shared).view(np.uint8)).view(CELLS[store.size])
         inside = np.broadcast_to(store.inside.data, cells.shape)
         addresses = np.broadcast_to(store.addresses.data, cells.shape)[inside]
         values = cells[inside]
