@@ -467,7 +467,7 @@ def test_st_async_needs_a_cluster():
     assert "cluster of two" in fault("trap", launch_body, body, block=1)
 
 
-@pytest.mark.parametrize(("field", "code"), [("swizzle_mode", 4), ("elemtype", 13)])
-def test_blackwell_s_tensor_map_codes_are_refused(field, code):
+@pytest.mark.parametrize(("field", "code"), [("swizzle_mode", 4), ("elemtype", 16)])
+def test_unknown_tensor_map_codes_are_refused(field, code):
     with pytest.raises(emulator.Unsupported, match=field):
         launch_body(f"tensormap.replace.tile.{field}.global.b1024.b32 [%rd0], {code};")

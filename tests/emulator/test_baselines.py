@@ -89,11 +89,6 @@ def test_exact_mode_runs_a_whole_matmul(capability):
     assert_rounds_to(run_triton("matmul", *inputs, capability=capability, exact=True)[0], expected)
 
 
-def test_blackwell_tensor_cores_are_refused_by_name():
-    with pytest.raises(emulator.Unsupported, match=r"tcgen05 .* out of the emulator's scope"):
-        run_triton("matmul", *matmul_inputs("matmul", 128, 128, 128)[0], capability=100)
-
-
 SYNCHRONISATION = re.compile(
     r"^\s*(?:@!?%?\w+ +)?(bar\.sync|[\w.]*wait_group[\w.]*|[\w.]*commit_group|fence\.proxy\.async"
     r"|wgmma\.fence|mbarrier\.try_wait)[^;]*;",

@@ -244,7 +244,7 @@ class TestProfile:
         ("vadd.u32.u32.u32 %r0, %r1.b0, %r2;", emulator.Unsupported, "selectors"),
         ("mov.u64 %rd0, table[1];", emulator.Unsupported, "indexing"),
         ("mov.u32 %r0, %pm0;", emulator.Unsupported, "%pm0"),
-        ("tcgen05.fence::before_thread_sync;", emulator.Unsupported, "out of the emulator's scope"),
+        ("tcgen05.fence::before_thread_sync;", emulator.InvalidPTX, "needs sm_100f or sm_110f"),
         ("add.u32 %r0, %r1;", emulator.InvalidPTX, "takes 3 operands"),
         ("add.u32 %r0, %r1, %r160;", emulator.InvalidPTX, "%r160 is not a declared register"),
         ("add.u32 %r0, %r1, %rd1;", emulator.InvalidPTX, "%rd1 has 64 bit"),

@@ -12,23 +12,27 @@ from tirx_cuda.errors import LaunchError
 MAX_RANK = 5
 DESCRIPTOR_BYTES = 128
 
-# PTX's element types (ISA, tensormap.replace) in the order of their codes, with their sizes.
-ELEMENT_BYTES = {
-    "u8": 1,
-    "u16": 2,
-    "u32": 4,
-    "s32": 4,
-    "u64": 8,
-    "s64": 8,
-    "f16": 2,
-    "f32": 4,
-    "f32.ftz": 4,
-    "f64": 8,
-    "bf16": 2,
-    "tf32": 4,
-    "tf32.ftz": 4,
+# PTX's element types (ISA, tensormap.replace) in the order of their codes, with their bits in global memory.
+ELEMENT_BITS = {
+    "u8": 8,
+    "u16": 16,
+    "u32": 32,
+    "s32": 32,
+    "u64": 64,
+    "s64": 64,
+    "f16": 16,
+    "f32": 32,
+    "f32.ftz": 32,
+    "f64": 64,
+    "bf16": 16,
+    "tf32": 32,
+    "tf32.ftz": 32,
+    "b4x16": 4,
+    "b4x16_p64": 4,
+    "b6x16_p32": 6,  # .b6p2x16 when it is stored
 }
-ELEMENT_CODES = list(ELEMENT_BYTES)
+ELEMENT_CODES = list(ELEMENT_BITS)
+PADDED = ("b4x16_p64", "b6x16_p32")  # 16 elements take 16 bytes of shared memory
 # The members of CUtensorMapDataType, which has an order of its own.
 _DRIVER_TYPES = {
     "uint8": "u8",
@@ -44,9 +48,15 @@ _DRIVER_TYPES = {
     "float32_ftz": "f32.ftz",
     "tfloat32": "tf32",
     "tfloat32_ftz": "tf32.ftz",
+    "16u4_align8b": "b4x16",
+    "16u4_align16b": "b4x16_p64",
+    "16u6_align16b": "b6x16_p32",
 }
-_COPIED_AS = {"int8": "uint8", "bool": "uint8", "int16": "uint16"}
+_COPIED_AS = {"int8": "uint8", "bool": "uint8", "int16": "uint16", "float4_e2m1fn": "16u4_align16b"}
 SWIZZLE_BYTES = (0, 32, 64, 128)
+# The members of CUtensorMapSwizzle: the bytes of the span, and of the units that move within it.
+SWIZZLES = ((16, 16), (32, 16), (64, 16), (128, 16), (128, 32), (128, 32), (128, 64))
+WIDEST, FLIPPING = 3, 5  # the plain 128-byte swizzle, and the one that also swaps 8-byte halves
 
 # The real layout is opaque. Ours: field -> (offset, struct code, entries).
 FIELDS = {
@@ -60,6 +70,7 @@ FIELDS = {
     "interleave_layout": (122, "B", 1),
     "swizzle_mode": (123, "B", 1),
     "fill_mode": (124, "B", 1),
+    "swizzle_atomicity": (125, "B", 1),
 }
 
 
@@ -73,18 +84,24 @@ class Tiling:
     box: tuple[int, ...]
     element_strides: tuple[int, ...]
     interleave: int
-    swizzle: int  # an index into SWIZZLE_BYTES
+    swizzle: int  # an index into SWIZZLES
     fill_nan: int
 
     @property
-    def itemsize(self) -> int:
-        return ELEMENT_BYTES[self.element]
+    def bits(self) -> int:
+        return ELEMENT_BITS[self.element]
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a box in shared memory."""
+        return self.box[0] if self.element in PADDED else self.box[0] * self.bits // 8
 
     def objection(self, address: int) -> str | None:
         """Why the driver would refuse this map, if it would."""
-        rank, inner = len(self.dims), self.box[0] * self.itemsize if self.box else 0
-        unit = 32 if self.interleave == 2 else 16
-        span = SWIZZLE_BYTES[self.swizzle] if self.swizzle in range(4) else 0
+        rank, inner = len(self.dims), self.row_bytes if self.box else 0
+        padded = self.element in PADDED
+        unit = 32 if self.interleave == 2 or padded else 16
+        span = SWIZZLES[self.swizzle][0] if self.swizzle in range(1, len(SWIZZLES)) else 0
         rules = [
             (1 <= rank <= MAX_RANK, f"its rank must be 1 to {MAX_RANK}, not {rank}"),
             (
@@ -93,7 +110,7 @@ class Tiling:
             ),
             (len(self.strides) == rank - 1, f"it needs {rank - 1} strides, one for each outer dimension"),
             (self.interleave in range(3), f"interleave must be 0, 1 or 2, not {self.interleave}"),
-            (self.swizzle in range(4), f"swizzle mode {self.swizzle} is not one of Hopper's, 0 to 3"),
+            (span or self.swizzle == 0, f"swizzle mode {self.swizzle} is not one of 0 to 6"),
             (self.fill_nan in range(2), f"oob_fill must be 0 or 1, not {self.fill_nan}"),
             (rank >= 3 or not self.interleave, "an interleaved map must have rank 3 or more"),
             (address % unit == 0, f"the tensor's address must be a multiple of {unit}"),
@@ -116,6 +133,18 @@ class Tiling:
                 f"the box's rows have {inner} bytes, more than the swizzle's {span}",
             ),
             (self.interleave != 2 or span == 32, "a 32-byte interleave needs the 32-byte swizzle"),
+            (
+                self.bits != 4 or sum(self.dims[:1]) % 2 == 0,
+                "rows of 4-bit elements must have an even length",
+            ),
+            (
+                not padded or (inner == 128 and sum(self.dims[:1]) % 128 == 0),
+                "with padded elements, the box's rows must hold 128 and the tensor's a multiple of that",
+            ),
+            (
+                not padded or self.swizzle in ((0, 3, 4) if self.bits == 4 else (0, 3, 4, 6)),
+                f"padded elements do not take swizzle mode {self.swizzle}",
+            ),
             (not self.fill_nan or "f" in self.element, "only floating-point tensors can be filled with NaN"),
         ]
         return next((problem for holds, problem in rules if not holds), None)
@@ -123,7 +152,8 @@ class Tiling:
     def pack(self, address: int) -> bytes:
         values: list[Sequence[int]] = [[address], self.strides, self.dims, self.box, self.element_strides]
         values += [[len(self.dims) - 1], [ELEMENT_CODES.index(self.element)]]
-        values += [[self.interleave], [self.swizzle], [self.fill_nan]]
+        values += [[self.interleave], [min(self.swizzle, WIDEST)], [self.fill_nan]]
+        values += [[max(self.swizzle - WIDEST, 0)]]
         data = bytearray(DESCRIPTOR_BYTES)
         for (offset, code, _), entries in zip(FIELDS.values(), values, strict=True):
             struct.pack_into(f"<{len(entries)}{code}", data, offset, *entries)
@@ -135,7 +165,8 @@ class Tiling:
         fields = [
             struct.unpack_from(f"<{count}{code}", data, offset) for offset, code, count in FIELDS.values()
         ]
-        _, strides, dims, box, steps, (outer,), (element,), (interleave,), (swizzle,), (fill,) = fields
+        _, strides, dims, box, steps, (outer,), (element,), (interleave,), (swizzle,), (fill,), atoms = fields
+        swizzle += atoms[0] * (swizzle == WIDEST)
         if outer >= MAX_RANK or element >= len(ELEMENT_CODES):
             return None
         shape = dims[: outer + 1], strides[:outer], box[: outer + 1], steps[: outer + 1]
@@ -164,7 +195,7 @@ class TensorMap:
         element = _element(view.dtype)
         if (swizzle or 0) not in SWIZZLE_BYTES:
             raise LaunchError(f"a tensor map's swizzle is 0, 32, 64 or 128 bytes, not {swizzle!r}")
-        if view.shape and view.shape[-1] > 1 and view.strides[-1] != ELEMENT_BYTES[element]:
+        if view.shape and view.shape[-1] > 1 and view.strides[-1] * 8 != ELEMENT_BITS[element]:
             raise LaunchError(
                 "a tensor map's last dimension must be contiguous; map the transposed tensor instead"
             )
@@ -221,7 +252,7 @@ class TensorMap:
     def __repr__(self) -> str:
         tiling = self.tiling
         shapes = f"shape={tiling.dims[::-1]}, box={tiling.box[::-1]}"
-        return f"TensorMap({tiling.element}, {shapes}, swizzle={SWIZZLE_BYTES[tiling.swizzle]})"
+        return f"TensorMap({tiling.element}, {shapes}, swizzle={SWIZZLE_BYTES[min(tiling.swizzle, WIDEST)]})"
 
 
 def _integers(what: str, values: Sequence[int]) -> tuple[int, ...]:

@@ -18,14 +18,19 @@ system_calls.py printf and assert
 convergence.py  waiting for the rest of a warp or of a member mask
 warp.py         shuffles, votes and other warp collectives
 barrier.py      the barriers of a block
-cluster.py      the barrier of a cluster
+cluster.py      the barrier of a cluster, and cluster launch control
 mbarrier.py     mbarrier
 copy.py         cp.async
 transfers.py    bulk copies in flight
-bulk.py         bulk copies and reductions, st.async
+bulk.py         bulk copies and reductions, st.bulk, st.async
 tma.py          tensor copies and tensor maps
 matrix.py       mma, ldmatrix, stmatrix and movmatrix
+wmma.py         warp matrix fragments with no specified layout
 wgmma.py        warpgroup matrix multiplication
+descriptors.py  the matrices in shared memory that tcgen05 reads
+tcgen05.py      allocating, filling and synchronising tensor memory
+tcgen05_registers.py  tcgen05.ld and tcgen05.st
+tcgen05_mma.py  tcgen05.mma
 """
 
 from tirx_cuda.emulator.isa import (  # noqa: F401  (importing a family registers it)
@@ -45,10 +50,14 @@ from tirx_cuda.emulator.isa import (  # noqa: F401  (importing a family register
     mbarrier,
     memory,
     move,
+    tcgen05,
+    tcgen05_mma,
+    tcgen05_registers,
     tma,
     video,
     warp,
     wgmma,
+    wmma,
 )
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import FORMS, decode

@@ -1,4 +1,4 @@
-"""Bulk copies and reductions, st.async and red.async (PTX ISA 9.7.9.25.4)."""
+"""Bulk copies and reductions, st.bulk, st.async and red.async (PTX ISA 9.7.9.25.4)."""
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from tirx_cuda.emulator.isa.transfers import (
     per_thread,
     span,
 )
-from tirx_cuda.emulator.machine import shared_addresses
+from tirx_cuda.emulator.machine import shared_addresses, shared_memory
 from tirx_cuda.emulator.machine.batch import Batch, Reader, Run
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
 from tirx_cuda.emulator.numerics.arrays import Array, pack
-from tirx_cuda.emulator.ptx.syntax import Operand
+from tirx_cuda.emulator.ptx.syntax import Operand, Register
 
 ON_MBARRIER = "mbarrier::complete_tx::bytes"
 REDUCTIONS = "and|or|xor|add|inc|dec|min|max"
@@ -156,5 +156,28 @@ def _store_to_block(op: Op) -> Run:
                 batch, index[signals == each], places[signals == each], size
             )
             deliver(batch, footprint, batch.at(values, footprint.lanes), each, what, reduction)
+
+    return run
+
+
+@form("st bulk [weak] [shared::cta]", since="sm_100")
+def _zero(op: Op) -> Run:
+    place, size, value = op.take(3)
+    op.immediate(value, (0,))
+    read_size = op.source(size, "u32" if isinstance(size, Register) and size.bits == 32 else "u64")
+    address, word = op.shared_address(place), np.dtype(np.uint64)
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        for lane, length, start in _copiers(batch, lanes, read_size, [address]):
+            if length % word.itemsize:
+                problem = f"{batch.who(lane)} zeroes {length} bytes, which is not a multiple of 8"
+                raise batch.fault("misaligned", problem)
+            first = np.array([start], np.uint64)
+            shared_addresses.offsets_of(batch, np.array([lane]), first, length, word.itemsize)
+            places = first + np.arange(0, length, word.itemsize, dtype=np.uint64)
+            footprint = shared_addresses.footprint_of(
+                batch, np.full(len(places), lane), places, word.itemsize
+            )
+            shared_memory.store(batch, footprint, np.zeros((1, len(places)), word))
 
     return run

@@ -19,10 +19,6 @@ from tirx_cuda.emulator.machine.kernel import Step
 Decoder: TypeAlias = Callable[[Op], Run]
 
 _ORDERED = (TYPES, frozenset(SPACES), frozenset(("row", "col")))
-_OUT_OF_SCOPE = {
-    "tcgen05": "tcgen05 (Blackwell's tensor cores and tensor memory) is out of the emulator's scope",
-    "wmma": "wmma is not modelled, as the ISA does not specify its fragment layouts; use mma.sync",
-}
 
 
 @dataclass(frozen=True)
@@ -74,10 +70,9 @@ def decode(op: Op) -> Step:
     found = find(op.instruction.opcode)
     if found is None:
         scope = f"this form of {op.name}" if _named(op.name) else "the instruction"
-        general = (
+        raise op.unsupported(
             f"{op.instruction.opcode}: {scope} is not modelled; docs/emulator-instructions.md lists what is"
         )
-        raise op.unsupported(_OUT_OF_SCOPE.get(op.name, general))
     if found.since and not any(map(op.arch.has, found.since.split(" or "))):
         raise op.invalid(f"{op.instruction.opcode} needs {found.since}, but the module's target is {op.arch}")
     return op.step(found.decoder(op))

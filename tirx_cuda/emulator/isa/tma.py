@@ -1,8 +1,9 @@
 """Tensor copies through a tensor map, and maps built on the device (PTX ISA 5.5 and 9.7.9.25.5)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -11,18 +12,30 @@ from tirx_cuda.emulator.isa import bulk, transfers
 from tirx_cuda.emulator.isa.atomic import OPERATIONS, Reduction
 from tirx_cuda.emulator.isa.bulk import ON_MBARRIER, REDUCTIONS
 from tirx_cuda.emulator.isa.convergence import converged
+from tirx_cuda.emulator.isa.descriptors import swizzled
 from tirx_cuda.emulator.isa.memory import SCOPES
 from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.isa.transfers import CHUNK
-from tirx_cuda.emulator.machine import global_memory, shared_addresses, spaces
-from tirx_cuda.emulator.machine.batch import Batch, Fork, Run
+from tirx_cuda.emulator.machine import global_memory, spaces
+from tirx_cuda.emulator.machine.batch import UNWRITTEN, Batch, Fork, Run
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.races import Strength
+from tirx_cuda.emulator.numerics import packing
 from tirx_cuda.emulator.numerics.arrays import Array
+from tirx_cuda.emulator.numerics.formats import F32, TF32
 from tirx_cuda.emulator.ptx.syntax import Address, Operand
-from tirx_cuda.emulator.tensor_map import DESCRIPTOR_BYTES, ELEMENT_CODES, FIELDS, SWIZZLE_BYTES, Tiling
+from tirx_cuda.emulator.tensor_map import (
+    DESCRIPTOR_BYTES,
+    ELEMENT_CODES,
+    FIELDS,
+    FLIPPING,
+    PADDED,
+    SWIZZLE_BYTES,
+    SWIZZLES,
+    Tiling,
+)
 
 _RANKS = "1d|2d|3d|4d|5d"
 _DESCRIPTOR_ALIGNMENT = 64
@@ -40,58 +53,93 @@ class _Box:
     starts_inside: bool
 
 
-def _shared_chunks(batch: Batch, lane: int, tiling: Tiling, start: int) -> Array:
+def _shared_chunks(batch: Batch, lane: int, tiling: Tiling, start: int, boxes: int) -> Array:
     counts = (
         -(-extent // step) for extent, step in zip(tiling.box[1:], tiling.element_strides[1:], strict=True)
     )
-    length = tiling.box[0] * tiling.itemsize * math.prod(counts)
-    plain = transfers.span(batch, lane, start, length, _TILE_ALIGNMENT)
-    return shared_addresses.swizzled(plain, SWIZZLE_BYTES[tiling.swizzle] or CHUNK)
+    plain = transfers.span(batch, lane, start, boxes * tiling.row_bytes * math.prod(counts), _TILE_ALIGNMENT)
+    return swizzled(plain, *SWIZZLES[tiling.swizzle])
 
 
 @lru_cache(maxsize=256)
 def _box_coordinates(tiling: Tiling, size: int) -> list[Array]:
-    """For each dimension, each cell's distance from the box's corner."""
-    steps = (size // tiling.itemsize, *tiling.element_strides[1:])
-    axes = [np.arange(0, extent, step) for extent, step in zip(tiling.box, steps, strict=True)]
+    """For each dimension, each cell's distance from the box's corner: in bytes for the first."""
+    extents, steps = (tiling.box[0] * tiling.bits // 8, *tiling.box[1:]), (size, *tiling.element_strides[1:])
+    axes = [np.arange(0, extent, step) for extent, step in zip(extents, steps, strict=True)]
     return [axis.ravel() for axis in np.meshgrid(*axes[::-1], indexing="ij")[::-1]]
 
 
-class _TensorOperand:
-    """`[map, {x, y, ...}]`."""
+def _pad(bits: int, octets: Array) -> Array:
+    """The ISA leaves the padding undefined."""
+    groups = octets.reshape(len(octets), -1, packing.GROUP * bits // 8)
+    padding = np.full((*groups.shape[:2], CHUNK - groups.shape[2]), UNWRITTEN, np.uint8)
+    return np.concatenate([groups, padding], axis=2).reshape(len(octets), -1)
 
-    def __init__(self, op: Op, operand: Operand) -> None:
-        self.rank = int(op.pick(_RANKS.split("|"))[0])
+
+def _round_to_tf32(octets: Array, flushes: bool) -> Array:
+    bits = F32.flush(octets.view(np.uint32)) if flushes else octets.view(np.uint32)
+    return TF32.encode(F32.decode(bits)).view(np.uint8)
+
+
+_WHEN_LOADED: dict[str, Callable[[Array], Array]] = {
+    "b4x16_p64": partial(_pad, 4),
+    "b6x16_p32": partial(_pad, 6),
+    "tf32": partial(_round_to_tf32, flushes=False),
+    "tf32.ftz": partial(_round_to_tf32, flushes=True),
+}
+
+
+class _TensorOperand:
+    """`[map, {x, y, ...}]`; or for four rows, `[map, {x, y0, y1, y2, y3}]`."""
+
+    def __init__(self, op: Op, operand: Operand, loads: bool) -> None:
+        self.rank, self.loads = int(op.pick(_RANKS.split("|"))[0]), loads
+        self.boxes = 4 if op.has("tile::gather4", "tile::scatter4") else 1
         if not isinstance(operand, Address) or len(operand.extras) != 1:
             raise op.invalid("expected a tensor map and its coordinates: [map, {x, y}]")
         self.descriptor = op.address(operand, "generic")
-        self.coordinates = op.sources(operand.extras[0], "s32", self.rank)
+        self.coordinates = op.sources(operand.extras[0], "s32", self.rank + self.boxes - 1)
 
     def box(self, batch: Batch, lane: int, shared_address: int) -> _Box:
         tiling, bases = self._read_map(batch, lane)
-        chunks = _shared_chunks(batch, lane, tiling, shared_address)
-        corner = [transfers.column(batch, read(batch), lane).astype(np.int64) for read in self.coordinates]
-        if (odd := corner[0] * tiling.itemsize % CHUNK != 0).any():
-            problem = (
-                f"starts a box at element {corner[0][odd][0]} of a row, which is not on a 16-byte boundary"
-            )
+        chunks = _shared_chunks(batch, lane, tiling, shared_address, self.boxes)
+        x, *outer = (transfers.column(batch, read(batch), lane).astype(np.int64) for read in self.coordinates)
+        multiple = 128 if tiling.element in PADDED else CHUNK * 8 // tiling.bits
+        if (odd := x % multiple != 0).any():
+            boundary = "a multiple of 128" if tiling.element in PADDED else "on a 16-byte boundary"
+            problem = f"starts a box at element {x[odd][0]} of a row, which is not {boundary}"
             raise batch.fault(
                 "misaligned", f"{batch.who(odd.argmax() * batch.geometry.lanes + lane)} {problem}"
             )
         # Whole chunks will do unless the tensor's rows end inside one.
-        size = CHUNK if tiling.dims[0] * tiling.itemsize % CHUNK == 0 else tiling.itemsize
+        extents = (tiling.dims[0] * tiling.bits // 8, *tiling.dims[1:])
+        size = CHUNK if extents[0] % CHUNK == 0 else max(tiling.bits // 8, 1)
+        corner, distances = [x * tiling.bits // 8, *outer], _box_coordinates(tiling, size)
+        if self.boxes > 1:
+            corner[1:] = [np.hstack(np.broadcast_arrays(*outer)).repeat(len(distances[0]), axis=1)]
+            distances = [np.tile(distance, self.boxes) for distance in distances]
         offsets, inside = np.zeros((1, 1), np.int64), np.ones((1, 1), bool)
-        strides = (tiling.itemsize, *tiling.strides)
         for start, distance, extent, stride in zip(
-            corner, _box_coordinates(tiling, size), tiling.dims, strides, strict=True
+            corner, distances, extents, (1, *tiling.strides), strict=True
         ):
             position = start + distance
             offsets = offsets + position * stride
             inside = inside & (position >= 0) & (position < extent)
         addresses = bases + offsets.view(np.uint64)
         starts_inside = all(start.min() >= 0 for start in corner)
-        cells = transfers.Cells(addresses, np.broadcast_to(inside, addresses.shape), size)
+        converters = _WHEN_LOADED if self.loads else {"b6x16_p32": packing.squeeze_sixes}
+        convert = converters.get(tiling.element, np.asarray)
+        cells = transfers.Cells(addresses, np.broadcast_to(inside, addresses.shape), size, convert)
         return _Box(tiling, cells, chunks, starts_inside)
+
+    def _objection(self, tiling: Tiling) -> str | None:
+        if len(tiling.dims) != self.rank:
+            return f"its rank is not the instruction's {self.rank}"
+        if self.boxes > 1 and tiling.box[1] != 1:
+            return "a copy of four rows needs a box of one row"
+        if tiling.element == "b4x16_p64" and not self.loads:
+            return "padded 4-bit elements can only be loaded"
+        return None
 
     def _read_map(self, batch: Batch, lane: int) -> tuple[Tiling, Array]:
         """The tiling, on which the rows must agree, and each row's base address."""
@@ -111,36 +159,39 @@ class _TensorOperand:
         problem = (
             "its bytes are not a tensor map"
             if tiling is None
-            else tiling.objection(int(np.bitwise_or.reduce(data[:, 0])))
+            else tiling.objection(int(np.bitwise_or.reduce(data[:, 0]))) or self._objection(tiling)
         )
-        if tiling is None or problem or len(tiling.dims) != self.rank:
-            problem = problem or f"its rank is not the instruction's {self.rank}"
+        if tiling is None or problem:
             place = memory.describe(int(places[0, 0]))
             raise batch.fault("trap", f"{batch.who(lane)} uses an invalid tensor map at {place}: {problem}")
-        if tiling.interleave or tiling.element.startswith("tf32"):
+        if tiling.interleave or tiling.swizzle == FLIPPING:
             raise batch.unsupported(
-                "tensor maps that are interleaved, or that convert to tf32, are not modelled"
+                "tensor maps that interleave, or that flip 8-byte halves, are not modelled"
             )
-        if (
-            tiling.swizzle
-            and tiling.box[0] * tiling.itemsize < SWIZZLE_BYTES[tiling.swizzle]
-            and math.prod(tiling.box[1:]) > 1
-        ):
+        if tiling.element.startswith("tf32") and (tiling.fill_nan or not self.loads):
+            raise batch.unsupported("a tf32 tensor map is modelled only in loads that fill with zeros")
+        if tiling.row_bytes < SWIZZLES[tiling.swizzle][0] and self.boxes * math.prod(tiling.box[1:]) > 1:
             raise batch.unsupported(
                 "the ISA does not give the layout of a box whose rows are narrower than its swizzle"
             )
         return tiling, data[:, :1]
 
 
+_LOAD = f"shared::cta|shared::cluster global {ON_MBARRIER} [multicast::cluster] [L2::cache_hint]"
+
+
+@form(f"cp async bulk tensor {_RANKS} [tile] {_LOAD} [cta_group::1]", since="sm_90")
+@form(f"cp async bulk tensor 2d tile::gather4 {_LOAD} [cta_group::1]", since="sm_100")
 @form(
-    f"cp async bulk tensor {_RANKS} shared::cta|shared::cluster global [tile] {ON_MBARRIER} "
-    "[multicast::cluster] [cta_group::1] [L2::cache_hint]",
-    since="sm_90",
+    f"cp async bulk tensor {_RANKS} [tile] {_LOAD} cta_group::2",
+    f"cp async bulk tensor 2d tile::gather4 {_LOAD} cta_group::2",
+    since="sm_100f or sm_110f",
 )
 def _load(op: Op) -> Run:
     target, source, barrier, *rest = op.take(3 + op.has("multicast::cluster") + op.has("L2::cache_hint"))
-    tensor = _TensorOperand(op, source)
+    tensor = _TensorOperand(op, source, loads=True)
     readers = [op.address(target, "shared"), op.address(barrier, "shared"), *bulk.multicast_mask(op, rest)]
+    paired = op.has("cta_group::2")
 
     def run(batch: Batch, lanes: Mask) -> None:
         threads = transfers.per_thread(batch, lanes, readers)
@@ -148,7 +199,7 @@ def _load(op: Op) -> Run:
         for (lane, _, signal, *ranks), box in zip(threads, boxes, strict=True):
             fill = _NAN_FILL * box.tiling.fill_nan
             transfers.load(
-                batch, lane, box.cells, box.chunks, signal, next(iter(ranks), None), "TMA load", fill
+                batch, lane, box.cells, box.chunks, signal, next(iter(ranks), None), "TMA load", fill, paired
             )
 
     return run
@@ -160,9 +211,13 @@ def _load(op: Op) -> Run:
     "[L2::cache_hint]",
     since="sm_90",
 )
+@form(
+    "cp async bulk tensor 2d tile::scatter4 global shared::cta bulk_group [L2::cache_hint]",
+    since="sm_100f or sm_110f",
+)
 def _store(op: Op) -> Run:
     target, source, *_ = op.take(2 + op.has("L2::cache_hint"))
-    tensor = _TensorOperand(op, target)
+    tensor = _TensorOperand(op, target, loads=False)
     readers = [op.address(source, "shared")]
     operation = op.pick(OPERATIONS)
     op.reads_async_proxy = True
@@ -201,11 +256,12 @@ def _reduction(batch: Batch, lane: int, operation: str, element: str) -> Reducti
 
 
 @form(f"cp async bulk prefetch tensor {_RANKS} L2 global [tile] [L2::cache_hint]", since="sm_90")
+@form("cp async bulk prefetch tensor 2d L2 global tile::gather4 [L2::cache_hint]", since="sm_100f or sm_110f")
 def _prefetch(op: Op) -> Run:
     return nothing
 
 
-_CODES = {"elemtype": len(ELEMENT_CODES), "swizzle_mode": len(SWIZZLE_BYTES)}
+_CODES = {"elemtype": len(ELEMENT_CODES), "swizzle_mode": len(SWIZZLE_BYTES), "swizzle_atomicity": 4}
 
 
 @form(f"tensormap replace tile {'|'.join(FIELDS)} [global|shared|shared::cta] b1024 b32|b64", since="sm_90")
@@ -214,7 +270,7 @@ def _replace(op: Op) -> Run:
     offset, code, entries = FIELDS[field]
     place, *ordinal, value = op.take(3 if entries > 1 else 2)
     if field in _CODES and op.immediate(value) not in range(_CODES[field]):
-        raise op.unsupported(f".{field} {op.immediate(value)} is not modelled: only Hopper's codes are")
+        raise op.unsupported(f".{field} {op.immediate(value)} is not modelled")
     dtype, space = np.dtype(code), op.space
     offset += dtype.itemsize * sum(op.immediate(number, range(entries)) for number in ordinal)
     address, read = op.address(place, space), op.source(value, op.type)

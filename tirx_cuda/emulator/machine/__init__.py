@@ -11,6 +11,7 @@ batch.py             the state of a batch of clusters
 places.py            the Python, C++ and PTX lines of a step, for faults and profiles
 scheduler.py         runs one batch: divergence, reconvergence, waiting
 grid.py              runs every batch of a launch
+backlog.py           the clusters that have not started, for cluster launch control
 spaces.py            loads, stores and atomics in any state space
 buffers.py           the arrays behind global addresses
 global_memory.py     global loads, stores and atomics: bounds and sectors
@@ -21,6 +22,8 @@ shared_memory.py     shared loads and stores
 shared_addresses.py  shared variables, bounds, swizzles
 sanitizer.py         checks of shared accesses: unwritten bytes, proxy fences, reports of races
 footprint.py         the bytes that one shared access covers, and its bank conflicts
+tensor_memory.py     Blackwell's tensor memory: allocations, bounds, unwritten cells
+tensor_races.py      races in tensor memory
 mbarriers.py         mbarrier objects, and the work that completes on them
 clocks.py            happens-before
 races.py             shared-memory races

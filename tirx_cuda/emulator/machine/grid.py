@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tirx_cuda.emulator.machine import scheduler
+from tirx_cuda.emulator.machine.backlog import Backlog
 from tirx_cuda.emulator.machine.batch import Batch, Fork, Launch
 from tirx_cuda.emulator.machine.scheduler import Status
 from tirx_cuda.emulator.numerics.arrays import Array
@@ -17,7 +18,7 @@ MULTIPROCESSORS = 132  # an H100's; bounds how many blocks may wait on each othe
 
 
 def run(launch: Launch) -> None:
-    upcoming = _batches(launch)
+    upcoming = launch.unit(Backlog).schedule(launch.kernel, _batches(launch))
     capacity = _resident_clusters(launch)
     resident: deque[Batch] = deque()
     stuck = 0  # batches in a row that could do nothing
