@@ -13,10 +13,13 @@ from tirx_cuda.emulator.machine import geometry
 from tirx_cuda.emulator.machine import grid as grid_runner
 from tirx_cuda.emulator.machine.batch import Counters, Launch
 from tirx_cuda.emulator.machine.places import Places
+from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.profile import LineProfile, Profile, publish
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.inlining import lines_behind
 from tirx_cuda.source_map import SourceMap, traceback
+
+_variables: dict[str, dict[str, Array]] = {}  # of each module, by its text
 
 
 def launch(
@@ -31,6 +34,7 @@ def launch(
     names: Sequence[str] | None = None,
     source: str | None = None,
     reachable: Sequence[Any] = (),
+    variables: dict[str, Array] | None = None,
     **options: Unpack[settings.Overrides],
 ) -> Profile:
     """Run one kernel on the CPU, in place on its arguments.
@@ -45,6 +49,8 @@ def launch(
         names: What reports call the arguments.
         source: The CUDA source that the PTX's `.loc` lines refer to, for reports to quote.
         reachable: Tensors that the kernel reaches through host addresses in a struct or a table.
+        variables: Holds the bytes of the module's `__device__` variables by name, from launch to launch.
+            By default all launches of the same PTX text share them; pass `{}` for a fresh module.
         options: `checks`, `exact`, `seed`, `max_steps` and `max_threads`; see `emulator.options`.
 
     Raises:
@@ -65,9 +71,11 @@ def launch(
             f"grid {shape.grid} of block {shape.block} is {lanes:,} threads in whole warps, "
             f"over the limit of {chosen.max_threads:,}; raise the option max_threads if you mean it"
         )
+    if variables is None:
+        variables = _variables.setdefault(ptx, {}) if kernel.linked.variables else {}
     random = None if chosen.seed is None else np.random.default_rng(chosen.seed)
     with np.errstate(all="ignore"):
-        memory = arguments.bind(kernel, args, names, reachable)
+        memory = arguments.bind(kernel, args, names, reachable, variables)
         places, counters = Places(kernel, lines), Counters(len(kernel.steps))
         state = Launch(kernel, shape, chosen, memory, int(shared_bytes), places, counters, random)
         try:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tirx_cuda.emulator.machine.buffers import WINDOWS, GlobalMemory
 from tirx_cuda.emulator.machine.kernel import Kernel
+from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.numerics.formats import FORMATS
 from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.syntax import Declaration, Pointer
@@ -23,7 +24,11 @@ _FLOAT_OF_SIZE = {4: "f32", 8: "f64"}
 
 
 def bind(
-    kernel: Kernel, args: Sequence[Any], names: Sequence[str] | None, reachable: Sequence[Any]
+    kernel: Kernel,
+    args: Sequence[Any],
+    names: Sequence[str] | None,
+    reachable: Sequence[Any],
+    variables: dict[str, Array],
 ) -> GlobalMemory:
     """The global memory of one launch: its arguments, its parameters and the module's variables."""
     entry, parameters = kernel.entry.name, kernel.linked.parameters
@@ -40,7 +45,7 @@ def bind(
     if total > _MAX_PARAMETER_BYTES or kernel.constant_bytes > _MAX_CONSTANT_BYTES:
         raise LaunchError(f"{entry} has more than 32,764 bytes of parameters or 64 KiB of constants")
 
-    memory, packed = GlobalMemory(), bytearray(total)
+    memory, packed = GlobalMemory(len(kernel.linked.variables)), bytearray(total)
     for position, (value, (declaration, symbol)) in enumerate(zip(args, parameters, strict=True)):
         name = f"argument {position}" if names is None else f"argument {position} '{names[position]}'"
         data = _encode(memory, value, declaration, name)
@@ -54,7 +59,7 @@ def bind(
         name = f"reachable[{position}]"
         _map(memory, view_of(tensor, name), name)
     memory.add_window("param", "the parameters", np.frombuffer(packed, np.uint8))
-    _load_variables(kernel, memory)
+    _load_variables(kernel, memory, variables)
     return memory
 
 
@@ -65,7 +70,9 @@ def _spell(declaration: Declaration) -> str:
 def _map(memory: GlobalMemory, view: View, name: str) -> int:
     # NumPy aligns an allocation to 16 bytes only; on a GPU it would have 256, and sector counts show it.
     low_bits = align_up(view.address, _ALLOCATION_ALIGNMENT) if view.is_allocation else None
-    return memory.add(name, view.extent, low_bits).base + view.origin
+    buffer = memory.add(name, view.extent, low_bits)
+    buffer.views.append(view.rows)
+    return buffer.base + view.origin
 
 
 def _encode(memory: GlobalMemory, value: Any, declaration: Declaration, name: str) -> bytes:
@@ -101,10 +108,10 @@ def _encode(memory: GlobalMemory, value: Any, declaration: Declaration, name: st
     raise LaunchError(f"{name} cannot be a {type(value).__name__}: pass {kinds}")
 
 
-def _load_variables(kernel: Kernel, memory: GlobalMemory) -> None:
-    """Module variables start from their initial values at every launch."""
+def _load_variables(kernel: Kernel, memory: GlobalMemory, variables: dict[str, Array]) -> None:
+    """A global variable takes its initial value when it is first added to `variables`."""
     constants = np.zeros(kernel.constant_bytes, np.uint8)
-    storage = {}
+    storage, positions = {}, kernel.linked.variables
     for symbol in kernel.linked.symbols:
         if symbol.space == "const":
             storage[symbol] = constants[symbol.address : symbol.address + symbol.size]
@@ -113,8 +120,17 @@ def _load_variables(kernel: Kernel, memory: GlobalMemory) -> None:
                 raise LaunchError(
                     f"variable {symbol.name} has {symbol.size} bytes; at most 16 GiB are emulated"
                 )
-            storage[symbol] = np.zeros(symbol.size, np.uint8)
-            memory.symbols[symbol] = memory.add(f"variable {symbol.name}", storage[symbol], 1 << 32).base
+            if symbol.name not in variables:
+                storage[symbol] = variables[symbol.name] = np.zeros(symbol.size, np.uint8)
+    # Those that only the module's other kernels name may be reached through pointers.
+    mapped = {
+        name: memory.add_variable(positions[name], name, view_of(data, f"variable {name}").extent)
+        for name, data in variables.items()
+        if name in positions
+    }
+    memory.symbols = {
+        each: mapped[each.name].base for each in kernel.linked.symbols if each.space == "global"
+    }
 
     def address(pointer: Pointer) -> int:
         target = pointer.target

@@ -6,6 +6,7 @@ from tirx_cuda.arch import ARCHS, Arch
 from tirx_cuda.emulator import isa
 from tirx_cuda.emulator.machine.kernel import Kernel, Step
 from tirx_cuda.emulator.ptx import flow
+from tirx_cuda.emulator.ptx.dataflow import Dataflow
 from tirx_cuda.emulator.ptx.layout import lay_out_constants, lay_out_shared
 from tirx_cuda.emulator.ptx.link import link
 from tirx_cuda.emulator.ptx.parser import parse
@@ -14,6 +15,7 @@ from tirx_cuda.errors import LaunchError
 
 _ATTRIBUTES = {
     *("maxntid", "reqntid", "reqnctapercluster", "explicitcluster", "maxclusterrank"),  # limit the launch
+    "blocksareclusters",
     *("maxnreg", "minnctapersm", "maxnctapersm"),  # only guide ptxas
 }
 
@@ -28,9 +30,13 @@ def decode(ptx: str, entry: str) -> Kernel:
     if unknown := function.attributes.keys() - _ATTRIBUTES:
         raise module.unsupported(f"the directive .{min(unknown)} is not modelled", function.line)
     arch, linked = _target(module), link(module, function)
-    shared = lay_out_shared(linked.symbols)
+    shared = lay_out_shared(module, linked.symbols, arch.capability)
     constant_bytes = lay_out_constants(linked.symbols)
-    ops = [isa.Op(module, arch, linked.instructions, index) for index in range(len(linked.instructions))]
+    dataflow = Dataflow(linked.instructions)
+    ops = [
+        isa.Op(module, arch, linked.instructions, index, dataflow)
+        for index in range(len(linked.instructions))
+    ]
     steps = _in_convergence_order([isa.decode(op) for op in ops])
     live_peak = _add_liveness(steps)
     has_async_reads = any(op.reads_async_proxy for op in ops)

@@ -18,8 +18,21 @@ class View:
     origin: int  # where element 0 is within `extent`; not 0 only with negative strides
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
+    itemsize: int
     dtype: str
     is_allocation: bool  # it starts where one of NumPy's own allocations does
+
+    @property
+    def rows(self) -> tuple[tuple[int, int], ...]:
+        """(stride, bytes in use) for each level of a view with gaps, outermost first."""
+        levels, span = [], self.itemsize
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and stride > span:
+                levels.append((stride, span))
+            elif length > 1 and levels and stride % levels[-1][0]:
+                levels = []  # interleaved dimensions: nothing simple describes their gaps
+            span += (length - 1) * stride
+        return tuple(reversed(levels))
 
 
 class _Memory:
@@ -77,7 +90,9 @@ def view_of(tensor: Any, name: str) -> View:
     else:
         extent = np.asarray(_Memory(tensor, address + low, sum(map(abs, reaches)) + itemsize, writable))
     is_allocation = is_allocation and address % 16 == 0 and low == 0
-    return View(extent, address + low, -low, shape, tuple(strides), name_of(tensor.dtype), is_allocation)
+    return View(
+        extent, address + low, -low, shape, tuple(strides), itemsize, name_of(tensor.dtype), is_allocation
+    )
 
 
 def _address(array: Array) -> int:

@@ -22,6 +22,7 @@ from tirx_cuda.registry.compat import packed
 from tirx_cuda.runtime.tensors import HostTensor, is_tensor
 
 _PREFIX = "tirx_cuda.emulated."
+_TFLOAT32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 _WORKSPACE_ALIGNMENT = 256  # as from cudaMalloc
 # `allocate` passes its size to the packed function at ALLOCATOR. A workspace lasts until the call ends.
 _ROUTINES = {
@@ -91,6 +92,11 @@ class _Call:
             raise LaunchError(
                 f"TVM's runtime refuses a tensor map of {dtype} with element strides {steps}: "
                 "describe int16 and bool as unsigned, and make the first element stride 1"
+            )
+        if forced_type >= 0 and (forced_type, str(dtype)) != (_TFLOAT32, "float32"):
+            raise LaunchError(
+                f"TVM's runtime refuses to make a tensor map of {dtype} with the type {forced_type}: "
+                f"it can only force {_TFLOAT32} (TFLOAT32), on float32"
             )
         element = str(dtype) if forced_type < 0 else forced_type
         encoded = emulator.TensorMap.encode_tiled(

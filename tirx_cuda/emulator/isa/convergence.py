@@ -61,15 +61,19 @@ def converged(run: Run, what: str, width: int = WARP_SIZE, may_exit: bool = Fals
     group = "warp" if width == WARP_SIZE else "warpgroup"
 
     def gated(batch: Batch, lanes: Mask) -> Outcome:
-        if batch.geometry.block_lanes % width:
-            raise batch.fault(
-                "divergent-sync", f"{what} needs whole {group}s, so blocks of a multiple of {width} threads"
-            )
-        if lanes is batch.everyone:
+        geometry = batch.geometry
+        covered = geometry.block_lanes // width * width  # the lanes of each block that are in whole groups
+        if lanes is batch.everyone and covered == geometry.block_lanes:
             return run(batch, lanes)
         here = batch.common_mask(lanes)
+        if here.reshape(geometry.ranks, -1)[:, covered:].any():
+            problem = f"{what} needs whole {group}s of {width} threads, but the last of the block has fewer"
+            raise batch.fault("divergent-sync", problem)
         counted = here | ~batch.common_mask(batch.alive) if may_exit else here
-        whole = (here & counted.reshape(-1, width).all(axis=1).repeat(width))[None]
+        complete = np.zeros((geometry.ranks, geometry.block_lanes), bool)
+        groups = counted.reshape(geometry.ranks, -1)[:, :covered].reshape(geometry.ranks, -1, width)
+        complete[:, :covered] = groups.all(axis=2).repeat(width, axis=1)
+        whole = here & complete.reshape(1, -1)
         waiting = batch.simplify(lanes & ~whole)
         if waiting is None:
             return run(batch, lanes)

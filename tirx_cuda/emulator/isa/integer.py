@@ -145,13 +145,12 @@ def _with_carry(op: Op) -> Run:
     def run(batch: Batch, lanes: Mask) -> None:
         *first, last = (read(batch) for read in reads)
         a, b = unsigned(product(*first) if product else first[0]), unsigned(last)
-        carry = carry_in(batch) if carry_in else False
-        partial = a - b if subtracts else a + b
-        total = partial - carry if subtracts else partial + carry
+        # The hardware subtracts by adding the complement, so its flag is set when nothing was borrowed.
+        carry = carry_in(batch) if carry_in else subtracts
+        partial = a + (~b if subtracts else b)
+        total = partial + carry
         write(batch, lanes, total)
         if carry_out:
-            carry_out(
-                batch, lanes, (a < b) | (total > partial) if subtracts else (partial < a) | (total < partial)
-            )
+            carry_out(batch, lanes, (partial < a) | (total < partial))
 
     return run

@@ -19,6 +19,7 @@ from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Step
 from tirx_cuda.emulator.machine.shared_addresses import NOT_SHARED, RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, DType
 from tirx_cuda.emulator.ptx.constants import number_bits
+from tirx_cuda.emulator.ptx.dataflow import Dataflow
 from tirx_cuda.emulator.ptx.syntax import (
     TYPE_BITS,
     Address,
@@ -64,8 +65,16 @@ def nothing(batch: Batch, lanes: Mask) -> None:
 
 
 class Op:
-    def __init__(self, module: Module, arch: Arch, program: Sequence[Instruction], index: int) -> None:
+    def __init__(
+        self,
+        module: Module,
+        arch: Arch,
+        program: Sequence[Instruction],
+        index: int,
+        dataflow: Dataflow | None = None,
+    ) -> None:
         self.module, self.arch, self.program, self.index = module, arch, program, index
+        self.dataflow = dataflow or Dataflow(program)
         self.instruction = program[index]
         self.operands = self.instruction.operands
         self.name, *self.modifiers = self.instruction.opcode.split(".")
@@ -79,12 +88,15 @@ class Op:
         self.falls_through = True
         self.exits = False
         self.reads_async_proxy = False
+        self._variables: list[set[Symbol]] = []  # that each shared address must lie in
 
     def step(self, run: Run) -> Step:
         guard = self.source(self.instruction.guard, "pred") if self.instruction.guard else None
         following = self.index + 1 if self.falls_through or guard else -1
         uses = tuple(self.reads), tuple(self.writes), self.computes, tuple(self.carries)
-        return Step(self.instruction, run, guard, *uses, tuple(self.targets), following, self.exits)
+        variables = frozenset().union(*self._variables) if all(self._variables) else frozenset()
+        flow = tuple(self.targets), following, self.exits
+        return Step(self.instruction, run, guard, *uses, *flow, variables)
 
     # Modifiers
 
@@ -264,8 +276,14 @@ class Op:
             offset += WINDOWS.get(base.space, 0)
         elif isinstance(base, Symbol) and base.space != space:
             raise self.invalid(f"{base.name} is in .{base.space} memory, not .{space}")
+        if space == "shared" or space == self.space == "generic":
+            self.points_to_shared(base)
         type_ = "u32" if isinstance(base, Register) and base.bits == 32 else "u64"
         return self.source(Sum(base, offset) if offset else base, type_)
+
+    def points_to_shared(self, operand: Operand) -> None:
+        """Confines the instruction's shared accesses to the variables that such operands come from."""
+        self._variables.append(self.dataflow.shared_variables(operand))
 
     def shared_address(self, operand: Operand) -> Reader:
         """An address that must be in shared memory, whether or not the instruction says so."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.machine.batch import Batch, Reader
+from tirx_cuda.emulator.machine.buffers import GRID_WORKSPACE
 from tirx_cuda.emulator.machine.geometry import coordinate
 from tirx_cuda.emulator.machine.grid import MULTIPROCESSORS
 from tirx_cuda.emulator.numerics.arrays import Array
@@ -58,6 +59,8 @@ FIXED: dict[str, Callable[[Batch], Any]] = {
     "%nwarpid": lambda b: b.launch.kernel.arch.threads_per_sm // WARP_SIZE,
     "%smid": lambda b: (_cluster(b) * b.geometry.ranks + cluster_rank(b)) % MULTIPROCESSORS,
     "%nsmid": lambda b: MULTIPROCESSORS,
+    "%envreg1": lambda b: GRID_WORKSPACE >> 32,
+    "%envreg2": lambda b: GRID_WORKSPACE % 2**32,
     "%gridid": lambda b: 1,
     "%lanemask_eq": _lane_bit,
     "%lanemask_lt": lambda b: _lane_bit(b) - 1,

@@ -68,11 +68,11 @@ class _Warpgroup:
 
 class _TensorCores(Unit):
     def __init__(self, batch: Batch) -> None:
-        self.warpgroups = [_Warpgroup() for _ in range(batch.geometry.lanes // WARPGROUP)]
+        self.warpgroups: dict[int, _Warpgroup] = {}  # by first lane
 
     def of(self, batch: Batch, lanes: Mask) -> list[tuple[int, _Warpgroup]]:
         return [
-            (first, self.warpgroups[first // WARPGROUP])
+            (first, self.warpgroups.setdefault(first, _Warpgroup()))
             for first in batch.common_lanes(lanes)[::WARPGROUP].tolist()
         ]
 
@@ -80,11 +80,11 @@ class _TensorCores(Unit):
         opcode = step.instruction.opcode
         if opcode.startswith("wgmma"):
             return
-        for number, warpgroup in enumerate(self.warpgroups):
+        for first, warpgroup in self.warpgroups.items():
             holds = warpgroup.holds
             if holds.keys().isdisjoint(step.reads) and holds.keys().isdisjoint(step.writes):
                 continue
-            mine = lanes & (batch.geometry.lane // WARPGROUP == number)
+            mine = lanes & ((batch.geometry.lane - first) // WARPGROUP == 0)
             if not mine.any():
                 continue
             results = [slot for slot in step.reads if slot in holds and holds[slot].is_result]
@@ -189,6 +189,8 @@ def _multiply(op: Op) -> Run:
     shared = [_SharedOperand(op.source(b, "b64"), n, not b_transposed, b_type)]
     if not a_in_registers:
         shared.append(_SharedOperand(op.source(a, "b64"), m, not a_transposed, a_type))
+    for descriptor in (b, a)[: len(shared)]:
+        op.points_to_shared(descriptor)
     layout = matrix.accumulator_layout(d_type, m * n // WARPGROUP)
     read_d, writes = op.sources(d, *layout), op.destinations(d, *layout)
     accumulates, multiply = op.source(scale_d, "pred"), matrix.multiplier(op)
@@ -255,7 +257,7 @@ def _wait(op: Op) -> Run:
                     batch.unit(Races).complete(access, time, agent)
                 vector[SEEN, agent] = time
                 clocks.acquire(first + np.arange(WARPGROUP), vector)
-        batch.watch(_TensorCores, on=any(warpgroup.holds for warpgroup in cores.warpgroups))
+        batch.watch(_TensorCores, on=any(warpgroup.holds for warpgroup in cores.warpgroups.values()))
 
     return converged(run, "wgmma.wait_group", WARPGROUP)
 

@@ -62,7 +62,7 @@ class Launch:
     @property
     def shared_stride(self) -> int:
         """Bytes from one block's shared window to the next, in a row."""
-        return align_up(self.kernel.shared.dynamic_start + self.dynamic_shared, 1024)
+        return align_up(self.kernel.shared.dynamic_start + self.dynamic_shared or 1, 1024)
 
 
 class Fork(Exception):
@@ -134,9 +134,13 @@ class Batch:
         self.released = False  # this step has freed blocked paths
 
     @property
-    def instruction(self) -> Instruction:
+    def step(self) -> Step:
         """The one that is running."""
-        return self.launch.kernel.steps[self.pc].instruction
+        return self.launch.kernel.steps[self.pc]
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.step.instruction
 
     def unit(self, kind: type[U]) -> U:
         found = self.units.get(kind)

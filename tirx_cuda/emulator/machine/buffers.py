@@ -6,7 +6,10 @@ address (from a struct or a table of pointers), which may point into any buffer.
 """
 
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
+
+import numpy as np
 
 from tirx_cuda.emulator.machine.coverage import Coverage
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
@@ -14,6 +17,10 @@ from tirx_cuda.emulator.numerics.arrays import CELLS, Array
 TAG_SHIFT = 48
 # Where each state space lies among generic addresses. Buffers take the numbers after these.
 WINDOWS = {space: tag << TAG_SHIFT for tag, space in enumerate(("shared", "local", "param", "const"), 1)}
+
+# What the driver gives a cooperative launch for its grid barrier. Kernels find it in %envreg1 and %envreg2.
+GRID_WORKSPACE = len(WINDOWS) + 1 << TAG_SHIFT
+_FIRST_TAG = len(WINDOWS) + 2
 
 
 def in_window(address: Any, space: str) -> Any:
@@ -27,6 +34,8 @@ class Buffer:
     data: Array  # bytes
     base: int  # the device address of data[0]
     counted: bool = True  # parameters and constants are not global traffic
+    # The `View.rows` of each argument that has this extent; a variable has none.
+    views: list[tuple[tuple[int, int], ...]] = field(default_factory=list)
     read: Coverage = field(default_factory=Coverage)
     written: Coverage = field(default_factory=Coverage)
     _cells: dict[int, Array] = field(default_factory=dict)
@@ -34,6 +43,19 @@ class Buffer:
     @property
     def host(self) -> int:
         return int(self.data.__array_interface__["data"][0])
+
+    def in_gaps(self, offsets: Array, size: int) -> Array | None:
+        """Which accesses touch a byte between the rows of its views; None if it has no such bytes."""
+        if not self.views or not all(self.views):
+            return None
+        strays = np.ones(len(offsets), bool)
+        for rows in self.views:
+            within, outside = offsets, np.zeros(len(offsets), bool)
+            for stride, used in rows:
+                within = within % stride
+                outside |= within + size > used
+            strays &= outside
+        return strays
 
     def cells(self, size: int) -> Array:
         """The aligned `size`-byte cells; the one at byte `offset` has index `offset // size`."""
@@ -44,9 +66,12 @@ class Buffer:
 
 
 class GlobalMemory:
-    def __init__(self) -> None:
-        self.buffers: dict[int, Buffer] = {}
+    def __init__(self, variables: int) -> None:
+        """The module's `variables` have numbers of their own, which are the same in every launch."""
+        workspace = Buffer("the grid barrier", np.zeros(8, np.uint8), GRID_WORKSPACE)
+        self.buffers = {GRID_WORKSPACE >> TAG_SHIFT: workspace}
         self.symbols: dict[object, int] = {}  # device addresses of the module's `.global` variables
+        self._tags = count(_FIRST_TAG + variables)
         self._by_extent: dict[tuple[int, int, bool], Buffer] = {}
 
     def add(self, name: str, data: Array, low_bits: int | None = None) -> Buffer:
@@ -54,10 +79,15 @@ class GlobalMemory:
         buffer = Buffer(name, data, 0)
         known = self._by_extent.setdefault((buffer.host, len(data), data.flags.writeable), buffer)
         if known is buffer:
-            tag = len(WINDOWS) + len(self._by_extent)
+            tag = next(self._tags)
             buffer.base = tag << TAG_SHIFT | (buffer.host if low_bits is None else low_bits)
             self.buffers[tag] = buffer
         return known
+
+    def add_variable(self, position: int, name: str, data: Array) -> Buffer:
+        tag = _FIRST_TAG + position
+        buffer = self.buffers[tag] = Buffer(f"variable {name}", data, tag << TAG_SHIFT | 1 << 32)
+        return buffer
 
     def add_window(self, space: str, name: str, data: Array) -> None:
         data.flags.writeable = False

@@ -149,6 +149,9 @@ def plan(
         raise LaunchError(
             f"{name} needs {kernel.linked.local_bytes} bytes of local memory a thread; at most 512 KiB"
         )
+    if "blocksareclusters" in attributes and cluster is None:  # then the grid counts clusters
+        cluster = _dim3(".reqnctapercluster", attributes.get("reqnctapercluster", 1), MAX_GRID)
+        grid = _dim3("grid", [count * size for count, size in zip(grid, cluster, strict=True)], MAX_GRID)
     shape = _cluster_shape(kernel, grid, cluster)
     return _shared_geometry(grid, block, shape or (1, 1, 1), shape is not None)
 

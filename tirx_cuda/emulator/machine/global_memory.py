@@ -84,6 +84,10 @@ def _locate_writable(batch: Batch, addresses: Array, threads: Array, size: int) 
             place = memory.describe(int(addresses[part.positions][0]))
             problem = f"{batch.who(threads[part.positions][0])} writes {place}, which is read-only"
             raise batch.fault("out-of-bounds", problem)
+        if batch.checks and (strays := part.buffer.in_gaps(part.offsets, size)) is not None and strays.any():
+            thread, address = (each[part.positions][strays.argmax()] for each in (threads, addresses))
+            problem = f"{batch.who(thread)} writes {size} bytes at {memory.describe(int(address))}"
+            raise batch.fault("out-of-bounds", f"{problem}, between the elements of that strided view")
         batch.launch.counters.bytes_written[batch.pc] += len(part.offsets) * size
         part.buffer.written.mark(part.offsets, size)
         batch.launch.counters.sectors[batch.pc] += _sectors(part, threads)

@@ -12,7 +12,7 @@ from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx import flow
 from tirx_cuda.emulator.ptx.layout import SharedLayout
 from tirx_cuda.emulator.ptx.link import Linked
-from tirx_cuda.emulator.ptx.syntax import Function, Instruction, Module
+from tirx_cuda.emulator.ptx.syntax import Function, Instruction, Module, Symbol
 
 # Booleans of shape (1, lanes) or (rows, lanes). Like registers, masks are never changed in place.
 Mask: TypeAlias = Array
@@ -59,6 +59,7 @@ class Step:
     targets: tuple[int, ...]
     next: int  # -1 if no thread goes on from here
     exits: bool
+    variables: frozenset[Symbol]  # the shared ones that it may access; any, if there are none
     live: int = 0  # registers that are live on entry, as a bit mask
     dead: tuple[int, ...] = ()  # registers that this step touches for the last time
 

@@ -5,6 +5,9 @@ of a block's own variable is also valid in the cluster's window. An offset is a 
 `Batch.shared`, which holds the windows of all the cluster's blocks.
 """
 
+from collections.abc import Collection
+from typing import TypeAlias
+
 import numpy as np
 
 from tirx_cuda.emulator.faults import FaultKind
@@ -13,11 +16,14 @@ from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.layout import readable
+from tirx_cuda.emulator.ptx.syntax import Symbol
 
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 NOT_SHARED = 1 << 31  # stands for a generic address outside the shared window
 _MAX_CACHED_FOOTPRINTS = 2048
+
+_Variables: TypeAlias = tuple[Array, Array, list[str]]  # starts, ends and names
 
 
 def locate(batch: Batch, address: Array, lanes: Mask, size: int) -> Footprint:
@@ -28,7 +34,7 @@ def locate(batch: Batch, address: Array, lanes: Mask, size: int) -> Footprint:
 
 def footprint_of(batch: Batch, lanes: Array, addresses: Array, size: int) -> Footprint:
     cache = batch.launch.cache
-    key = (size, lanes.tobytes(), addresses.tobytes())
+    key = (size, batch.step.variables, lanes.tobytes(), addresses.tobytes())
     found: Footprint | None = cache.get(key)
     if found is None:
         if len(cache) > _MAX_CACHED_FOOTPRINTS:
@@ -42,7 +48,8 @@ def offsets_of(batch: Batch, lanes: Array, addresses: Array, size: int, align: i
     # Compilers do shared address arithmetic in 32 bits, even in 64-bit registers.
     addresses = addresses.astype(np.uint32).astype(np.int64)
     ranks, within = addresses >> RANK_SHIFT, addresses & OFFSET_MASK
-    starts, ends, _ = _variables(batch)
+    variables = _variables(batch, batch.step.variables)
+    starts, ends, _ = variables
     variable = np.searchsorted(starts, within, "right") - 1
     outside = (variable < 0) | (within + size > ends[variable]) | (ranks >= batch.geometry.ranks)
     align = align or size
@@ -53,27 +60,33 @@ def offsets_of(batch: Batch, lanes: Array, addresses: Array, size: int, align: i
     for kind, bad, remark in checks:
         if bad.any():
             first = int(bad.argmax())
-            place = _describe_address(batch, int(addresses[first]), int(lanes[first]))
+            place = _describe_address(batch, int(addresses[first]), int(lanes[first]), variables)
             raise batch.fault(kind, f"{batch.who(lanes[first])} accesses {size} bytes at {place}{remark}")
     return np.asarray(ranks * batch.launch.shared_stride + within)
 
 
-def _variables(batch: Batch) -> tuple[Array, Array, list[str]]:
+def _variables(batch: Batch, only: Collection[Symbol] = ()) -> _Variables:
+    """Variables lie side by side, so an overrun shows only against those that the address came from."""
     layout = batch.launch.kernel.shared
-    spans = [(symbol.address, symbol.size, symbol.name) for symbol in layout.variables]
-    spans.append((layout.dynamic_start, batch.launch.dynamic_shared, layout.dynamic_name))
+    spans = [
+        (symbol.address, symbol.size, symbol.name)
+        for symbol in layout.variables
+        if symbol in only or not only
+    ]
+    if not only or any(symbol.dynamic for symbol in only):
+        spans.append((layout.dynamic_start, batch.launch.dynamic_shared, layout.dynamic_name))
     starts, sizes, names = zip(*spans, strict=True)
     return np.array(starts), np.add(starts, sizes), list(names)
 
 
-def _describe_address(batch: Batch, address: int, lane: int) -> str:
+def _describe_address(batch: Batch, address: int, lane: int, variables: _Variables) -> str:
     if address == NOT_SHARED:
         return "a generic address outside shared memory; for a shared address, add .shared to the instruction"
     rank, within = divmod(address, 1 << RANK_SHIFT)
     if rank >= batch.geometry.ranks:
         rank = int(batch.geometry.rank[lane])
         within = int(np.uint32(address).view(np.int32))
-    starts, ends, names = _variables(batch)
+    starts, ends, names = variables
     distance = np.maximum(starts - within, within - ends + 1) + (starts == ends) * (1 << 40)
     nearest = int(distance.argmin())
     size = ends[nearest] - starts[nearest]
@@ -86,7 +99,7 @@ def _describe_address(batch: Batch, address: int, lane: int) -> str:
 
 def describe(batch: Batch, offset: int, lane: int) -> str:
     rank, within = divmod(int(offset), batch.launch.shared_stride)
-    return _describe_address(batch, rank << RANK_SHIFT | within, int(lane))
+    return _describe_address(batch, rank << RANK_SHIFT | within, int(lane), _variables(batch))
 
 
 def swizzled(addresses: Array, span: int, phase: int = 0) -> Array:

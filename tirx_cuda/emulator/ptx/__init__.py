@@ -8,4 +8,5 @@ names.py      resolves names
 link.py       inlines calls
 layout.py     gives variables their addresses
 flow.py       the order of basic blocks, and register liveness
+dataflow.py   where values come from and go to
 """

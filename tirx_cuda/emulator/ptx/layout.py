@@ -3,18 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from tirx_cuda.emulator.ptx.syntax import Symbol
-
-# Hardware keeps the first KiB of a block's window for itself. Leaving as much between variables
-# makes an overrun land in no variable, while every address keeps its bank and its swizzle phase.
-GUARD_BYTES = 1024
-_MAX_GUARDED_VARIABLES = 24  # so that the window stays within the 256 KiB that a wgmma descriptor spans
+from tirx_cuda.emulator.ptx.syntax import Module, Symbol
 
 
 @dataclass(frozen=True)
 class SharedLayout:
     variables: tuple[Symbol, ...]  # the static ones, by address
-    static_bytes: int  # as ptxas counts them: without the guards
+    static_bytes: int  # as ptxas counts them, with the padding before dynamic memory
     dynamic_start: int
     dynamic_name: str
 
@@ -33,19 +28,22 @@ def readable(name: str) -> str:
     return name
 
 
-def lay_out_shared(symbols: list[Symbol]) -> SharedLayout:
+def lay_out_shared(module: Module, symbols: list[Symbol], capability: int) -> SharedLayout:
+    """Pack the variables in the order given, as ptxas does. The place decides banks and swizzle phases."""
     static = [symbol for symbol in symbols if symbol.space == "shared" and not symbol.dynamic]
     dynamic = [symbol for symbol in symbols if symbol.dynamic]
-    guard = GUARD_BYTES if len(static) <= _MAX_GUARDED_VARIABLES else 0
-    end = GUARD_BYTES
+    base = 1024 if capability >= 90 else 0  # the driver's own KiB comes first
+    end = 0
     for symbol in static:
-        symbol.address = align_up(end, symbol.align)
-        end = symbol.address + symbol.size + guard
-    start = align_up(end, max([16] + [symbol.align for symbol in dynamic]))
+        symbol.address = base + align_up(end, symbol.align)
+        end = symbol.address - base + symbol.size
+    # Every declaration of dynamic memory in the module counts, used or not.
+    aligns = [each.align for each in module.variables if each.space == "shared" and each.elements is None]
+    start = align_up(end, max([16, *aligns, *(symbol.align for symbol in dynamic)]))
     for symbol in dynamic:
-        symbol.address = start
+        symbol.address = base + start
     name = dynamic[0].name if dynamic else "dynamic shared memory"
-    return SharedLayout(tuple(static), end - GUARD_BYTES - guard * len(static), start, name)
+    return SharedLayout(tuple(static), start if dynamic else end, base + start, name)
 
 
 def lay_out_constants(symbols: list[Symbol]) -> int:

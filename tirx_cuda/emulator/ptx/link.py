@@ -8,6 +8,7 @@ that goes deeper is refused when it gets there.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.names import Names, Scope, symbol_of
@@ -28,6 +29,8 @@ from tirx_cuda.emulator.ptx.syntax import (
     Symbol,
 )
 
+T = TypeVar("T")
+
 MAX_INSTRUCTIONS = 300_000
 MAX_CALL_DEPTH = 32
 MAX_RECURSIVE_COPIES = 256
@@ -38,6 +41,7 @@ class Linked:
     instructions: list[Instruction]
     parameters: list[tuple[Declaration, Symbol]]
     symbols: list[Symbol]  # shared, global and constant variables in use
+    variables: dict[str, int]  # numbers the module's global variables, in use or not
     registers: int
     local_bytes: int
 
@@ -72,7 +76,33 @@ class _Linker:
             parameters.append((parameter, symbol))
         self._block(entry.body or Block(), scope, _Frame((entry.name,), None, None))
         self.out.append(Instruction("exit", (), None, entry.line, (), implicit=True))
-        return Linked(self.out, parameters, list(names.statics.values()), names.registers, names.local_bytes)
+        symbols, variables = self._statics(entry), self._global_variables()
+        return Linked(self.out, parameters, symbols, variables, names.registers, names.local_bytes)
+
+    def _global_variables(self) -> dict[str, int]:
+        """One that a function declares is renamed, as another function may have one of the same name."""
+        declared = {each.name: each for each in self.module.variables if each.space == "global"}
+        for function in self.module.functions.values():
+            for position, each in enumerate(_statements(function.body, Declaration)):
+                if each.space == "global":
+                    name = f"{function.name}::{each.name}"
+                    declared[name + f"#{position}" * (name in declared)] = each
+        for name, declaration in declared.items():
+            if (symbol := self.names.statics.get(id(declaration))) is not None:
+                symbol.name = name
+        return {name: position for position, name in enumerate(declared)}
+
+    def _statics(self, entry: Function) -> list[Symbol]:
+        """In the order in which ptxas places shared variables."""
+        variables, functions = self.module.variables, self.module.functions.values()
+        declared = [
+            *(variable for variable in variables if variable.exported),
+            *_statements(entry.body, Declaration),
+            *variables,
+            *(found for function in functions for found in _statements(function.body, Declaration)),
+        ]
+        used = self.names.statics
+        return [used[key] for key in dict.fromkeys(map(id, declared)) if key in used]
 
     def _block(self, block: Block, parent: Scope, frame: _Frame) -> None:
         scope, stack_top = Scope(parent), self.names.stack_top
@@ -143,7 +173,7 @@ class _Linker:
             # Each further copy shares what is left with the others that the caller may make.
             calls = [
                 _parts_of_call(i)[1]
-                for i in _instructions(self.module.functions[frame.callers[-1]].body)
+                for i in _statements(self.module.functions[frame.callers[-1]].body, Instruction)
                 if i.name == "call"
             ]
             frame = replace(frame, copies=frame.copies // max(calls.count(callee), 1))
@@ -181,7 +211,9 @@ class _Linker:
         functions = self.module.functions
         used = [value for variable in self.module.variables for value in variable.initializer]
         for function in functions.values():
-            used += [x for i in _instructions(function.body) if i.name != "call" for x in i.operands]
+            used += [
+                x for i in _statements(function.body, Instruction) if i.name != "call" for x in i.operands
+            ]
         named = {operand.text for operand in used if isinstance(operand, Name)}
         return sorted(name for name in named if name in functions and not functions[name].is_entry)
 
@@ -220,11 +252,11 @@ class _Linker:
         after.index = len(out)
 
 
-def _instructions(block: Block | None) -> Iterator[Instruction]:
+def _statements(block: Block | None, kind: type[T]) -> Iterator[T]:
     for statement in block.statements if block else ():
         if isinstance(statement, Block):
-            yield from _instructions(statement)
-        elif isinstance(statement, Instruction):
+            yield from _statements(statement, kind)
+        elif isinstance(statement, kind):
             yield statement
 
 
@@ -245,4 +277,5 @@ def _fits(function: Function, results: tuple[Operand, ...], arguments: tuple[Ope
 
 
 def _move(declaration: Declaration) -> str:
-    return "mov.pred" if declaration.type == "pred" else f"mov.b{TYPE_BITS[declaration.type]}"
+    vector = f".v{declaration.vector}" if declaration.vector > 1 else ""
+    return "mov.pred" if declaration.type == "pred" else f"mov{vector}.b{TYPE_BITS[declaration.type]}"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -58,8 +59,9 @@ class _Parser:
 
     def _top_level(self) -> None:
         tokens, module = self.tokens, self.module
+        exported = False
         while tokens.peek() in _LINKAGES:
-            tokens.take()
+            exported |= tokens.take() != ".extern"
         if tokens.accept(".version"):
             tokens.literal()
         elif tokens.accept(".target"):
@@ -72,7 +74,7 @@ class _Parser:
         elif tokens.peek() in (".entry", ".func"):
             self._function()
         elif tokens.peek() in _SPACES:
-            module.variables += self._declarations()
+            module.variables += [replace(each, exported=exported) for each in self._declarations()]
         elif not self._annotation():
             raise tokens.unexpected("a directive")
 

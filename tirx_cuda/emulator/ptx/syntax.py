@@ -133,6 +133,7 @@ class Declaration:
     elements: int | None = 1  # None for `[]`
     copies: int | None = None  # `%r<12>`
     initializer: tuple[Operand, ...] = ()
+    exported: bool = False  # `.visible`, `.weak` or `.common`
 
     @property
     def element_bytes(self) -> int:
