@@ -86,6 +86,7 @@ def build_cutlass(name, arch, folder):
     except importlib.metadata.PackageNotFoundError:
         pytest.skip("CUTLASS's headers are missing: pip install --no-deps nvidia-cutlass")
     flags = ["-shared", "-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-DNDEBUG", f"-I{headers}"]
+    flags.append(f"-DARCH={arch.removesuffix('a')}")
     keep = [f"-gencode=arch=compute_{arch},code=compute_{arch}", "--keep", f"--keep-dir={folder}"]
     nvcc(*flags, *keep, "-o", folder / "host.so", SOURCES / f"{name}.cu")
     return (folder / f"{name}.ptx").read_text(), ctypes.CDLL(str(folder / "host.so"))
@@ -126,7 +127,7 @@ def test_cutlass_sm80_gemm(tmp_path):
 
 @pytest.mark.slow
 def test_cutlass_warp_specialised_sm90_gemm(tmp_path):
-    ptx, host = build_cutlass("cutlass_sm90", "90a", tmp_path)
+    ptx, host = build_cutlass("cutlass_tma", "90a", tmp_path)
     opcodes = check_gemm(ptx, host, 512, 384, 320, cluster=2)
     assert all(word in opcodes for word in ("wgmma.mma_async", "multicast", "setmaxnreg", "stmatrix"))
     for seed in (1, 2):

@@ -116,7 +116,7 @@ def _load(op: Op) -> Run:
             values[..., threads] = fragment.gather([cells for cells, _ in parts])
             if found := next((doubt for _, doubt in parts if doubt), None):
                 flags = [(doubt or found).where[None] * np.uint32(doubt is not None) for _, doubt in parts]
-                doubted[..., threads], origin = fragment.gather(flags), found.origin
+                doubted[..., threads], origin = fragment.gather(flags), origin or found.origin
         for write, value in zip(writes, [*values, _reduced(op, values)] if reduces else values, strict=True):
             write(batch, lanes, value)
         if origin:

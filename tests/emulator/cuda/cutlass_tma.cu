@@ -1,4 +1,5 @@
-// CUTLASS's warp-specialised persistent sm_90a GEMM, with TMA multicast in clusters of two: D = A @ B.T.
+// CUTLASS's warp-specialised persistent GEMMs in clusters of two: D = A @ B.T. For sm_90a it has TMA multicast.
+// For sm_100a both blocks run each tcgen05.mma, and cluster launch control hands out the tiles.
 // The host half only lays out its Params, and has the test encode the tensor maps in the driver's place.
 #define CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL
 #include <cstring>
@@ -11,16 +12,24 @@
 using namespace cute;
 using Half = cutlass::half_t;
 using Rows = cutlass::layout::RowMajor;
+#if ARCH == 90
+using Arch = cutlass::arch::Sm90;
 using Block = Shape<_128, _128, _64>;
+using Loads = cutlass::gemm::KernelTmaWarpSpecializedCooperative;
+using Stores = cutlass::epilogue::TmaWarpSpecializedCooperative;
+#else
+using Arch = cutlass::arch::Sm100;
+using Block = Shape<_256, _128, _64>;
+using Loads = cutlass::gemm::KernelTmaWarpSpecialized2SmSm100;
+using Stores = cutlass::epilogue::TmaWarpSpecialized2Sm;
+#endif
 using Cluster = Shape<_2, _1, _1>;
 using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Block, Cluster,
-    cutlass::epilogue::collective::EpilogueTileAuto, float, float, Half, Rows, 8, Half, Rows, 8,
-    cutlass::epilogue::TmaWarpSpecializedCooperative>::CollectiveOp;
+    Arch, cutlass::arch::OpClassTensorOp, Block, Cluster, cutlass::epilogue::collective::EpilogueTileAuto,
+    float, float, Half, Rows, 8, Half, Rows, 8, Stores>::CollectiveOp;
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Half, Rows, 8, Half, cutlass::layout::ColumnMajor, 8,
-    float, Block, Cluster, cutlass::gemm::collective::StageCount<3>,
-    cutlass::gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
+    Arch, cutlass::arch::OpClassTensorOp, Half, Rows, 8, Half, cutlass::layout::ColumnMajor, 8,
+    float, Block, Cluster, cutlass::gemm::collective::StageCount<3>, Loads>::CollectiveOp;
 using Kernel = cutlass::gemm::kernel::GemmUniversal<Shape<int, int, int, int>, Mainloop, Epilogue>;
 
 extern "C" __global__ __launch_bounds__(Kernel::MaxThreadsPerBlock)
