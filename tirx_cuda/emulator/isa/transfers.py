@@ -208,8 +208,10 @@ class Stores(Unit):
         )
 
     def finish(self, batch: Batch) -> None:
+        # On Blackwell, CUTLASS's own GEMMs leave their last stores committed, with no wait.
+        may_leave = batch.launch.kernel.arch.capability >= 100
         for lane, queue in self.in_flight.items():
-            if queue and batch.checks:
+            if queue and batch.checks and not (may_leave and queue[-1].group < self.committed[lane]):
                 problem = (
                     f"the block of {batch.who(lane)} exits, freeing its shared memory, while this bulk store "
                     "may still be reading it: commit it and wait with cp.async.bulk.wait_group"

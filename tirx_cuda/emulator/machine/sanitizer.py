@@ -40,7 +40,7 @@ def _check_remote(batch: Batch, footprint: Footprint) -> None:
     if not remote.any():
         return
     opcode = batch.instruction.opcode
-    if "shared" in opcode and "shared::cluster" not in opcode:
+    if "shared" in opcode and "::cluster" not in opcode:
         lane, offset = footprint.lanes[remote.argmax()], footprint.offsets[remote.argmax()]
         problem = f"{batch.who(lane)} accesses {describe(batch, offset, lane)}, which takes .shared::cluster"
         raise batch.fault("out-of-bounds", problem)
