@@ -222,7 +222,7 @@ def tma_source(rank, store="cp.async.bulk.tensor.{}d.global.shared::cta"):
 def through_tma(source, target, corner, size, code=None):
     dump = np.zeros(size, "u1")
     arguments = source, target or source, np.array(corner, "i4"), dump, size, target is not None
-    run(code or tma_source(len(corner)), *arguments, shared_bytes=size)
+    run(code or tma_source(len(corner)), *arguments, shared_bytes=2 * size)  # room for padding
     return dump
 
 

@@ -67,16 +67,19 @@ def matmul_inputs(name, m, n, k):
 @pytest.mark.parametrize(
     ("name", "capability"),
     [(name, capability) for name in ("matmul", "matmul_tma", "matmul_tma_dev") for capability in CAPABILITIES]
-    + [("matmul_tma_fp8", 89), ("matmul_tma_fp8", 90)],
+    + [("matmul_tma_fp8", 89), ("matmul_tma_fp8", 90), ("matmul", 100), ("matmul_tma", 100)],
 )
 def test_triton_matmuls(name, capability, seed):
     inputs, expected = matmul_inputs(name, 256, 384, 640)
     out, profile = run_triton(name, *inputs, capability=capability, seed=seed)
     assert_rounds_to(out, expected)
-    assert any(opcode.startswith("wgmma" if capability == 90 else "mma") for opcode in profile.opcodes)
+    assert any(
+        opcode.startswith({90: "wgmma", 100: "tcgen05.mma"}.get(capability, "mma"))
+        for opcode in profile.opcodes
+    )
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", [*CAPABILITIES, 100])
 def test_triton_attention(capability):
     q, k, v = randn(3, 2, 256, 128)
     out, _ = run_triton("attention", q, k, v, capability=capability)
@@ -94,13 +97,24 @@ SYNCHRONISATION = re.compile(
     r"|wgmma\.fence|mbarrier\.try_wait)[^;]*;",
     re.MULTILINE,
 )
+TENSOR_MEMORY_SYNCHRONISATION = re.compile(
+    r"^\s*(?:@!?%?\w+ +)?(tcgen05\.(?:wait::\w+|fence::\w+|commit)|mbarrier\.try_wait)[^;]*;", re.MULTILINE
+)
 
 # The deletions that no sanitizer reports, as (instruction, which of its kind), with why each is harmless.
 _CP_ASYNC_PROLOGUE = {
     ("bar.sync", 1): "it stands between copies into different stages, and nothing has read either yet",
     ("cp.async.commit_group", 1): "the first two groups become one, and the first wait covers both anyway",
 }
+_STORED = "the loaded values are stored before anything overwrites or frees their source"
 HARMLESS = {
+    ("matmul", 100): {("tcgen05.wait::ld", 1): _STORED},
+    ("matmul_tma", 100): {("tcgen05.wait::ld", 1): _STORED},
+    ("attention", 100): {
+        **{("tcgen05.wait::ld", number): _STORED for number in range(1, 6)},
+        **{("tcgen05.wait::st", number): "the next wait comes before any use" for number in (1, 2, 4)},
+        ("mbarrier.try_wait", 3): "the wait just before it was for a later commit of the same thread",
+    },
     ("matmul", 80): _CP_ASYNC_PROLOGUE,
     ("matmul", 90): _CP_ASYNC_PROLOGUE,
     ("matmul_tma", 90): {
@@ -121,8 +135,13 @@ HARMLESS = {
 def test_deleting_any_needed_barrier_or_wait_is_caught(name, capability):
     kernel = triton_kernels.build(name, capability)
     inputs, expected = matmul_inputs(name, 128, 128, 320)
+    if name == "attention":
+        inputs = randn(3, 1, 256, 128)
+        expected = F.scaled_dot_product_attention(*inputs.double())
     seen, missed = [], set()
-    for found in SYNCHRONISATION.finditer(kernel.ptx):
+    for found in (TENSOR_MEMORY_SYNCHRONISATION if capability == 100 else SYNCHRONISATION).finditer(
+        kernel.ptx
+    ):
         seen.append(found[1].removesuffix(".sync.aligned"))
         # A deleted try_wait must not leave its loop spinning on an unset predicate.
         stand_in = "mov.pred complete, 1;" if "try_wait" in found[1] else ""
@@ -135,8 +154,8 @@ def test_deleting_any_needed_barrier_or_wait_is_caught(name, capability):
         except emulator.KernelFault:
             continue
         missed.add((seen[-1], seen.count(seen[-1])))
-        for seed in (1, 2, 3):
+        for seed in (1,) if name == "attention" else (1, 2, 3):
             mutant.launch(grid, *args, seed=seed)
-            assert_rounds_to(out, expected)
+            assert_rounds_to(out, expected, atol=4e-3 if name == "attention" else 1e-3)
     assert len(seen) > len(missed)
     assert missed == set(HARMLESS[name, capability])

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ import pytest
 import torch
 from cuda.pathfinder import find_nvidia_header_directory
 
+from tests.emulator.harness import fault
 from tirx_cuda import emulator
 
 SOURCES = Path(__file__).parent / "cuda"
@@ -132,3 +134,13 @@ def test_cutlass_warp_specialised_sm90_gemm(tmp_path):
     assert all(word in opcodes for word in ("wgmma.mma_async", "multicast", "setmaxnreg", "stmatrix"))
     for seed in (1, 2):
         check_gemm(ptx, host, 200, 264, 456, cluster=2, seed=seed)
+
+
+@pytest.mark.slow
+def test_cutlass_sm100_gemm_in_pairs_of_blocks(tmp_path):
+    ptx, host = build_cutlass("cutlass_tma", "100a", tmp_path)
+    opcodes = check_gemm(ptx, host, 512, 256, 200, cluster=2)
+    assert all(word in opcodes for word in ("tcgen05.mma.cta_group::2", "get_first_ctaid"))
+    check_gemm(ptx, host, 200, 264, 72, cluster=2, seed=1)
+    (wait,) = re.findall(r"tcgen05\.(?:wait|fence)[^;]*;", ptx)
+    assert "tcgen05.ld" in fault("race", check_gemm, ptx.replace(wait, ""), host, 512, 256, 200, cluster=2)

@@ -19,32 +19,41 @@ def registers(count, first=20):
     return "{" + ", ".join(f"%r{first + i}" for i in range(count)) + "}"
 
 
-def wait(bar=0, order=""):
-    return f"{{ again: mbarrier.try_wait.parity{order}.shared.b64 %p2, [bars + {8 * bar}], 0; @!%p2 bra again; }}"
+def wait(bar=0):
+    return f"{{ again: mbarrier.try_wait.parity.shared.b64 %p2, [bars + {8 * bar}], 0; @!%p2 bra again; }}"
 
 
 def commit(guard="%p0", bar=0):
-    return f"@{guard} tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [bars + {8 * bar}];"
+    return (
+        f"@{guard} tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [bars + {8 * bar}];"
+    )
 
 
 def launch(body, shared=None, cells=None, columns=128, blocks=1, target="sm_100a", **options):
     """Runs `body` between filling the memories and reading tensor memory back, as (blocks, lanes, columns).
 
-    `%r1` is the allocation, `%r2` the same at the warp's own lanes, `%rd4` shared memory for a descriptor, and
-    `%rd2` the thread's 128 words of `out`. `%p0` holds in the first thread, and `%p1` in thread 32.
+    `%r1` is the allocation, `%r2` the same at the warp's own lanes, `%rd4` shared memory for a descriptor,
+    and `%rd2` the thread's 128 words of `out`. `%p0` holds in the first thread, and `%p1` in thread 32.
     """
     group = f"cta_group::{blocks}"
     image = np.zeros((blocks, SHARED_BYTES), "u1") if shared is None else shared
-    memory = np.zeros((blocks, 128, columns), "u4") if cells is None else cells.reshape(blocks, 128, -1).copy()
+    memory = (
+        np.zeros((blocks, 128, columns), "u4") if cells is None else cells.reshape(blocks, 128, -1).copy()
+    )
     out = np.zeros((blocks, 128, 128), "u4")
 
     def each_column(statement):
-        return f"""{{ mov.u32 %r6, 0; again: add.u32 %r7, %r2, %r6; mad.wide.u32 %rd7, %r6, 4, %rd1; {statement}
+        return f"""{{ mov.u32 %r6, 0; again: add.u32 %r7, %r2, %r6; mad.wide.u32 %rd7, %r6, 4, %rd1;
+            {statement}
             add.u32 %r6, %r6, 4; setp.lt.u32 %p3, %r6, {columns}; @%p3 bra again; }}"""
 
     sync = "barrier.cluster.arrive; barrier.cluster.wait;"
-    fill = f"ld.global.v4.u32 {registers(4)}, [%rd7]; tcgen05.st.{ALIGNED}.32x32b.x4.b32 [%r7], {registers(4)};"
-    dump = f"tcgen05.ld.{ALIGNED}.32x32b.x4.b32 {registers(4)}, [%r7]; st.global.v4.u32 [%rd7], {registers(4)};"
+    fill = (
+        f"ld.global.v4.u32 {registers(4)}, [%rd7]; tcgen05.st.{ALIGNED}.32x32b.x4.b32 [%r7], {registers(4)};"
+    )
+    dump = (
+        f"tcgen05.ld.{ALIGNED}.32x32b.x4.b32 {registers(4)}, [%r7]; st.global.v4.u32 [%rd7], {registers(4)};"
+    )
     code = f"""
         mov.u32 %r3, %ctaid.x; mad.lo.u32 %r4, %r3, 128, %t;
         setp.eq.u32 %p0, %r4, 0; setp.eq.u32 %p1, %r4, 32; setp.eq.u32 %p4, %t, 0; setp.lt.u32 %p5, %t, 32;
@@ -114,7 +123,8 @@ def test_loads_and_stores_of_every_shape(shape, halves):
 
 def test_a_load_that_also_reduces():
     cells = RANDOM.standard_normal((128, 128), "f4")
-    body = f"tcgen05.ld.red.{ALIGNED}.32x32b.x8.max.abs.f32 {registers(8)}, %r10, [%r2]; st.global.u32 [%rd2], %r10;"
+    body = f"""tcgen05.ld.red.{ALIGNED}.32x32b.x8.max.abs.f32 {registers(8)}, %r10, [%r2];
+        st.global.u32 [%rd2], %r10;"""
     _, (out,) = launch(body, cells=cells.view("u4"), target="sm_103a")
     assert (out[:, 0].view("f4") == np.abs(cells[:, :8]).max(axis=1)).all()
 
@@ -158,7 +168,10 @@ def packed(codes, bits):
     ],
 )
 def test_copies_from_shared_memory(form, quarters, bits):
-    codes, cells = RANDOM.integers(1 << bits, size=(128, 32 if "256b" in form else 16), dtype="u1"), words(128, 128)
+    codes, cells = (
+        RANDOM.integers(1 << bits, size=(128, 32 if "256b" in form else 16), dtype="u1"),
+        words(128, 128),
+    )
     body = f"{descriptor('%rd5', 0)} @%p0 tcgen05.cp.cta_group::1.{form} [%r1 + 8], %rd5; {commit()} {wait()}"
     (after,), _ = launch(body, shared_image([packed(codes, bits)]), cells)
     expected = codes.reshape(4, 32, -1)[list(quarters)].reshape(128, -1) << 2 * (bits == 4)
@@ -224,10 +237,14 @@ def test_products_of_every_kind(kind, a_type, b_type, d_type, in_tensor_memory):
     (a, a_bytes), (b, b_bytes), c = factor(128, a_type), factor(48, b_type), RANDOM.integers(-9, 9, (128, 48))
     cells = np.zeros((128, 128), "u4")
     cells[:, :48] = c.astype(d_type).view(f"u{d_type[1]}")
-    cells[:, 64:72] = (a.astype("f4").astype(TYPES[a_type][0]).view("u1") << 2 * (a_type == "e2m1")).view("u4")
+    cells[:, 64:72] = (a.astype("f4").astype(TYPES[a_type][0]).view("u1") << 2 * (a_type == "e2m1")).view(
+        "u4"
+    )
     idesc = instruction(128, 48, a_type, b_type, ["f2", "f4", "i4"].index(d_type))
     body = mma(idesc, f"cta_group::1.kind::{kind}", a="[%r1 + 64]" if in_tensor_memory else "%rd5")
-    (after,), _ = launch(body + commit() + wait(), shared_image([a_bytes * (not in_tensor_memory), b_bytes]), cells)
+    (after,), _ = launch(
+        body + commit() + wait(), shared_image([a_bytes * (not in_tensor_memory), b_bytes]), cells
+    )
     assert (after[:, :48].astype(f"u{d_type[1]}").view(d_type) == a @ b.T + c).all()
 
 
@@ -240,7 +257,9 @@ def test_negation_a_scaled_accumulator_and_disabled_lanes():
     assert (after[:, :16].view("f4") == expected).all()
 
 
-PAIRED_COMMIT = "@%p0 tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [bars], 3;"
+PAIRED_COMMIT = (
+    "@%p0 tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [bars], 3;"
+)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +281,9 @@ def test_where_the_accumulator_lies(form, m, first, layout):
     body += (commit() if blocks == 1 else PAIRED_COMMIT) + wait()
     after, _ = launch(body, image, np.zeros((blocks, 128, 128), "u4"), blocks=blocks)
     expected = np.zeros((blocks, 128 * 128), "f4")
-    expected[:, strided(*layout) + first] = (a @ b.T).reshape(blocks, -1, 64).swapaxes(1, 2).reshape(blocks, -1)
+    expected[:, strided(*layout) + first] = (
+        (a @ b.T).reshape(blocks, -1, 64).swapaxes(1, 2).reshape(blocks, -1)
+    )
     assert (after.view("f4") == expected.reshape(blocks, 128, 128).swapaxes(1, 2)).all()
 
 
@@ -314,13 +335,21 @@ OVERWRITE = "@%p1 st.shared.u32 [s], 7;"
 # Each body is correct, and has the fault without the part in angle brackets.
 MUTANTS = [
     ("race", "wait on its mbarrier", f"{MMA} {commit()} <{wait()}> {LD} {USE} {wait()}"),
-    ("race", "wait on its mbarrier", f"{MMA} {commit()} {wait()} {MMA} <{commit(bar=1)} {wait(1)}> {LD} {USE}"),
+    (
+        "race",
+        "wait on its mbarrier",
+        f"{MMA} {commit()} {wait()} {MMA} <{commit(bar=1)} {wait(1)}> {LD} {USE}",
+    ),
     ("race", "frees", f"{MMA} <{DONE}>"),
     ("race", "No tcgen05.wait::st", f"{ST} <{WAIT_ST}> {LD} {USE} {WAIT_ST}"),
     ("race", "No tcgen05.wait::st", f"{ST} <{WAIT_ST}> {BEFORE} {BAR} {AFTER} {MMA} {DONE}"),
     ("race", "No barrier", f"{ST} {WAIT_ST} <{BAR}> {MMA} {DONE}"),
     ("race", "No tcgen05.wait::ld", f"{ST} {WAIT_ST} {LD} <{WAIT_LD}> {BAR} {MMA} {DONE} {USE}"),
-    ("race", "No tcgen05.wait::ld", f"{ST} {WAIT_ST} {LD} add.u32 %r9, %r9, 1; <{USE}> {BAR} {MMA} {DONE} {USE}"),
+    (
+        "race",
+        "No tcgen05.wait::ld",
+        f"{ST} {WAIT_ST} {LD} add.u32 %r9, %r9, 1; <{USE}> {BAR} {MMA} {DONE} {USE}",
+    ),
     ("race", "fence::before_thread_sync", f"{MMA} <{BEFORE}> {BAR} {AFTER} {SECOND}"),
     ("race", "fence::after_thread_sync", f"{MMA} {BEFORE} {BAR} <{AFTER}> {SECOND}"),
     ("race", "fence::after_thread_sync", f"{MMA} {BEFORE} <{BAR}> {AFTER} {SECOND}"),
@@ -353,7 +382,11 @@ ALLOCATE = f"@%p5 tcgen05.alloc.cta_group::1.{ALIGNED}.shared::cta.b32 [s], "
     [
         ("out-of-bounds", "has allocated 128 columns", mma(IDESC, d="%r1 + 120")),
         ("out-of-bounds", "can reach only lanes 0-31", LD.replace("%r2", f"%r2 + {32 << 16}")),
-        ("out-of-bounds", "has allocated none", f"@%p5 tcgen05.dealloc.cta_group::1.{ALIGNED}.b32 %r1, 128; {BAR} {ST}"),
+        (
+            "out-of-bounds",
+            "has allocated none",
+            f"@%p5 tcgen05.dealloc.cta_group::1.{ALIGNED}.b32 %r1, 128; {BAR} {ST}",
+        ),
         ("divergent-sync", "different operands", f"add.u32 %r2, %r2, %t; {LD}"),
         ("divergent-sync", "tcgen05.ld", f"@%p0 {LD}"),
         ("misaligned", "lane 0", mma(IDESC, d=f"%r1 + {16 << 16}")),
@@ -377,7 +410,11 @@ def test_misuse_is_reported(kind, words, body):
     [
         (mma(IDESC, "sp.cta_group::1.kind::f16"), "tcgen05.mma.sp", {}),
         (MMA, "exact mode", {"exact": True}),
-        (mma(1 << 31 | 0x8840480, "cta_group::1.kind::mxf4.block_scale", tail="[%r1], [%r1], 0"), "K = 96", {}),
+        (
+            mma(1 << 31 | 0x8840480, "cta_group::1.kind::mxf4.block_scale", tail="[%r1], [%r1], 0"),
+            "K = 96",
+            {},
+        ),
     ],
     ids=["sparse", "exact", "K = 96"],
 )

@@ -114,6 +114,7 @@ class _TensorOperand:
         # Whole chunks will do unless the tensor's rows end inside one.
         extents = (tiling.dims[0] * tiling.bits // 8, *tiling.dims[1:])
         size = CHUNK if extents[0] % CHUNK == 0 else max(tiling.bits // 8, 1)
+        size = 4 if tiling.bits == 6 else size  # a chunk of those holds 12 bytes
         corner, distances = [x * tiling.bits // 8, *outer], _box_coordinates(tiling, size)
         if self.boxes > 1:
             corner[1:] = [np.hstack(np.broadcast_arrays(*outer)).repeat(len(distances[0]), axis=1)]
