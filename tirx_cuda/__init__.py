@@ -26,6 +26,7 @@ from tirx_cuda.errors import (
 if TYPE_CHECKING:
     from tirx_cuda import emulator, kernels, ops
     from tirx_cuda.checking.api import check_intrinsic
+    from tirx_cuda.emulation.session import emulate
     from tirx_cuda.frontends.epilogues.epilogue import Epilogue, epilogue
     from tirx_cuda.frontends.tensor.calls import Output, iterate, kernel_call
     from tirx_cuda.frontends.tensor.files import load_safetensors, save_safetensors
@@ -60,19 +61,20 @@ if TYPE_CHECKING:
         u32,
         u64,
     )  # fmt: skip
+    from tirx_cuda.runtime.cuda_module import CudaKernel, CudaModule, build_cuda
     from tirx_cuda.runtime.export.tracing import export
     from tirx_cuda.runtime.kernel import Kernel, build
     from tirx_cuda.selection.rules import register_rule
 
 __all__ = [
     "CODEGEN_REGISTRY", "Arch", "ArchError", "Artifact", "BuildError", "CheckError", "CompiledFunction",
-    "DeviceError", "Epilogue", "Error", "FileError", "GraphError", "IndexingError", "Intrinsic",
-    "InvalidPlan", "Kernel", "LaunchError", "OperandError", "Output", "Plan", "RegistrationError", "Tensor",
-    "TraceError", "array", "asm", "bf16", "bf16x2", "build", "canonical_name", "check_intrinsic", "compile",
-    "cpp", "e4m3", "e5m2", "emulator", "epilogue", "export", "f16", "f16x2", "f32", "f64", "get_codegen",
-    "i8", "i16", "i32", "i64", "inout", "iterate", "kernel_call", "kernels", "load", "load_safetensors",
-    "ops", "out", "override_codegen", "pred", "ptr", "realize", "register_codegen", "register_rule",
-    "save_safetensors", "u8", "u16", "u32", "u64",
+    "CudaKernel", "CudaModule", "DeviceError", "Epilogue", "Error", "FileError", "GraphError",
+    "IndexingError", "Intrinsic", "InvalidPlan", "Kernel", "LaunchError", "OperandError", "Output", "Plan",
+    "RegistrationError", "Tensor", "TraceError", "array", "asm", "bf16", "bf16x2", "build", "build_cuda",
+    "canonical_name", "check_intrinsic", "compile", "cpp", "e4m3", "e5m2", "emulate", "emulator", "epilogue",
+    "export", "f16", "f16x2", "f32", "f64", "get_codegen", "i8", "i16", "i32", "i64", "inout", "iterate",
+    "kernel_call", "kernels", "load", "load_safetensors", "ops", "out", "override_codegen", "pred", "ptr",
+    "realize", "register_codegen", "register_rule", "save_safetensors", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 _SUBMODULES = ("emulator", "kernels", "ops")
@@ -83,6 +85,8 @@ _HOMES = {  # every other name is an operand type
     "registry.intrinsic": ("Intrinsic",),
     "selection.rules": ("register_rule",),
     "runtime.kernel": ("Kernel", "build"),
+    "runtime.cuda_module": ("CudaKernel", "CudaModule", "build_cuda"),
+    "emulation.session": ("emulate",),
     "checking.api": ("check_intrinsic",),
     "runtime.export.tracing": ("export",),
     "loader.artifact": ("Artifact", "load"),

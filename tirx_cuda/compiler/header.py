@@ -71,6 +71,10 @@ def delimited(header: str, tags: Sequence[str], precise_for: Arch | None) -> str
     return f"{narrow_types.unguard(header)}\n{_END} {' '.join(sorted(map(str, tags)))}{request}\n"
 
 
+def is_delimited(source: str) -> bool:
+    return _END in source
+
+
 def precise_arch(source: str) -> Arch | None:
     """The target of a module that asks to be compiled without fast math."""
     name = source.partition(_END)[2].partition("\n")[0].partition(_PRECISE)[2]

@@ -101,7 +101,7 @@ class Program:
     def for_overlapping_tensors(self) -> Program:
         """TVM promises NVRTC that no two tensors overlap, so that it may reorder their loads and stores."""
         source = self.cuda_source.replace("__restrict__", "")
-        compiled = _compile_source([source], parse_arch(self.arch), self.fast_math)
+        compiled = compile_cached([source], parse_arch(self.arch), self.fast_math)
         return dataclasses.replace(
             self, cuda_source=source, ptx=compiled.ptx, cubin=compiled.cubin, log=compiled.log
         )
@@ -136,7 +136,7 @@ def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
 
     with ThreadPoolExecutor(1) as background:  # NVRTC lets go of the GIL
         compiling = background.submit(compile_host)
-        compiled = _compile_source(sources, arch, fast_math)
+        compiled = compile_cached(sources, arch, fast_math)
     if (error := compiling.exception()) and not isinstance(error, Error):
         reason = str(error).partition("\n")[0]
         raise BuildError(f"TVM cannot compile the host code of {name}: {reason}") from error
@@ -161,7 +161,7 @@ def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
     )
 
 
-def _compile_source(sources: list[str], arch: Arch, fast_math: bool) -> nvrtc.Compiled:
+def compile_cached(sources: list[str], arch: Arch, fast_math: bool) -> nvrtc.Compiled:
     """A kernel that has only moved in its file is a hit, with the comments of its new lines."""
     by_code = {without_python(source): source for source in sources}
     key = fingerprint.of_source("".join(by_code), arch, fast_math)

@@ -17,6 +17,7 @@ from tirx_cuda.kernels.fused import epilogue, loops, scans
 from tirx_cuda.kernels.matmul.product import KINDS
 from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.loop import Loop
+from tirx_cuda.runtime import allocations
 from tirx_cuda.runtime.kernel import is_intercepted
 
 
@@ -30,7 +31,7 @@ class Gpu(Device):
         """With no `number`, it is the emulator."""
         super().__init__(arch)
         self.name, self.abilities = "emulator" if number is None else "cuda", abilities_of(arch)
-        self.memory = torch.device("cpu") if number is None else torch.device("cuda", number)
+        self.memory = allocations.DEVICE if number is None else torch.device("cuda", number)
 
     def compile(self, work: Work) -> Compiled:
         if isinstance(work, Product):

@@ -7,7 +7,7 @@ import torch
 from tirx_cuda.arch import Arch
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import DeviceError, GraphError
-from tirx_cuda.runtime import gpu
+from tirx_cuda.runtime import allocations, gpu
 
 DEVICES = ("interpreter", "cpu", "emulator", "cuda")
 
@@ -18,6 +18,8 @@ def device_for(name: str | torch.device, arch: str | None = None) -> Device:
     if kind not in DEVICES or (colon and not (kind == "cuda" and index.isdecimal())):
         raise GraphError(f"there is no device {name!r}; choose one of {', '.join(DEVICES)}")
     number = None
+    if gpu.emulated and (str(name) in ("cuda", "cuda:0") or name is allocations.DEVICE):
+        kind = "emulator"
     if kind == "cuda":
         if int(index or 0) >= torch.cuda.device_count():
             raise DeviceError(

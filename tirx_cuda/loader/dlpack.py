@@ -8,7 +8,7 @@ from typing import Any
 
 import tvm_ffi
 
-DL_CUDA = 2
+DL_CPU, DL_CUDA = 1, 2
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)

@@ -49,7 +49,7 @@ def load_runtime() -> ctypes.CDLL:
         )
     with _loading:
         try:
-            _libcuda()
+            libcuda()
             cudart = _cudart()
         except OSError as error:
             raise DeviceError(
@@ -69,7 +69,7 @@ def load_runtime() -> ctypes.CDLL:
 
 
 @functools.cache
-def _libcuda() -> ctypes.CDLL:
+def libcuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # a host function calls it too
 
 
@@ -111,7 +111,7 @@ def keeping_device(function: Callable[..., Any]) -> Callable[..., Any]:
 def _return_to(device: int) -> None:
     """Choosing a GPU makes a context there, of hundreds of MiB. A new thread starts on GPU 0, used or not."""
     flags, is_active, torch = ctypes.c_uint(), ctypes.c_int(), sys.modules.get("torch")
-    _libcuda().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(is_active))
+    libcuda().cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(is_active))
     if is_active.value:
         load_runtime().cudaSetDevice(device)
     elif torch is not None and torch.cuda.is_initialized():

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import tvm_ffi
 
 from tirx_cuda import emulator
@@ -19,11 +18,11 @@ from tirx_cuda.compiler.program import Program
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.compat import packed
+from tirx_cuda.runtime import allocations
 from tirx_cuda.runtime.tensors import HostTensor, is_tensor
 
 _PREFIX = "tirx_cuda.emulated."
 _TFLOAT32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-_WORKSPACE_ALIGNMENT = 256  # as from cudaMalloc
 # `allocate` passes its size to the packed function at ALLOCATOR. A workspace lasts until the call ends.
 _ROUTINES = {
     host.ALLOCATE: f"""
@@ -55,6 +54,39 @@ define internal i32 @{launches.MEND_TENSOR_MAP}(ptr %map, i64 %last) {{ ret i32 
 }
 
 
+def launch(
+    ptx: str, entry: str, arguments: Sequence[Any], sizes: Mapping[str, int], **options: Any
+) -> emulator.Profile:
+    """Run a kernel of TVM's. `sizes` are by its launch tags, and `options` go to the emulator."""
+    grid, block, cluster = (
+        [sizes.get(f"{tag}.{axis}", 1) for axis in "xyz"]
+        for tag in ("blockIdx", "threadIdx", "clusterCtaIdx")
+    )
+    shape = sizes.get(DYNAMIC_SHARED, 0), None if cluster == [1, 1, 1] else cluster
+    return emulator.launch(ptx, entry, grid, block, arguments, *shape, **options)
+
+
+def tensor_map(memory: Any, dtype: Any, rank: int, *rest: int) -> emulator.TensorMap:
+    """From the arguments of TVM's `runtime.cuTensorMapEncodeTiled`."""
+    if len(rest) not in (4 * rank + 3, 4 * rank + 4):
+        raise LaunchError(f"a tensor map of rank {rank} takes {4 * rank + 3} numbers, not {len(rest)}")
+    values = iter(rest)
+    dims, strides, box, steps = ([next(values) for _ in range(n)] for n in (rank, rank - 1, rank, rank))
+    *modes, forced_type = (*values, -1)[:5]
+    if str(dtype) in ("int16", "bool") or steps[0] != 1:  # the driver would take them
+        raise LaunchError(
+            f"TVM's runtime refuses a tensor map of {dtype} with element strides {steps}: "
+            "describe int16 and bool as unsigned, and make the first element stride 1"
+        )
+    if forced_type >= 0 and (forced_type, str(dtype)) != (_TFLOAT32, "float32"):
+        raise LaunchError(
+            f"TVM's runtime refuses to make a tensor map of {dtype} with the type {forced_type}: "
+            f"it can only force {_TFLOAT32} (TFLOAT32), on float32"
+        )
+    element = str(dtype) if forced_type < 0 else forced_type
+    return emulator.TensorMap.encode_tiled(memory, element, dims, strides, box, steps, *modes)
+
+
 @dataclass
 class _Call:
     """One run of a host function, standing in for the CUDA runtime."""
@@ -67,47 +99,16 @@ class _Call:
         entry, signature = [*self.program.kernels.items()][index]
         names, fixed = signature["parameters"], signature["sizes"]
         arguments, sizes = values[: len(names)], dict(zip(fixed, values[len(names) :], strict=True))
-
-        def dimensions(tag: str) -> list[int]:
-            return [sizes.get(f"{tag}.{axis}", 1) for axis in "xyz"]
-
-        cluster = dimensions("clusterCtaIdx")
-        emulator.launch(
-            self.program.ptx,
-            entry,
-            dimensions("blockIdx"),
-            dimensions("threadIdx"),
-            [self._argument(value) for value in arguments],
-            fixed.get(DYNAMIC_SHARED) or sizes.get(DYNAMIC_SHARED, 0),  # without what only opts in
-            None if cluster == [1, 1, 1] else cluster,
-            names=names,
-            source=self.program.cuda_source,
-        )
+        if shared_bytes := fixed.get(DYNAMIC_SHARED):  # without what only opts in
+            sizes[DYNAMIC_SHARED] = shared_bytes
+        bound = [self._argument(value) for value in arguments]
+        launch(self.program.ptx, entry, bound, sizes, names=names, source=self.program.cuda_source)
 
     def encode_tensor_map(self, where: ctypes.c_void_p, dtype: Any, rank: int, data: Any, *rest: int) -> None:
-        values = iter(rest)
-        dims, strides, box, steps = ([next(values) for _ in range(n)] for n in (rank, rank - 1, rank, rank))
-        *modes, forced_type = (*values, -1)[:5]
-        if str(dtype) in ("int16", "bool") or steps[0] != 1:  # the driver would take them
-            raise LaunchError(
-                f"TVM's runtime refuses a tensor map of {dtype} with element strides {steps}: "
-                "describe int16 and bool as unsigned, and make the first element stride 1"
-            )
-        if forced_type >= 0 and (forced_type, str(dtype)) != (_TFLOAT32, "float32"):
-            raise LaunchError(
-                f"TVM's runtime refuses to make a tensor map of {dtype} with the type {forced_type}: "
-                f"it can only force {_TFLOAT32} (TFLOAT32), on float32"
-            )
-        element = str(dtype) if forced_type < 0 else forced_type
-        encoded = emulator.TensorMap.encode_tiled(
-            self._argument(data), element, dims, strides, box, steps, *modes
-        )
-        self.tensor_maps[where.value or 0] = encoded
+        self.tensor_maps[where.value or 0] = tensor_map(self._argument(data), dtype, rank, *rest)
 
     def allocate(self, size: int) -> ctypes.c_void_p:
-        memory = np.full(size + _WORKSPACE_ALIGNMENT, 0xFF, np.uint8)  # NaN in every float type
-        start = -memory.ctypes.data % _WORKSPACE_ALIGNMENT
-        self.tensors.append(HostTensor.of("workspace", memory[start : start + size]))
+        self.tensors.append(HostTensor.of("workspace", allocations.fresh(size)))
         return ctypes.c_void_p(self.tensors[-1].address)
 
     def ignore(self, *_: Any) -> int:

@@ -113,9 +113,13 @@ define internal i32 @{launches.MEND_TENSOR_MAP}(ptr %map, i64 %last) {{
 # unloading one changes the current device.
 _loaded: dict[tuple[bytes, str], Callable[..., Any]] = {}
 
+emulated: Arch | None = None  # inside `emulate`, the GPU that it provides
+
 
 def default_arch(device: int | None = None) -> Arch:
     """That of the GPU present, with its own extensions; without one, `DEFAULT_ARCH`."""
+    if emulated:
+        return emulated
     if not torch.cuda.is_available():
         return get_arch(DEFAULT_ARCH)
     major, minor = torch.cuda.get_device_capability(device)

@@ -15,9 +15,8 @@ from torch.utils.dlpack import from_dlpack
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.emulator.views import view_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.loader.dlpack import DL_CUDA, DLTensor
-
-_DL_CPU = 1
+from tirx_cuda.loader.dlpack import DL_CPU, DL_CUDA, DLTensor
+from tirx_cuda.runtime import allocations
 
 
 def is_tensor(value: object) -> bool:
@@ -25,7 +24,14 @@ def is_tensor(value: object) -> bool:
 
 
 def is_on_gpu(tensor: Any) -> bool:
-    return tensor.is_cuda if isinstance(tensor, torch.Tensor) else tensor.__dlpack_device__()[0] == DL_CUDA
+    if isinstance(tensor, torch.Tensor):
+        return tensor.is_cuda
+    return tensor.__dlpack_device__()[0] == DL_CUDA and not _is_emulated(tensor)
+
+
+def _is_emulated(tensor: Any) -> bool:
+    """Whether it is a tensor of TVM's on the GPU that `emulate` provides."""
+    return isinstance(tensor, tvm_ffi.Tensor) and allocations.starting_at(tensor.data_ptr()) is not None
 
 
 @dataclass(frozen=True)
@@ -54,23 +60,23 @@ class HostTensor:
                 value.shape,
                 [*value.stride()],
             )
-        elif value.__dlpack_device__()[0] != _DL_CPU:
+        elif value.__dlpack_device__()[0] != DL_CPU and not _is_emulated(value):
             raise LaunchError(f"{name} must be a dense tensor on the CPU or a CUDA GPU")
-        elif (tensor := tvm_ffi.from_dlpack(value)).dtype.lanes == 1:
+        elif (tensor := tvm_ffi.from_dlpack(value)).dtype.lanes == 1 and not _is_emulated(value):
             return HostTensor.of(name, from_dlpack(tensor))
-        else:  # neither torch nor NumPy has vectors, so the emulator is given the bytes
+        else:  # torch would take neither vectors nor the device, so the emulator is given the bytes
             address, dtype, shape, strides = (
                 tensor.data_ptr(),
                 str(tensor.dtype),
                 tensor.shape,
                 [*tensor.strides],
             )
-            value = _bytes_at(address, _size(shape, strides, tensor.dtype.itemsize))
+            value = allocations.bytes_at(address, _size(shape, strides, tensor.dtype.itemsize))
         try:
             descriptor = DLTensor.of(address, 0, dtype, shape, strides)
         except ValueError:
             raise LaunchError(f"{name} has dtype {dtype}, which TVM does not have") from None
-        itemsize = value.itemsize if descriptor.lanes == 1 else tvm_ffi.dtype(dtype).itemsize
+        itemsize = value.itemsize if name_of(value.dtype) == dtype else tvm_ffi.dtype(dtype).itemsize
         return HostTensor(name, value, address, _size(shape, strides, itemsize), descriptor)
 
     @property
@@ -83,7 +89,7 @@ class HostTensor:
             return self.value
         is_array, skipped = isinstance(self.value, np.ndarray), address - self.address
         start = self.value.ctypes.data if is_array else self.address
-        rest = _bytes_at(start + skipped, self.size - skipped)
+        rest = allocations.bytes_at(start + skipped, self.size - skipped)
         rest.flags.writeable = not is_array or self.value.flags.writeable
         return rest
 
@@ -91,7 +97,3 @@ class HostTensor:
 def _size(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
     last = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
     return 0 if 0 in shape else (last + 1) * itemsize
-
-
-def _bytes_at(address: int, size: int) -> Any:
-    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))

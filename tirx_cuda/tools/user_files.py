@@ -1,6 +1,7 @@
 """Loads a user's Python file. That runs it, as `import` would."""
 
 import contextlib
+import re
 import runpy
 import sys
 import traceback
@@ -44,8 +45,8 @@ class UserFile:
 
 def split_target(target: str) -> tuple[Path, str]:
     """`FILE` or `FILE:NAME`, as the file and the name, which may be empty."""
-    file, _, name = target.rpartition(":")
-    return (Path(file), name) if file and name.isidentifier() else (Path(target), "")
+    named = re.fullmatch(r"(.+?):((?!\d)\w+(?:::\w+)*(?:<.*>)?)", target)  # in C++, perhaps a::b<c>
+    return (Path(named[1]), named[2]) if named else (Path(target), "")
 
 
 def load(path: Path) -> dict[str, Any]:

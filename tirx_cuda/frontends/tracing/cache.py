@@ -17,6 +17,7 @@ from tirx_cuda.frontends.tracing.inputs import Shared
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.frontends.tracing.trace import PLAIN, Trace, signature
 from tirx_cuda.registry import table
+from tirx_cuda.runtime import allocations, gpu
 
 _MOST_TRACES = 128
 
@@ -68,7 +69,8 @@ class Traces:
         return trace
 
     def _device_for(self, tensors: Sequence[torch.Tensor]) -> Device:
-        return self._device or device_for(next((x.device for x in tensors if x.is_cuda), "cpu"), self._arch)
+        gpus = (x.device for x in tensors if x.is_cuda or (gpu.emulated and x.device is allocations.DEVICE))
+        return self._device or device_for(next(gpus, "cpu"), self._arch)
 
 
 def _forget_traces() -> None:

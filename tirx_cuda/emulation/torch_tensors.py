@@ -1,0 +1,189 @@
+"""torch: tensors that are "on the GPU" are CPU tensors whose storage is marked.
+
+The mark passes from an op's inputs to its results. So `.cuda()` and `.cpu()` copy exactly when they would
+with a GPU, and the program is told the device that it expects.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device
+
+from tirx_cuda.emulation import patches
+from tirx_cuda.emulation.gpus import check_index
+from tirx_cuda.runtime import allocations
+
+CUDA = torch.device("cuda", 0)
+
+_Tensor = torch.Tensor
+_ANSWERS: dict[Any, Any] = {
+    _Tensor.device.__get__: CUDA,
+    _Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+    _Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
+    _Tensor.get_device: 0,
+    _Tensor.__dlpack_device__: (torch.utils.dlpack.DLDeviceType.kDLCUDA, 0),
+}
+_MOVES = (_Tensor.to, _Tensor.cuda, _Tensor.cpu, _Tensor.type_as)
+_ALIASING = (torch.as_tensor, torch.asarray)
+_BACKWARD = (_Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_ONLY_PARSING = (torch.device, torch._C._nn._parse_to)
+
+_marked: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _storage(tensor: torch.Tensor) -> Any:
+    """None for a sparse, a meta or a fake tensor, or one that a transform has wrapped."""
+    with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+        if tensor.is_cpu and (storage := tensor.untyped_storage()).device.type == "cpu":
+            return storage
+    return None
+
+
+def is_marked(tensor: torch.Tensor) -> bool:
+    return (storage := _storage(tensor)) is not None and storage in _marked
+
+
+def mark(tensor: torch.Tensor) -> torch.Tensor:
+    if (storage := _storage(tensor)) is not None:
+        _marked.add(storage)
+    return tensor
+
+
+def expose(tensor: torch.Tensor) -> None:
+    if (storage := _storage(tensor)) is not None:
+        allocations.expose(storage)
+
+
+def is_cuda(device: Any) -> bool:
+    """Of anything that torch takes for a device."""
+    if device is allocations.DEVICE:
+        return True
+    if isinstance(device, bool) or not isinstance(device, int | str | torch.device):
+        return False
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cuda":
+        check_index(device.index)
+    return bool(device.type == "cuda")
+
+
+def _tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], float):
+            yield from _tensors(value)
+
+
+class _Mode(TorchFunctionMode):
+    is_in_backward = False  # autograd makes gradients where no mode sees it
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if torch.compiler.is_compiling():  # a graph is traced for the CPU, where its tensors are
+            if is_cuda(kwargs.get("device")):
+                kwargs["device"] = "cpu"
+            return func(*args, **kwargs)
+        if func in _ONLY_PARSING:
+            return func(*args, **kwargs)
+        if func in _ANSWERS and self._is_on_gpu(args[0]):
+            if patches.is_program(sys._getframe(1)):
+                return _ANSWERS[func]
+            return allocations.DEVICE if _ANSWERS[func] is CUDA else func(*args, **kwargs)
+        if func is _Tensor.__dlpack__ and self._is_on_gpu(args[0]) and patches.is_program(sys._getframe(1)):
+            from tirx_cuda.emulation.dlpack import to_dlpack
+
+            return to_dlpack(args[0])
+        if func in _MOVES:
+            return self._move(func, args, kwargs, patches.package_of(sys._getframe(1)) == "tirx_cuda")
+        if func is _Tensor.data_ptr and patches.is_program(sys._getframe(1)):
+            expose(args[0])
+        if func is _Tensor.pin_memory:
+            return args[0].clone()
+        if func is _Tensor.record_stream:
+            return None
+        return self._compute(func, types, args, kwargs)
+
+    def _is_on_gpu(self, tensor: torch.Tensor) -> bool:
+        return is_marked(tensor) or (self.is_in_backward and _storage(tensor) is not None)
+
+    def _compute(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs = list(_tensors((*args, *kwargs.values())))
+        device = kwargs.get("device")
+        if device is None and func in _device._device_constructors() and not (inputs and func in _ALIASING):
+            device = _device.CURRENT_DEVICE
+        on_gpu = any(map(self._is_on_gpu, inputs)) if device is None else is_cuda(device)
+        if on_gpu and device is not None:
+            kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
+        result = self._call(func, types, args, kwargs, on_gpu)
+        if func in _ALIASING and device is not None:  # which may share a tensor's or an array's memory
+            data = args[0] if args else None
+            if on_gpu != (isinstance(data, torch.Tensor) and is_marked(data)):
+                result = result.clone()
+        if on_gpu:
+            on_host = [_storage(tensor) for tensor in inputs if not is_marked(tensor)]
+            for tensor in _tensors([result]):
+                if not any(_storage(tensor) is storage for storage in on_host):  # as for `host.copy_(x)`
+                    mark(tensor)
+        return result
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any], on_gpu: bool) -> Any:
+        """A mode is off inside a call, but a backward pass and a custom op go back into the program."""
+        name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
+        is_custom = isinstance(name, str) and "::" in name and not name.startswith(("aten:", "tirx_cuda:"))
+        redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+        if not (on_gpu and redispatch and (is_custom or func in _BACKWARD)):
+            return func(*args, **kwargs)
+        with self, patches.replaced(self, is_in_backward=self.is_in_backward or not is_custom):
+            return redispatch(func, types, args, kwargs)
+
+    def _move(self, func: Any, args: Any, kwargs: dict[str, Any], is_ours: bool) -> Any:
+        tensor, *rest = args
+        named = [kwargs.get(name) for name in ("device", "other", "tensor")]
+        places = (x for x in (*rest[:1], *named) if isinstance(x, int | str | torch.device | torch.Tensor))
+        place = next(places, None)
+        if func in (_Tensor.cuda, _Tensor.cpu):
+            wanted = func is _Tensor.cuda and is_cuda("cuda" if place is None else place)
+            func, rest, kwargs = (
+                _Tensor.to,
+                ["cpu"],
+                {k: v for k, v in kwargs.items() if k == "memory_format"},
+            )
+        elif place is None or isinstance(place, torch.Tensor):
+            wanted = self._is_on_gpu(tensor if place is None else place)
+        elif (wanted := is_cuda(place)) and "device" in kwargs:
+            kwargs["device"] = "cpu"
+        elif wanted:
+            rest[0] = "cpu"
+        result = func(tensor, *rest, **kwargs)
+        if result is tensor:
+            if wanted == self._is_on_gpu(tensor) or is_ours:  # to our code, both are the same memory
+                return tensor
+            result = tensor.clone()
+        return mark(result) if wanted else result
+
+
+def _restore(storage: Any, location: str) -> Any:
+    """For `torch.load`."""
+    if not (location.startswith("cuda") and is_cuda(location)):
+        return None
+    _marked.add(storage)
+    return storage
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    if any(isinstance(mode, _Mode) for mode in modes):
+        yield
+        return
+    devices = sorted(
+        [(0, lambda _: None, _restore), *torch.serialization._package_registry], key=lambda x: x[0]
+    )
+    with _Mode(), patches.replaced(torch.serialization, _package_registry=devices):
+        yield
