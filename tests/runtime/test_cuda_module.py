@@ -88,6 +88,14 @@ def test_a_fault_names_the_line_of_the_file(tmp_path):
     assert kernel.arch == "sm_86"
 
 
+def test_each_module_has_its_own_variables():
+    source, out = "__device__ int n = 5; __global__ void next(int* x) { *x = ++n; }", np.zeros(3, "int32")
+    first, second = tc.build_cuda(source)["next"], tc.build_cuda(source)["next"]
+    for place, kernel in enumerate([first, first, second]):
+        kernel.launch(1, 1, out[place:])
+    assert out.tolist() == [6, 7, 6]
+
+
 def test_bad_sources():
     with pytest.raises(tc.BuildError, match=r'kernel.cu:1: identifier "y" is undefined'):
         tc.build_cuda("__global__ void f(int* x) { *x = y; }")

@@ -11,9 +11,5 @@ torch_tensors.py   torch: which CPU tensors count as the GPU's
 torch_cuda.py      `torch.cuda`
 dlpack.py          tensors that pass between torch and TVM
 triton_driver.py   Triton: its driver, autotuner and timers
-triton_kernels.py  launching a kernel that it has compiled
+triton_kernels.py  launching a kernel that it has compiled, which needs no TVM
 """
-
-from tirx_cuda import _plugin
-
-_plugin.load()

@@ -12,7 +12,6 @@ import torch
 from tirx_cuda import emulator
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.runtime import allocations
 
 _FLOATS: dict[str, Any] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": float, "fp64": float}
 _DRIVER_TYPES = {8: 10, 9: 8, 10: 9}  # where PTX's element types are numbered unlike CUtensorMapDataType
@@ -49,7 +48,9 @@ class TritonKernel:
             for parameter in _parameters(str(name), kind, value, maps)
         ]
         scratch = (
-            allocations.fresh(self.scratch_for(grid)) if scratch is None else _memory("scratch", scratch)
+            torch.empty(self.scratch_for(grid), dtype=torch.uint8)
+            if scratch is None
+            else _memory("scratch", scratch)
         )
         names, values = zip(*named, ("global scratch", scratch), ("profile scratch", None), strict=True)
         shape = (grid[0] * self.ctas, *grid[1:]), WARP_SIZE * self.warps
@@ -74,8 +75,8 @@ def _memory(name: str, value: Any) -> Any:
         return value
     if isinstance(base := getattr(value, "base", None), torch.Tensor):  # from `triton.reinterpret`
         return base
-    if hasattr(value, "data_ptr") and (memory := allocations.starting_at(value.data_ptr())) is not None:
-        return memory
+    if hasattr(value, "data_ptr"):  # another library's tensor, which must be among the launch's `reachable`
+        return value.data_ptr()
     raise LaunchError(f"{name} must be a tensor on the emulated GPU or the CPU, not {type(value).__name__}")
 
 

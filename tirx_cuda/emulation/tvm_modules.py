@@ -46,6 +46,7 @@ class _Kernel:
 # By the digest of a source:
 _commented: dict[bytes, str] = {}  # the same with the Python line of each line, after a shorter header
 _loaded: dict[bytes, dict[str, _Kernel]] = {}  # the kernels of a module that was read from a file
+_variables: dict[int, dict[str, Any]] = {}  # by a module's identity: its `__device__` variables
 _tensor_maps: dict[bytes, tuple[int, tuple[Any, ...]]] = {}  # by a descriptor: its address and the rest
 
 _headers: ContextVar[dict[str, Any] | None] = ContextVar("tirx_cuda_headers", default=None)
@@ -59,7 +60,9 @@ def _digest(source: str) -> bytes:
 def _with_source_only(generate: Callable[..., Any], module: ir.IRModule, target: Any) -> Any:
     """With a driver present, TVM would make a module for the real GPU."""
     with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
-        return generate(module, target)
+        built = generate(module, target)
+    _variables.pop(compat.identity(built), None)  # of an earlier module at this address
+    return built
 
 
 def empty() -> Any:
@@ -187,10 +190,15 @@ def find_kernel(module: Any, name: str) -> Any:
     if name not in kernels:
         return None
     compiled = functools.cache(lambda _gpu: _ptx_of(source))
-    return tvm_ffi.convert(compat.crosses_ffi(functools.partial(_launch, compiled, name, kernels[name])))
+    variables = _variables.setdefault(compat.identity(module), {})
+    return tvm_ffi.convert(
+        compat.crosses_ffi(functools.partial(_launch, compiled, variables, name, kernels[name]))
+    )
 
 
-def _launch(compiled: Callable[[Arch], Any], name: str, kernel: _Kernel, *values: Any) -> None:
+def _launch(
+    compiled: Callable[[Arch], Any], variables: Any, name: str, kernel: _Kernel, *values: Any
+) -> None:
     ptx, source = compiled(present := _gpu())
     target = re.search(r"^\.target (\w+)", ptx, re.M)
     if target and not present.has(target[1]):
@@ -201,7 +209,16 @@ def _launch(compiled: Callable[[Arch], Any], name: str, kernel: _Kernel, *values
     sizes = {tag: size if tag == DYNAMIC_SHARED else size or 1 for tag, size in sizes.items()}  # as TVM does
     names = [p.name.removesuffix("_ptr") for p in signatures.parameters(name, source or "", len(arguments))]
     bound = [_argument(name, value, kind) for value, kind in zip(arguments, kernel.types, strict=True)]
-    emulated.launch(ptx, name, bound, sizes, names=names, source=source, reachable=allocations.everything())
+    emulated.launch(
+        ptx,
+        name,
+        bound,
+        sizes,
+        names=names,
+        source=source,
+        variables=variables,
+        reachable=allocations.everything(),
+    )
 
 
 def _argument(kernel: str, value: Any, kind: str) -> Any:

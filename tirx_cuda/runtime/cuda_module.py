@@ -109,7 +109,8 @@ class CudaModule(Mapping[str, "CudaKernel"]):
     def _compile(self, source: str) -> list[CudaKernel]:
         compiled = nvrtc.compile_file(self._path, source, self._arch, self._fast_math)
         symbols = re.findall(r"^(?:\.\w+ )*\.entry ([\w$]+)", compiled.ptx, re.M)
-        return [CudaKernel(compiled, symbol, self._arch) for symbol in symbols]
+        variables: dict[str, Any] = {}  # the emulator's `__device__` variables, which these kernels share
+        return [CudaKernel(compiled, symbol, self._arch, variables) for symbol in symbols]
 
     def _instance(self, name: str) -> CudaKernel:
         """The compiler says which symbol the name stands for, however it is spelt."""
@@ -135,7 +136,8 @@ class CudaKernel:
     ptx: str  # of its whole module, as `cubin` and `sass` are
     cubin: bytes
 
-    def __init__(self, compiled: nvrtc.Compiled, symbol: str, arch: Arch) -> None:
+    def __init__(self, compiled: nvrtc.Compiled, symbol: str, arch: Arch, variables: dict[str, Any]) -> None:
+        self._variables = variables
         self.name, self.symbol, self.arch = signatures.demangled(symbol)[0], symbol, arch.name
         self.cuda_source, self.ptx, self.cubin = compiled.source, compiled.ptx, compiled.cubin
         self._log = compiled.log.partition(f"entry function '{symbol}'")[2].partition("entry function")[0]
@@ -183,7 +185,11 @@ class CudaKernel:
                     values[place] = HostTensor.of(names[place], values[place]).value
                 launch = (self.ptx, self.symbol, *shape, values, shared_bytes, clusters)
                 emulator.launch(
-                    *launch, names=names, source=self.cuda_source, reachable=allocations.everything()
+                    *launch,
+                    names=names,
+                    source=self.cuda_source,
+                    variables=self._variables,
+                    reachable=allocations.everything(),
                 )
         finally:
             arguments.mark_written(args, written)
