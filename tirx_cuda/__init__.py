@@ -1,6 +1,7 @@
 """Add a GPU instruction to TVM with one decorator, and check the kernel with no GPU.
 
 Names load on first use, so that the emulator and `--help` do not wait for TVM and torch.
+`tirx-cuda emulate -m pytest` imports this before pytest does, which would warn but for: PYTEST_DONT_REWRITE
 """
 
 import importlib

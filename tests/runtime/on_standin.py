@@ -13,7 +13,7 @@ import tirx_cuda as tc
 from scripts import standin
 from scripts.gpu_check.launches import reverse
 from scripts.standin import as_cuda
-from scripts.standin.emulating import EmulatingDriver
+from scripts.standin.emulating import EmulatingDriver, torch_on_the_cpu
 from tests.runtime.programs import axpy, chained, double_in_fours, reverse_in_cluster, tma_copy
 from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels import launching
@@ -103,6 +103,24 @@ def test_a_cubin_for_another_gpu(driver):
     driver.load_result = 209
     with pytest.raises(tc.DeviceError, match="built for sm_75"):
         tc.build(axpy, "sm_75")(as_cuda(torch.ones(4)), as_cuda(torch.ones(4)), 1.0)
+
+
+def test_a_kernel_in_cuda_cpp():
+    source = """__global__ void rotate(const float* x, float* y, double factor, short shift) {
+      extern __shared__ float tile[];
+      tile[16000 + threadIdx.x] = x[blockIdx.x * 4 + threadIdx.x] * factor;
+      __syncthreads();
+      y[blockIdx.x * 4 + threadIdx.x] = tile[16000 + (threadIdx.x + shift) % 4];
+    }"""
+    kernel, x, y = tc.build_cuda(source, "sm_90a")["rotate"], torch.arange(64.0), torch.zeros(64)
+    with standin.watching(EmulatingDriver()) as driver, torch_on_the_cpu():
+        kernel.launch(16, 4, as_cuda(x), as_cuda(y), 0.5, 1, shared_bytes=65536, cluster=16)
+        with pytest.raises(tc.LaunchError, match="y must be a torch tensor on cuda:0"):
+            kernel.launch(1, 4, as_cuda(x), y, 0.5, 1)
+        with pytest.raises(tc.DeviceError, match="built for sm_80"):
+            tc.build_cuda(source, "sm_80")["rotate"].launch(1, 4, as_cuda(x), as_cuda(y), 0.5, 1)
+    assert torch.equal(y, x.view(16, 4).roll(-1, 1).flatten() / 2)
+    assert [(launch.grid, launch.cluster) for launch in driver.launches] == [((16, 1, 1), (16, 1, 1))]
 
 
 def halves(*shape, offset=0):

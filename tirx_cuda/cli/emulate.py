@@ -15,6 +15,7 @@ def emulate(
     args: Annotated[list[str] | None, typer.Argument(metavar="[ARG...]", help="Its arguments.")] = None,
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     arch: Arch = None,
+    checks: Annotated[bool, typer.Option(help="Run the sanitizers. Bounds are checked either way.")] = True,
 ) -> None:
     """Run a TVM, Triton or torch program unchanged, with its kernels in the emulator."""
     with exit_codes():
@@ -24,4 +25,4 @@ def emulate(
 
         programs.check(program, is_module)
     print("tirx-cuda: kernels run in the emulator, so no clock's time is a GPU's", file=sys.stderr)
-    programs.run(program, is_module, args or [], arch)
+    programs.run(program, is_module, args or [], arch, checks)

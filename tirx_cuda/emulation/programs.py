@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tirx_cuda
+from tirx_cuda import emulator
 from tirx_cuda.emulation.session import emulate
 from tirx_cuda.errors import Error, FileError
 from tirx_cuda.runtime import gpu
@@ -27,10 +28,10 @@ def check(program: str, is_module: bool) -> None:
         raise FileError(f"there is no module called {program}")
 
 
-def run(program: str, is_module: bool, args: Sequence[str], arch: str | None) -> None:
+def run(program: str, is_module: bool, args: Sequence[str], arch: str | None, checks: bool) -> None:
     """The program's `SystemExit` passes through, and any other exception becomes one."""
     sys.argv = [program, *args]
-    with emulate(arch):
+    with emulate(arch), emulator.options(checks=checks):
         os.environ[ARCH_VARIABLE] = str(gpu.emulated)
         try:
             if is_module:

@@ -27,15 +27,8 @@ from tirx_cuda.runtime import allocations
 Attributes = Mapping[int, int | str]  # by DeviceAttrKind
 
 # Places among the virtual functions of `runtime::DeviceAPI`, and of `ffi::ModuleObj`.
-_GET_ATTRIBUTE, _ALLOCATE, _FREE, _ALLOCATE_WORKSPACE, _FREE_WORKSPACE, _COPY, _SLOTS = (
-    3,
-    6,
-    8,
-    16,
-    17,
-    19,
-    20,
-)
+_GET_ATTRIBUTE, _ALLOCATE, _FREE = 3, 6, 8
+_ALLOCATE_WORKSPACE, _FREE_WORKSPACE, _COPY, _SLOTS = 16, 17, 19, 20
 _GET_FUNCTION = 2
 _WORD, _RTTI = 8, 2  # a table starts with this many words of type information
 

@@ -101,11 +101,8 @@ def _made_up_arguments(parameters: list[Parameter], given: dict[str, float], thr
     generator = torch.Generator().manual_seed(0)
     args: list[Any] = []
     for parameter in parameters:
-        name, declared, dtype = (
-            parameter.name,
-            parameter.declared,
-            getattr(torch, parameter.dtype or "", None),
-        )
+        name, declared = parameter.name, parameter.declared
+        dtype = getattr(torch, parameter.dtype or "", None)
         if dtype is None:
             raise UserFileError(f"cannot make up {name}, a {declared}; use --inputs FILE.py:FUNCTION")
         value = given.get(name, float(threads) if parameter.is_pointer else None)
