@@ -27,7 +27,7 @@ def operands(*dtypes):
 def check(code, result, dtypes, reference):
     """`reference` returns None where the ISA leaves the result unspecified."""
     inputs = operands(*dtypes.split())
-    actual = evaluate(code, result, *inputs)
+    actual = evaluate(code, result, *inputs, checks=False)  # which would report a division by zero
     for got, *values in zip(actual.tolist(), *(x.tolist() for x in inputs), strict=True):
         expected = reference(*values)
         assert expected is None or (got - expected) % (1 << 8 * actual.itemsize) == 0, (

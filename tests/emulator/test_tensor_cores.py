@@ -248,6 +248,7 @@ def test_ldmatrix_and_stmatrix(count, load, store):
         mad.wide.u32 %rd0, %t, 16, %rd0; mad.wide.u32 %rd1, %t, 16, %rd1; mov.u32 %r0, s;
         mad.lo.u32 %r0, %t, 16, %r0;
         ld.global.v2.b64 {{%rd2, %rd3}}, [%rd0]; st.shared.v2.b64 [%r0], {{%rd2, %rd3}};
+        mov.v4.b32 {{%r10, %r11, %r12, %r13}}, {{0, 0, 0, 0}};
         ldmatrix.sync.aligned.m8n8.x{count}{load}.shared.b16 {registers}, [%r0];
         st.global.v4.b32 [%rd1], {{%r10, %r11, %r12, %r13}};
         stmatrix.sync.aligned.m8n8.x{count}{store}.shared.b16 [%r0], {registers};

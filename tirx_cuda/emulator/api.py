@@ -76,6 +76,8 @@ def launch(
     random = None if chosen.seed is None else np.random.default_rng(chosen.seed)
     with np.errstate(all="ignore"):
         memory = arguments.bind(kernel, args, names, reachable, variables)
+        if chosen.checks:
+            memory.shadow_targets(kernel.write_origins, kernel.flag_origins)
         places, counters = Places(kernel, lines), Counters(len(kernel.steps))
         state = Launch(kernel, shape, chosen, memory, int(shared_bytes), places, counters, random)
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tirx_cuda.emulator.machine.buffers import WINDOWS, GlobalMemory
+from tirx_cuda.emulator.machine.buffers import TAG_SHIFT, WINDOWS, GlobalMemory
 from tirx_cuda.emulator.machine.kernel import Kernel
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.numerics.formats import FORMATS
@@ -54,6 +54,10 @@ def bind(
             raise LaunchError(
                 f"{name} of {entry} is {_spell(declaration)}, but got {given} of {len(data)} bytes"
             )
+        if is_tensor(value) or isinstance(value, TensorMap):  # either starts with its address
+            memory.pointers[symbol] = memory.buffers.get(int.from_bytes(data[:8], "little") >> TAG_SHIFT)
+        elif symbol.size >= 8 and not isinstance(value, numbers.Number | None):
+            memory.pointers[symbol] = None
         packed[symbol.address : symbol.address + symbol.size] = data
     for position, tensor in enumerate(reachable):
         name = f"reachable[{position}]"

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa.bits import LOGIC
 from tirx_cuda.emulator.isa.floating import extremum, format_of
 from tirx_cuda.emulator.isa.memory import SCOPES, SHARED, observe, result_is_used, signal, vector_length
@@ -69,11 +68,7 @@ class Reduction:
         self, batch: Batch, cells: Array, index: Array, threads: Array, operands: Sequence[Array]
     ) -> Array:
         """Update `cells[index]` one thread after another. Returns what each thread found there."""
-        random = batch.launch.random
-        if random is None:
-            order = np.argsort(index, kind="stable")
-        else:
-            order = np.lexsort((random.random(threads.max() // WARP_SIZE + 1)[threads // WARP_SIZE], index))
+        order = batch.turns(index, threads)
         starts = np.flatnonzero(np.diff(index[order], prepend=-1))
         ends = np.append(starts[1:], len(order))
         old, places = np.empty(len(index), cells.dtype), index[order[starts]]
@@ -136,12 +131,12 @@ def _atomic(op: Op) -> Run:
             mine = [spaces.flatten(batch, value, threads, batch.rows) for value in values]
             return reduction.apply(batch, cells, index, threads, mine)
 
-        old = spaces.update(batch, space, address, lanes, size, perform)
+        old = spaces.update(batch, space, address, lanes, size, perform, values[0] if name == "cas" else None)
         for write, value in zip(writes, unpack(old, dtype), strict=False):
             write(batch, lanes, value)
         signal(batch, lanes, releasing)
         # Only a thread that looks at the result can have synchronised through it.
-        if result_is_used(batch):
+        if op.has("acquire") or result_is_used(batch):
             observe(batch, space, address, lanes)
 
     return run

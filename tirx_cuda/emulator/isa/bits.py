@@ -18,17 +18,7 @@ LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor":
 
 @form("and|or|xor pred|b16|b32|b64")
 def _logic(op: Op) -> Run:
-    run = op.compute(LOGIC[op.name], op.type, op.type, op.type)
-    if op.type != "pred" or op.name == "xor":
-        return run
-    left, right = (op.source(operand, "pred") for operand in op.operands[1:])
-    decisive = op.name == "or"
-
-    def trace(batch: Batch, a: Mask, b: Mask) -> list[Mask]:
-        """A defined operand may settle the result alone."""
-        return [a & (b | (right(batch) != decisive)) | b & (left(batch) != decisive)]
-
-    return op.tracing(run, op.operands[1:], trace)
+    return op.compute(LOGIC[op.name], op.type, op.type, op.type)
 
 
 @form("not pred|b16|b32|b64", "cnot b16|b32|b64")

@@ -26,7 +26,7 @@ class _ClusterBarrier(Unit):
             clocks = batch.unit(Clocks)
             self.passed, self.arrived = self.passed | self.arrived, np.zeros_like(alive)
             self.released, self.releasing = self.releasing, clocks.empty()
-            clocks.spans_blocks = batch.released = True
+            batch.released = True
 
 
 def _aligned(op: Op, run: Run) -> Run:

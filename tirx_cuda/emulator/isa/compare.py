@@ -124,9 +124,7 @@ def _select(op: Op) -> Run:
     def select(a: Array, b: Array, condition: Array) -> Array:
         return np.where(condition, a, b) if condition.size > 1 else a if condition[0, 0] else b
 
-    run = op.compute(select, op.type, op.type, op.type, "pred")
-    condition = op.source(op.operands[3], "pred")
-    return op.tracing(run, op.operands[1:], lambda batch, a, b, c: [np.where(condition(batch), a, b) | c])
+    return op.compute(select, op.type, op.type, op.type, "pred")
 
 
 @form(f"slct {SCALARS} s32", f"slct [ftz] {SCALARS} f32")

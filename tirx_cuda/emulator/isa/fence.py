@@ -6,7 +6,14 @@ from tirx_cuda.emulator.isa.memory import SCOPES
 from tirx_cuda.emulator.isa.op import Op, nothing
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine.batch import Batch, Run
-from tirx_cuda.emulator.machine.clocks import Clocks
+from tirx_cuda.emulator.machine.clocks import (
+    ACQUIRED,
+    ASYNC_GLOBAL,
+    ASYNC_SHARED,
+    RELEASED,
+    TENSOR_MAP,
+    Clocks,
+)
 from tirx_cuda.emulator.machine.kernel import Mask
 
 _RESTRICTED = "sync_restrict::shared::cta|sync_restrict::shared::cluster"
@@ -21,8 +28,13 @@ _RESTRICTED = "sync_restrict::shared::cta|sync_restrict::shared::cluster"
 def _fence(op: Op) -> Run:
     op.take(0)
     acquires, releases = not op.has("release"), not op.has("acquire")
+    rows = [ACQUIRED] * acquires + [RELEASED] * releases if op.has("gpu", "sys", "gl") else []
 
     def run(batch: Batch, lanes: Mask) -> None:
+        if not batch.checks:
+            return
+        if rows and batch.launch.kernel.flag_origins:
+            batch.unit(Clocks).fence(batch.common_lanes(lanes), rows)
         batch.unit(Clocks).memory_fence(np.flatnonzero(lanes.any(axis=0)), acquires, releases)
 
     return run
@@ -31,18 +43,22 @@ def _fence(op: Op) -> Run:
 @form(
     "fence|membar proxy async [global|shared::cta|shared::cluster]",
     f"fence proxy async::generic acquire|release {_RESTRICTED} cluster",
+    f"fence proxy tensormap::generic acquire {SCOPES}",
     since="sm_90",
 )
 def _proxy_fence(op: Op) -> Run:
-    op.take(0)
-    if op.has("global"):
-        return nothing
+    if op.has("tensormap::generic"):
+        rows = [TENSOR_MAP]
+    else:
+        op.take(0)
+        only_shared = any("shared" in modifier for modifier in op.modifiers)
+        rows = [ASYNC_SHARED] * (not op.has("global")) + [ASYNC_GLOBAL] * (not only_shared)
     return lambda batch, lanes: (
-        batch.unit(Clocks).proxy_fence(batch.common_lanes(lanes)) if batch.checks else None
+        batch.unit(Clocks).fence(batch.common_lanes(lanes), rows) if batch.checks else None
     )
 
 
 @form("fence|membar proxy alias")
-@form(f"fence proxy tensormap::generic acquire|release {SCOPES}", since="sm_90")
+@form(f"fence proxy tensormap::generic release {SCOPES}", since="sm_90")
 def _unchecked_proxy_fence(op: Op) -> Run:
     return nothing

@@ -7,6 +7,7 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import Op, dtype_of
 from tirx_cuda.emulator.isa.table import form
+from tirx_cuda.emulator.machine import undefined
 from tirx_cuda.emulator.machine.batch import Batch, Run
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack, unsigned
@@ -38,9 +39,25 @@ def _saturate(wide: Array) -> Array:
     return np.clip(wide, -(2**31), 2**31 - 1).astype(np.int32)
 
 
-@form(f"add|sub|min|max|div|rem {INTEGERS}")
+@form(f"add|sub|min|max {INTEGERS}")
 def _binary(op: Op) -> Run:
     return op.compute(_BINARY[op.name], op.type, op.type, op.type)
+
+
+@form(f"div|rem {INTEGERS}")
+def _division(op: Op) -> Run:
+    divide, divisor, results = _binary(op), op.source(op.operands[2], op.type), op.slots(op.operands[0])
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        by_zero = divisor(batch) == 0
+        divide(batch, lanes)
+        if batch.checks and by_zero.any() and (culprits := batch.simplify(lanes & by_zero)) is not None:
+            problem = f"an integer division by zero gives {batch.who_all(culprits)} an undefined value"
+            undefined.mark(
+                batch, results, [culprits], lanes, undefined.Origin("uninitialized", problem, batch.pc)
+            )
+
+    return run
 
 
 @form("add|sub sat s32")

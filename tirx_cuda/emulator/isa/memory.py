@@ -4,13 +4,13 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import shared_addresses, shared_memory, spaces, undefined
+from tirx_cuda.emulator.machine import spaces, undefined
 from tirx_cuda.emulator.machine.batch import Batch, Run
 from tirx_cuda.emulator.machine.buffers import in_window
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Wait
 from tirx_cuda.emulator.machine.races import Strength
-from tirx_cuda.emulator.machine.sanitizer import Sanitizer
+from tirx_cuda.emulator.machine.semantics import is_guess
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, pack, unpack
 from tirx_cuda.emulator.ptx.syntax import Address, Label, Operand, Symbol
 
@@ -52,9 +52,9 @@ def _spins(op: Op) -> bool:
 
 
 def _strength(op: Op) -> Strength:
-    if op.has("relaxed", "acquire", "release", "cv") or (
-        op.has("volatile") and op.name == "ld" and _spins(op)
-    ):
+    if op.has("relaxed", "acquire", "release", "cv"):
+        return Strength.ATOMIC
+    if op.name == "ld" and ((op.has("volatile") and _spins(op)) or is_guess(op.dataflow, op.index)):
         return Strength.ATOMIC
     return Strength.VOLATILE if op.has("volatile") else Strength.PLAIN
 
@@ -65,7 +65,14 @@ def result_is_used(batch: Batch) -> bool:
 
 
 def observe(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
-    """After reading what may be another thread's signal: acquire, and let others run if this loops."""
+    """After reading what may be another thread's signal."""
+    _poll(batch, space, address, lanes)
+    if batch.checks:
+        batch.unit(Clocks).observe(np.flatnonzero(lanes.any(axis=0)))
+
+
+def _poll(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
+    """Lets other threads run if this loops."""
     row, lane = np.argwhere(lanes)[0]
     first = int(batch.across(address)[row % len(address), lane])
     is_shared = space == "shared" or (space == "generic" and in_window(first, "shared"))
@@ -76,8 +83,6 @@ def observe(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
     batch.poll = (batch.pc, Wait(lanes, reason))
     if not is_shared:
         batch.acquired = batch.acquired | lanes.any(axis=1)
-    if batch.checks:
-        batch.unit(Clocks).observe(np.flatnonzero(lanes.any(axis=0)))
 
 
 def signal(batch: Batch, lanes: Mask, releasing: bool) -> None:
@@ -99,30 +104,23 @@ def _load(op: Op) -> Run:
     locate = op.address(place, space)
 
     results = op.slots(destination)
+    polls = space in ("global", "generic") and not op.has("nc") and op.dataflow.is_polled(op.index)
 
     def run(batch: Batch, lanes: Mask) -> None:
         address = locate(batch)
-        cells = spaces.load(batch, space, address, lanes, size, strength)
+        cells, doubt = spaces.load_with_doubt(batch, space, address, lanes, size, strength)
         for write, value in zip(writes, unpack(cells, dtype), strict=True):
             write(batch, lanes, value)
+        if doubt:
+            undefined.loaded(batch, results, lanes, doubt)
+            if space == "shared" and not result_is_used(batch):  # there is nothing to follow
+                undefined.refuse(batch, lanes, doubt)
         if strength is not Strength.PLAIN:
             observe(batch, space, address, lanes)
+        elif polls:
+            _poll(batch, space, address, lanes)
 
-    def run_shared(batch: Batch, lanes: Mask) -> None:
-        """Follows unwritten bytes into the registers, unless there is nothing to follow."""
-        footprint = shared_addresses.locate(batch, locate(batch), lanes, size)
-        cells = shared_memory.load(batch, footprint, strict=not result_is_used(batch))
-        for write, value in zip(
-            writes, unpack(spaces.spread(batch, cells, footprint.lanes), dtype), strict=True
-        ):
-            write(batch, lanes, value)
-        if found := shared_memory.unwritten(batch, footprint):
-            parts = np.asarray(found[0].reshape(-1, len(writes), dtype.itemsize).any(axis=2)).T
-            undefined.mark(
-                batch, results, list(spaces.spread(batch, parts, footprint.lanes)[:, None]), lanes, found[1]
-            )
-
-    return run_shared if space == "shared" and strength is Strength.PLAIN else run
+    return run
 
 
 @form(
@@ -131,24 +129,20 @@ def _load(op: Op) -> Run:
 )
 def _store(op: Op) -> Run:
     place, source, *_ = op.take(2 + op.has("L2::cache_hint"))
-    space, size = _access(op, place)
-    strength = _strength(op)
+    space, strength = _access(op, place)[0], _strength(op)
     releasing = op.has("release")
     if SINK in op.vector(source, vector_length(op)):
         raise op.unsupported("a store that skips elements of its vector is not modelled")
     reads = op.sources(source, op.type, vector_length(op), relaxed=True)
     locate = op.address(place, space)
-    if space == "shared":
-        op.carries = op.slots(source)
+    op.carries = op.slots(source)
+    dtype = dtype_of(op.type)
 
     def run(batch: Batch, lanes: Mask) -> None:
-        spaces.store(batch, space, locate(batch), lanes, pack([read(batch) for read in reads]), strength)
+        values, doubt = pack([read(batch) for read in reads]), undefined.stored(batch, op.carries, dtype)
+        spaces.store(batch, space, locate(batch), lanes, values, strength, doubt)
         if strength is not Strength.PLAIN:
             signal(batch, lanes, releasing)
-        if found := undefined.carried(batch, op.carries):
-            footprint = shared_addresses.locate(batch, locate(batch), lanes, size)
-            parts = [batch.at(mask, footprint.lanes).any(axis=0) for mask in found[0]]
-            batch.unit(Sanitizer).spoil(footprint, np.stack(parts, axis=1), found[1])
 
     return run
 

@@ -16,6 +16,7 @@ from tirx_cuda.emulator.machine import undefined
 from tirx_cuda.emulator.machine.batch import Batch, Reader, Run, Writer
 from tirx_cuda.emulator.machine.buffers import WINDOWS, in_window
 from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Step
+from tirx_cuda.emulator.machine.semantics import semantics_of
 from tirx_cuda.emulator.machine.shared_addresses import NOT_SHARED, RANK_SHIFT
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array, DType
 from tirx_cuda.emulator.ptx.constants import number_bits
@@ -88,6 +89,7 @@ class Op:
         self.falls_through = True
         self.exits = False
         self.reads_async_proxy = False
+        self._bits_read: dict[int, int] = {}  # by slot
         self._variables: list[set[Symbol]] = []  # that each shared address must lie in
 
     def step(self, run: Run) -> Step:
@@ -96,7 +98,9 @@ class Op:
         uses = tuple(self.reads), tuple(self.writes), self.computes, tuple(self.carries)
         variables = frozenset().union(*self._variables) if all(self._variables) else frozenset()
         flow = tuple(self.targets), following, self.exits
-        return Step(self.instruction, run, guard, *uses, *flow, variables)
+        semantics = semantics_of(self.dataflow, self.index)
+        narrowed = {slot: bits for slot, bits in self._bits_read.items() if 1 < bits < 64}
+        return Step(self.instruction, run, guard, *uses, *flow, variables, semantics, narrowed)
 
     # Modifiers
 
@@ -205,10 +209,11 @@ class Op:
 
     def _register_reader(self, register: Register, type_: str, relaxed: bool) -> Reader:
         slot, dtype = register.slot, dtype_of(type_)
-        if self._check_width(register, type_, relaxed):
-            whole = self._register_reader(register, f"b{register.bits}", False)
-            return lambda batch: whole(batch).astype(dtype)
         self.reads.append(slot)
+        self._bits_read[slot] = max(self._bits_read.get(slot, 0), TYPE_BITS[type_])
+        if self._check_width(register, type_, relaxed):
+            wide = CELLS[register.bits // 8]
+            return lambda batch: batch.read(slot, wide).astype(dtype)
         never_written = np.zeros((1, 1), dtype)
 
         def read(batch: Batch) -> Array:

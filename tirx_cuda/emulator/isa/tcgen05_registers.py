@@ -73,7 +73,7 @@ class _Fragment:
         cells = np.concatenate(parts, axis=1)
         if self.halves:
             cells = cells[:, ::2] & 0xFFFF | cells[:, 1::2] << 16
-        return np.swapaxes(cells.reshape(len(cells), -1).take(self.order, axis=1), 0, 1)
+        return np.asarray(cells.reshape(len(cells), -1).take(self.order, axis=1)).swapaxes(0, 1)
 
     def scatter(self, registers: Array) -> list[Array]:
         cells = np.empty((registers.shape[1], self.order.size), np.uint32)

@@ -151,7 +151,7 @@ class _TensorOperand:
             batch, places.ravel(), threads, _DESCRIPTOR_ALIGNMENT, "reads a tensor map's first"
         )
         words = (places + np.arange(0, DESCRIPTOR_BYTES, 8, dtype=np.uint64)).ravel()
-        data = global_memory.read(batch, words, threads.repeat(DESCRIPTOR_BYTES // 8), 8, repeats=0).reshape(
+        data = global_memory.read_tensor_map(batch, words, threads.repeat(DESCRIPTOR_BYTES // 8)).reshape(
             len(places), -1
         )
         if (data[:, 1:] != data[0, 1:]).any():
@@ -298,5 +298,6 @@ def _publish(op: Op) -> Run:
         word = (batch.geometry.lane[None] % WARP_SIZE * 4).astype(np.uint32)
         values = spaces.load(batch, "shared", origin(batch) + word, lanes, 4, Strength.PLAIN)
         spaces.store(batch, "global", destination(batch) + word, lanes, values, Strength.PLAIN)
+        batch.unit(Clocks).synchronize_groups(index, index // WARP_SIZE)
 
     return converged(run, "tensormap.cp_fenceproxy")

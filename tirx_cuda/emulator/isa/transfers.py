@@ -156,14 +156,21 @@ class _Store:
     flight: flights.Flight | None
 
 
+def _targets(batch: Batch, lane: int, store: _Store) -> tuple[Array, Array, Array]:
+    """Which cells of each row a store writes, and the address and the thread of each of those."""
+    inside = np.broadcast_to(store.inside.data, (batch.rows, store.inside.data.shape[1]))
+    addresses = np.broadcast_to(store.addresses.data, inside.shape)[inside]
+    return inside, addresses, inside.nonzero()[0] * batch.geometry.lanes + lane
+
+
 class Stores(Unit):
     """Each thread's bulk copies to global memory."""
 
     def __init__(self, batch: Batch) -> None:
         self.committed = np.zeros(batch.geometry.lanes, np.int64)
         self.in_flight: dict[int, list[_Store]] = defaultdict(list)
-        # Those that have only been waited for with `.read`, each with its group.
-        self.writing: dict[int, deque[tuple[int, flights.Flight | None]]] = defaultdict(deque)
+        # Those that have only been waited for with `.read`.
+        self.writing: dict[int, deque[_Store]] = defaultdict(deque)
 
     def start(self, batch: Batch, source: Footprint, target: Cells, reduction: Reduction | None) -> None:
         lane, access = int(source.lanes[0]), None
@@ -181,23 +188,27 @@ class Stores(Unit):
         while queue and queue[0].group < oldest:
             store = queue.pop(0)
             batch.pc = store.pc  # its counts and faults belong to the copy, not to the wait
-            self._perform(batch, lane, store)
-            writing.append((store.group, store.flight))
+            self._perform(batch, lane, store, only_read)
+            if only_read:
+                writing.append(store)
+            else:
+                flights.end(batch, store.flight)
             if store.access is not None:
                 batch.unit(Races).complete(store.access, batch.unit(Clocks).tick())
+        while len(writing) > _MAX_WRITING or (writing and not only_read and writing[0].group < oldest):
+            store = writing.popleft()
+            flights.end(batch, store.flight)
+            if batch.checks:
+                batch.pc = store.pc
+                global_memory.complete(batch, *_targets(batch, lane, store)[1:], store.size)
         batch.pc = waiting_pc
-        while len(writing) > _MAX_WRITING or (writing and not only_read and writing[0][0] < oldest):
-            flights.end(batch, writing.popleft()[1])
 
-    def _perform(self, batch: Batch, lane: int, store: _Store) -> None:
+    def _perform(self, batch: Batch, lane: int, store: _Store, only_read: bool) -> None:
         cells = store.convert(store.source.gather(batch.shared).view(np.uint8)).view(CELLS[store.size])
-        inside = np.broadcast_to(store.inside.data, cells.shape)
-        addresses = np.broadcast_to(store.addresses.data, cells.shape)[inside]
-        values = cells[inside]
-        threads = inside.nonzero()[0] * batch.geometry.lanes + lane
-        reduction = store.reduction
+        inside, addresses, threads = _targets(batch, lane, store)
+        values, reduction = cells[inside], store.reduction
         if reduction is None:
-            global_memory.write(batch, addresses, threads, values)
+            global_memory.write(batch, addresses, threads, values, only_read)
             return
         global_memory.update(
             batch,
@@ -205,6 +216,7 @@ class Stores(Unit):
             threads,
             store.size,
             lambda target, index, at: reduction.apply(batch, target, index, threads[at], [values[at]]),
+            in_flight=only_read,
         )
 
     def finish(self, batch: Batch) -> None:

@@ -221,7 +221,10 @@ def _multiply(op: Op) -> Run:
         for write, value in zip(writes, registers, strict=True):
             write(batch, lanes, value)
 
-    return converged(run, "wgmma", WARPGROUP)
+    def trace(batch: Batch, *masks: Mask) -> list[Mask]:
+        return [mask & accumulates(batch) for mask in masks]
+
+    return converged(op.tracing(run, (d,), trace), "wgmma", WARPGROUP)
 
 
 @form("wgmma fence|commit_group sync aligned", since="sm_90a")

@@ -15,17 +15,21 @@ backlog.py           the clusters that have not started, for cluster launch cont
 spaces.py            loads, stores and atomics in any state space
 buffers.py           the arrays behind global addresses
 global_memory.py     global loads, stores and atomics: bounds and sectors
-ledger.py            conflicting global writes
+semantics.py         the scope and ordering of an instruction's global accesses
+global_races.py      global-memory races
+ledger.py            their shadow memory
+signals.py           happens-before between clusters
 flights.py           global memory that copies in flight are using
 coverage.py          the distinct bytes that were accessed
 shared_memory.py     shared loads and stores
 shared_addresses.py  shared variables, bounds, swizzles
+local_memory.py      local loads and stores
 sanitizer.py         checks of shared accesses: unwritten bytes, proxy fences, reports of races
 footprint.py         the bytes that one shared access covers, and its bank conflicts
 tensor_memory.py     Blackwell's tensor memory: allocations, bounds, unwritten cells
 tensor_races.py      races in tensor memory
 mbarriers.py         mbarrier objects, and the work that completes on them
-clocks.py            happens-before
+clocks.py            happens-before within a cluster
 races.py             shared-memory races
 undefined.py         follows undefined values to where they matter
 """

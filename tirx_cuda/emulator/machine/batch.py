@@ -7,12 +7,13 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.faults import FaultKind, KernelFault, Unsupported
 from tirx_cuda.emulator.machine.buffers import GlobalMemory
 from tirx_cuda.emulator.machine.geometry import Geometry
 from tirx_cuda.emulator.machine.kernel import Kernel, Mask, Outcome, Step, Wait
 from tirx_cuda.emulator.machine.places import Places
-from tirx_cuda.emulator.numerics.arrays import Array, unsigned
+from tirx_cuda.emulator.numerics.arrays import Array, DType, unsigned
 from tirx_cuda.emulator.ptx.layout import align_up
 from tirx_cuda.emulator.ptx.syntax import Instruction
 from tirx_cuda.emulator.settings import Settings
@@ -151,6 +152,12 @@ class Batch:
     def watch(self, kind: type[Unit], on: bool = True) -> None:
         self.watchers = tuple(other for other in self.watchers if other is not kind) + (kind,) * on
 
+    def read(self, slot: int, dtype: DType) -> Array:
+        value = self.registers[slot]
+        if value is None:
+            return np.zeros((1, 1), dtype)
+        return value if value.dtype is dtype else value.view(dtype)
+
     def write(self, slot: int, lanes: Mask, value: Array) -> None:
         if lanes is not self.everyone and (lanes is not self.path or self.live_elsewhere >> slot & 1):
             old = self.registers[slot]
@@ -202,6 +209,14 @@ class Batch:
         mask = np.zeros((1, self.geometry.lanes), bool)
         mask[0, lanes] = True
         return mask
+
+    def turns(self, index: Array, threads: Array) -> Array:
+        """The order of one step's atomics: by cell, then by thread or as the seed shuffles the warps."""
+        seed = self.launch.settings.seed
+        if seed is None:
+            return np.argsort(index, kind="stable")
+        random = np.random.default_rng([seed, self.steps, int(self.clusters[0])])
+        return np.lexsort((random.random(threads.max() // WARP_SIZE + 1)[threads // WARP_SIZE], index))
 
     def fork(self, keys: Array) -> list["Batch"]:
         groups: dict[bytes, list[int]] = {}

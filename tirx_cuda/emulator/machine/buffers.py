@@ -5,14 +5,19 @@ alignment, and an overrun is caught even if it lands in another argument. Number
 address (from a struct or a table of pointers), which may point into any buffer.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import Any
 
 import numpy as np
 
 from tirx_cuda.emulator.machine.coverage import Coverage
+from tirx_cuda.emulator.machine.ledger import Ledger
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+from tirx_cuda.emulator.ptx.dataflow import LOADED
+from tirx_cuda.emulator.ptx.syntax import Symbol
 
 TAG_SHIFT = 48
 # Where each state space lies among generic addresses. Buffers take the numbers after these.
@@ -36,11 +41,12 @@ class Buffer:
     counted: bool = True  # parameters and constants are not global traffic
     # The `View.rows` of each argument that has this extent; a variable has none.
     views: list[tuple[tuple[int, int], ...]] = field(default_factory=list)
+    ledger: Ledger | None = None  # only if the kernel may write it
     read: Coverage = field(default_factory=Coverage)
     written: Coverage = field(default_factory=Coverage)
     _cells: dict[int, Array] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def host(self) -> int:
         return int(self.data.__array_interface__["data"][0])
 
@@ -70,7 +76,8 @@ class GlobalMemory:
         """The module's `variables` have numbers of their own, which are the same in every launch."""
         workspace = Buffer("the grid barrier", np.zeros(8, np.uint8), GRID_WORKSPACE)
         self.buffers = {GRID_WORKSPACE >> TAG_SHIFT: workspace}
-        self.symbols: dict[object, int] = {}  # device addresses of the module's `.global` variables
+        self.symbols: dict[Symbol, int] = {}  # device addresses of the module's `.global` variables
+        self.pointers: dict[Symbol, Buffer | None] = {}  # what each parameter points into; None: anything
         self._tags = count(_FIRST_TAG + variables)
         self._by_extent: dict[tuple[int, int, bool], Buffer] = {}
 
@@ -106,15 +113,41 @@ class GlobalMemory:
         holders = [b for b in self.buffers.values() if 0 <= host_address - b.host < len(b.data) and b.counted]
         return max(holders, key=lambda buffer: buffer.host + len(buffer.data), default=None)
 
-    def overlapping(self, buffer: Buffer) -> tuple[list[Buffer], int]:
-        """The buffers whose memory is joined to that of `buffer`, lowest first, and where the last ends."""
-        group: list[Buffer] = []
-        end = 0
-        for other in sorted(self.buffers.values(), key=lambda other: other.host):
-            if other.host >= end:
-                if buffer in group:
-                    break
-                group = []
-            group.append(other)
-            end = max(end, other.host + len(other.data))
-        return group, end
+    def shadow_targets(self, writes: Iterable[frozenset[Symbol]], flags: Iterable[frozenset[Symbol]]) -> None:
+        """Reads are recorded only in the buffers that addresses of these origins may write."""
+        for buffer in self._reached(writes):
+            self.shadow(buffer)
+        for buffer in self._reached(flags):
+            if buffer.ledger is not None:
+                buffer.ledger.is_observed = True
+
+    def _reached(self, addresses: Iterable[frozenset[Symbol]]) -> set[Buffer]:
+        reached: set[Buffer | None] = set()
+        for origins in addresses:
+            found = {self.pointers[origin] for origin in origins if origin in self.pointers}
+            found |= {
+                self.buffers[self.symbols[each] >> TAG_SHIFT] for each in origins if each in self.symbols
+            }
+            is_private = any(origin.space in ("shared", "local") for origin in origins)
+            reached |= {None} if LOADED in origins or not (found or is_private) else found
+        buffers = self.buffers.values()
+        return {
+            each for each in buffers if (each in reached or None in reached) and each.data.flags.writeable
+        }
+
+    def shadow(self, buffer: Buffer) -> Ledger:
+        """Buffers that overlap share a ledger, so that accesses through either are compared."""
+        if buffer.ledger is None:
+            group: list[Buffer] = []
+            end = 0
+            for other in sorted(self.buffers.values(), key=lambda other: other.host):
+                if other.host >= end:
+                    if buffer in group:
+                        break
+                    group = []
+                group.append(other)
+                end = max(end, other.host + len(other.data))
+            buffer.ledger = Ledger(group[0].host, end)
+            for member in group:
+                member.ledger = buffer.ledger
+        return buffer.ledger

@@ -1,8 +1,8 @@
 """Happens-before within a cluster, as vector clocks.
 
 An agent is a thread or an asynchronous unit. A vector says, for each agent, up to what time its
-accesses are known to be over (row SEEN) and up to what time its writes have passed an async proxy
-fence (row FENCED). Threads that have just synchronised know the same things, so they share a vector.
+accesses are known to be over (row SEEN), and in a row for each kind of fence, up to what time they
+have passed one. Threads that have just synchronised know the same things, so they share a vector.
 """
 
 from collections.abc import Callable, Hashable
@@ -12,7 +12,10 @@ import numpy as np
 from tirx_cuda.emulator.machine.batch import Batch, Unit
 from tirx_cuda.emulator.numerics.arrays import Array
 
-SEEN, FENCED = 0, 1
+SEEN = 0
+ASYNC_SHARED, ASYNC_GLOBAL, TENSOR_MAP = 1, 2, 3  # proxy fences
+RELEASED, ACQUIRED = 4, 5  # the two halves of a memory fence of grid scope
+_ROWS = 6
 _UNITS = 256  # beyond this many, units share a clock, which can only hide a race
 
 
@@ -22,15 +25,18 @@ class Clocks(Unit):
     def __init__(self, batch: Batch) -> None:
         self.lanes = batch.geometry.lanes
         self.now = 0
-        self.vectors = np.zeros((8, 2, self.lanes + _UNITS), np.int32)
+        self.vectors = np.zeros((8, _ROWS, self.lanes + _UNITS), np.int32)
         self.used = 1
         self.view = np.zeros(self.lanes, np.intp)  # each thread's row of `vectors`
-        self.proxy_fenced = np.zeros(self.lanes, np.int32)  # when each thread last ran fence.proxy.async
-        self.memory_fenced = np.zeros(self.lanes, np.int32)  # and fence or membar
+        self.fenced = np.zeros((_ROWS, self.lanes), np.int32)  # when each thread last ran each kind of fence
+        self.fenced[SEEN] = np.iinfo(np.int32).max  # a thread follows all that it has done
+        self.memory_fenced = np.zeros(self.lanes, np.int32)  # and a memory fence of any scope
+        self.converged = np.zeros(self.lanes, np.int32)  # and a collective of its whole warp
+        self.has_global_reads = False  # without which `converged` is not kept
         self.flags: Array | None = None  # all that has been released through flags in memory
         self.glimpsed: Array | None = None  # all that relaxed waits have seen, for a fence to acquire
         self.has_glimpsed = np.zeros(self.lanes, bool)
-        self.spans_blocks = False  # blocks of the cluster have synchronised with each other
+        self.has_fenced = False
         self.unit_agents: dict[Hashable, int] = {}
 
     def tick(self) -> int:
@@ -53,8 +59,12 @@ class Clocks(Unit):
     def release(self, lanes: Array) -> Array:
         """All that `lanes` know and have done."""
         vector = self.knowledge(lanes)
+        if self.has_fenced:
+            chosen = np.zeros(self.lanes, bool)
+            chosen[lanes] = True
+            own = vector[SEEN + 1 :, : self.lanes]
+            np.maximum(own, self.fenced[SEEN + 1 :] * chosen, out=own)
         vector[SEEN, lanes] = self.tick()
-        vector[FENCED, lanes] = np.maximum(vector[FENCED, lanes], self.proxy_fenced[lanes])
         return vector
 
     def release_fenced(self, lanes: Array) -> Array:
@@ -93,10 +103,13 @@ class Clocks(Unit):
         if releases:
             self.memory_fenced[lanes] = self.tick()
 
-    def proxy_fence(self, lanes: Array) -> None:
-        """A proxy fence covers the thread's own writes, and those of others that it knows of."""
-        self.proxy_fenced[lanes] = self.tick()
-        self._learn(lanes, lambda known: known[[SEEN, SEEN]])
+    def fence(self, lanes: Array, rows: list[int]) -> None:
+        """A fence covers the thread's own accesses, and those of others that it knows of."""
+        self.has_fenced, time = True, self.tick()
+        for row in rows:
+            self.fenced[row, lanes] = time
+        sources = [SEEN if row in rows else row for row in range(_ROWS)]
+        self._learn(lanes, lambda known: known[sources])
 
     def publish(self, lanes: Array, releasing: bool) -> None:
         """A flag is written: with release semantics, or else after whatever fences came before."""
@@ -109,7 +122,7 @@ class Clocks(Unit):
         if self.flags is not None:
             self.acquire(lanes, self.flags)
 
-    def knows(self, lanes: Array, agents: Array | int, times: Array | int, row: int = SEEN) -> Array:
+    def knows(self, lanes: Array, agents: Array | int, times: Array | int, row: Array | int = SEEN) -> Array:
         """For each of `lanes`, whether the matching access of another agent is ordered before it."""
         return np.asarray(self.vectors[self.view[lanes], row, agents] >= times)
 

@@ -37,11 +37,14 @@ def end(batch: Batch, flight: Flight | None) -> None:
         batch.unit(Flights).open.remove(flight)
 
 
-def check(batch: Batch, addresses: Array, threads: Array, size: int, writes: bool) -> None:
+def check(
+    batch: Batch, addresses: Array, threads: Array, size: int, writes: bool, is_atomic: bool = False
+) -> None:
     """For an ordinary access; `addresses` and `threads` are 1-D."""
     buffer = int(addresses[0]) >> TAG_SHIFT
     for flight in batch.unit(Flights).open:
-        if flight.buffer == buffer and (writes or flight.writes):
+        is_reduction = batch.launch.kernel.steps[flight.pc].semantics.scope
+        if flight.buffer == buffer and (writes or flight.writes) and not (is_atomic and is_reduction):
             grain = max(size, flight.size)
             hit = np.isin(addresses // grain, flight.addresses.data // grain) & (addresses != 0)
             if hit.any():

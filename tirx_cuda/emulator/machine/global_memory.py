@@ -5,14 +5,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.buffers import TAG_SHIFT, Buffer
-from tirx_cuda.emulator.machine.ledger import Ledger
-from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+from tirx_cuda.emulator.machine.global_races import Access
+from tirx_cuda.emulator.machine.semantics import Semantics
+from tirx_cuda.emulator.numerics.arrays import CELLS, Array, differs
 
 SECTOR_SHIFT = 5
 
@@ -39,32 +41,80 @@ def read(batch: Batch, addresses: Array, threads: Array, size: int, repeats: int
             batch.launch.counters.bytes_read[batch.pc] += len(found) * size * repeats
             batch.launch.counters.sectors[batch.pc] += _sectors(part, threads) * repeats
             part.buffer.read.mark(part.offsets, size)
+            if part.buffer.ledger is not None:
+                _access(batch, part, threads, size, repeats).read()
         if len(parts) == 1:
             return found
         values[part.positions] = found
     return values
 
 
-def write(batch: Batch, addresses: Array, threads: Array, values: Array, racy: bool = False) -> None:
-    """`racy` stores are those that the memory model lets conflict: volatile, relaxed, release."""
+def read_tensor_map(batch: Batch, addresses: Array, threads: Array) -> Array:
+    """Words of 8 bytes, through the tensor-map proxy."""
+    semantics, repeats = (
+        Semantics(proxy="tensormap"),
+        batch.rows // (int(threads[-1]) // batch.geometry.lanes + 1),
+    )
+    for part in _locate(batch, addresses, threads, 8, "reads"):
+        if part.buffer.ledger is not None and part.buffer.ledger.planes:
+            _access(batch, part, threads, 8, repeats, semantics).read()
+    return read(batch, addresses, threads, 8, repeats=0)
+
+
+def write(batch: Batch, addresses: Array, threads: Array, values: Array, in_flight: bool = False) -> None:
+    """A write that is left `in_flight` is ordered before nothing until `complete`."""
     size = values.itemsize
     for part in _locate_writable(batch, addresses, threads, size):
-        buffer, index = part.buffer, part.offsets >> size.bit_length() - 1
-        mine = values[part.positions]
-        if batch.checks and not racy:
-            _ledger(batch, buffer).write(batch, buffer, part.offsets, threads[part.positions], mine)
+        if batch.checks:
+            _access(batch, part, threads, size, in_flight=in_flight).write(values[part.positions])
         else:
-            buffer.cells(size)[index] = mine
+            part.buffer.cells(size)[part.offsets >> size.bit_length() - 1] = values[part.positions]
     batch.launch.changes += 1
 
 
-def update(batch: Batch, addresses: Array, threads: Array, size: int, apply: Update) -> Array:
+def update(
+    batch: Batch,
+    addresses: Array,
+    threads: Array,
+    size: int,
+    apply: Update,
+    expected: Array | None = None,
+    in_flight: bool = False,
+) -> Array:
+    """Atomics. With `expected`, only the threads that find that value write."""
     old = np.empty(len(addresses), CELLS[size])
     for part in _locate_writable(batch, addresses, threads, size):
         batch.launch.counters.bytes_read[batch.pc] += len(part.offsets) * size
         part.buffer.read.mark(part.offsets, size)
-        old[part.positions] = apply(part.buffer.cells(size), part.offsets // size, part.positions)
+        index = part.offsets // size
+        found = old[part.positions] = apply(part.buffer.cells(size), index, part.positions)
+        if batch.checks:
+            wrote = None if expected is None else ~differs(found, expected[part.positions])
+            turns = partial(batch.turns, index, threads[part.positions])
+            _access(batch, part, threads, size, in_flight=in_flight).update(found, turns, wrote)
     return old
+
+
+def complete(batch: Batch, addresses: Array, threads: Array, size: int) -> None:
+    """The end of the running step's earlier write or update."""
+    for part in _locate(batch, addresses, threads, size, "writes"):
+        _access(batch, part, threads, size).complete()
+
+
+def _access(
+    batch: Batch,
+    part: _Part,
+    threads: Array,
+    size: int,
+    repeats: int = 1,
+    semantics: Semantics | None = None,
+    in_flight: bool = False,
+) -> Access:
+    offsets, threads = part.offsets, threads[part.positions]
+    if repeats > 1:
+        offsets = np.tile(offsets, repeats)
+        threads = (np.arange(repeats)[:, None] * batch.geometry.lanes + threads).reshape(-1)
+    return Access(batch, part.buffer, offsets, threads, size, semantics or batch.step.semantics, in_flight)
 
 
 def check_alignment(batch: Batch, addresses: Array, threads: Array, size: int, verb: str) -> None:
@@ -116,20 +166,6 @@ def _locate(batch: Batch, addresses: Array, threads: Array, size: int, verb: str
         parts.append(_Part(buffer, offsets[inside].view(np.int64), positions[inside]))
         remaining = positions[~inside]
     return parts
-
-
-class _Ledgers(dict[Buffer, Ledger]):
-    pass
-
-
-def _ledger(batch: Batch, buffer: Buffer) -> Ledger:
-    """Buffers that overlap share a ledger, so that writes through either are compared."""
-    ledgers = batch.launch.unit(_Ledgers)
-    if buffer not in ledgers:
-        group, end = batch.launch.memory.overlapping(buffer)
-        ledger = Ledger(group[0].host, end, batch.geometry.clusters * batch.geometry.lanes)
-        ledgers.update(dict.fromkeys(group, ledger))
-    return ledgers[buffer]
 
 
 def _sectors(part: _Part, threads: Array) -> int:

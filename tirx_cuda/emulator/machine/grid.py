@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tirx_cuda.emulator.machine import scheduler
+from tirx_cuda.emulator.machine import scheduler, undefined
 from tirx_cuda.emulator.machine.backlog import Backlog
 from tirx_cuda.emulator.machine.batch import Batch, Fork, Launch
 from tirx_cuda.emulator.machine.scheduler import Status
@@ -28,6 +28,7 @@ def run(launch: Launch) -> None:
             and (clusters := next(upcoming, None)) is not None
         ):
             resident.appendleft(Batch(launch, clusters))
+            undefined.start(resident[0])
             stuck = 0
         if not resident:
             return

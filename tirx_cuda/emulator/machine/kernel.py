@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.emulator.faults import FaultKind
+from tirx_cuda.emulator.machine.semantics import Semantics
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx import flow
 from tirx_cuda.emulator.ptx.layout import SharedLayout
@@ -60,6 +62,8 @@ class Step:
     next: int  # -1 if no thread goes on from here
     exits: bool
     variables: frozenset[Symbol]  # the shared ones that it may access; any, if there are none
+    semantics: Semantics
+    narrowed: dict[int, int]  # the inputs of which only so many low bits count
     live: int = 0  # registers that are live on entry, as a bit mask
     dead: tuple[int, ...] = ()  # registers that this step touches for the last time
 
@@ -80,6 +84,16 @@ class Kernel:
     has_async_reads: bool  # some instruction reads shared memory through the async proxy
     live_peak: int
     _downstream: dict[int, Container[int]] = field(default_factory=dict)
+
+    @cached_property
+    def write_origins(self) -> set[frozenset[Symbol]]:
+        """Where the address of each possible write to global memory comes from."""
+        return {origins for step in self.steps if (origins := step.semantics.writes_through) is not None}
+
+    @cached_property
+    def flag_origins(self) -> set[frozenset[Symbol]]:
+        """The same for each read that may see another block's signal."""
+        return {origins for step in self.steps if (origins := step.semantics.observes_through) is not None}
 
     def downstream(self, pc: int) -> Container[int]:
         if pc not in self._downstream:

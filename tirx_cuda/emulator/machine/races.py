@@ -106,6 +106,8 @@ class Races(Unit):
         """
         if self.reads.words:
             self.convergences.append((clocks.tick(), lanes[0] if len(lanes) == 1 else lanes.min(axis=0)))
+        if clocks.has_global_reads:
+            clocks.converged[lanes.any(axis=0)] = clocks.tick()
 
     def _over_by_convergence(self, clocks: Clocks, time: int, readers: Array, writers: Array) -> Array:
         met = np.full(len(readers), IN_FLIGHT)  # when each reader's warp first converged after the read

@@ -6,7 +6,7 @@ import numpy as np
 
 from tirx_cuda.emulator.faults import KernelFault
 from tirx_cuda.emulator.machine.batch import Batch, Unit
-from tirx_cuda.emulator.machine.clocks import FENCED, SEEN, Clocks
+from tirx_cuda.emulator.machine.clocks import ASYNC_SHARED, SEEN, Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.races import IN_FLIGHT, Access, Race, Races, Strength
 from tirx_cuda.emulator.machine.shared_addresses import describe
@@ -106,9 +106,9 @@ class Sanitizer(Unit):
             clocks = batch.unit(Clocks)
             writers = self.unfenced[0].take(words)
             lanes = footprint.lanes[:, None]
-            fenced = clocks.knows(lanes, writers, times, FENCED)
+            fenced = clocks.knows(lanes, writers, times, ASYNC_SHARED)
             if not fenced.all():
-                fenced |= (writers == lanes) & (clocks.proxy_fenced[lanes] >= times)
+                fenced |= (writers == lanes) & (clocks.fenced[ASYNC_SHARED, lanes] >= times)
             if not fenced.all():
                 first, word = np.argwhere(~fenced)[0]
                 lane = footprint.lanes[first]

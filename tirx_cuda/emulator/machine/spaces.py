@@ -6,68 +6,113 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tirx_cuda.emulator.machine import flights, global_memory, shared_addresses, shared_memory
+from tirx_cuda.emulator.machine import (
+    flights,
+    global_memory,
+    local_memory,
+    shared_addresses,
+    shared_memory,
+    undefined,
+)
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.emulator.machine.buffers import WINDOWS, in_window
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
-from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+from tirx_cuda.emulator.machine.undefined import Doubt
+from tirx_cuda.emulator.numerics.arrays import Array, split
 
 # (state space, cells, index into them, the thread that accesses each) -> the values that were there
 Update: TypeAlias = Callable[[str, Array, Array, Array], Array]
 
 
 def load(batch: Batch, space: str, address: Array, lanes: Mask, size: int, strength: Strength) -> Array:
+    """For an instruction that needs every byte to be defined."""
+    values, doubt = load_with_doubt(batch, space, address, lanes, size, strength)
+    undefined.refuse(batch, lanes, doubt)
+    return values
+
+
+def load_with_doubt(
+    batch: Batch, space: str, address: Array, lanes: Mask, size: int, strength: Strength
+) -> tuple[Array, Doubt | None]:
     if space == "generic":
-        return _merged(
-            [(part[2], load(batch, *part, size, strength)) for part in _by_space(batch, address, lanes)]
-        )
+        parts = [
+            (part[2], *load_with_doubt(batch, *part, size, strength))
+            for part in _by_space(batch, address, lanes)
+        ]
+        values = _merged([(part, cells) for part, cells, _ in parts])
+        if not (doubts := [(part, doubt) for part, _, doubt in parts if doubt]):
+            return values, None
+        flags = [(lanes, np.zeros_like(values)), *((part, doubt[0]) for part, doubt in doubts)]
+        return values, (_merged(flags), doubts[0][1][1])
     if space == "shared":
         footprint = shared_addresses.locate(batch, address, lanes, size)
-        return spread(batch, shared_memory.load(batch, footprint, strength), footprint.lanes)
+        values = spread(batch, shared_memory.load(batch, footprint, strength, strict=False), footprint.lanes)
+        if (found := shared_memory.unwritten(batch, footprint)) is None:
+            return values, None
+        cells = (found[0] * np.uint8(0xFF)).reshape(1, -1).view(values.dtype)
+        return values, (spread(batch, cells, footprint.lanes), found[1])
     if space == "local":
         threads = threads_of(batch, lanes, batch.rows)
-        cells, index = _local(batch, address, threads, size)
-        return _unflatten(batch, cells.take(index), threads, batch.rows)
+        values, doubt = local_memory.load(batch, flatten(batch, address, threads, batch.rows), threads, size)
+        doubt = doubt and (_unflatten(batch, doubt[0], threads, batch.rows), doubt[1])
+        return _unflatten(batch, values, threads, batch.rows), doubt
 
     address = _generic(space, address)
     if address.size == 1 and space != "global":
         anyone = threads_of(batch, lanes, len(lanes))[:1]
-        return global_memory.read(batch, address[0], anyone, size)[None]
+        return global_memory.read(batch, address[0], anyone, size)[None], None
     rows = max(len(address), len(lanes))
     threads = threads_of(batch, lanes, rows)
     addresses = flatten(batch, address, threads, rows)
     flights.check(batch, addresses, threads, size, writes=False)
     values = global_memory.read(batch, addresses, threads, size, batch.rows // rows)
-    return _unflatten(batch, values, threads, rows)
+    return _unflatten(batch, values, threads, rows), None
 
 
-def store(batch: Batch, space: str, address: Array, lanes: Mask, values: Array, strength: Strength) -> None:
+def store(
+    batch: Batch,
+    space: str,
+    address: Array,
+    lanes: Mask,
+    values: Array,
+    strength: Strength,
+    doubt: Doubt | None = None,
+) -> None:
+    """Shared and local memory keep the `doubt` about the values. Global memory refuses it."""
     if space == "generic":
         for part_space, part_address, part in _by_space(batch, address, lanes):
-            store(batch, part_space, part_address, part, values, strength)
+            store(batch, part_space, part_address, part, values, strength, doubt)
     elif space == "shared":
         footprint = shared_addresses.locate(batch, address, lanes, values.itemsize)
         shared_memory.store(batch, footprint, batch.at(values, footprint.lanes), strength)
+        if doubt:
+            octets = split(batch.at(doubt[0], footprint.lanes), np.uint8)
+            batch.unit(Sanitizer).spoil(footprint, np.asarray(octets.any(axis=0)), doubt[1])
     else:
         threads = threads_of(batch, lanes, batch.rows)
         flat = flatten(batch, values, threads, batch.rows)
         if space == "local":
-            cells, index = _local(batch, address, threads, values.itemsize)
-            cells[index] = flat
-            batch.launch.changes += 1
+            doubt = doubt and (flatten(batch, doubt[0], threads, batch.rows), doubt[1])
+            local_memory.store(batch, flatten(batch, address, threads, batch.rows), threads, flat, doubt)
         else:
+            undefined.refuse(batch, lanes, doubt)
             addresses = flatten(batch, _generic(space, address), threads, batch.rows)
             flights.check(batch, addresses, threads, values.itemsize, writes=True)
-            global_memory.write(batch, addresses, threads, flat, racy=strength is not Strength.PLAIN)
+            global_memory.write(batch, addresses, threads, flat)
 
 
-def update(batch: Batch, space: str, address: Array, lanes: Mask, size: int, apply: Update) -> Array:
-    """An atomic read-modify-write; `apply` performs it. Returns the old values."""
+def update(
+    batch: Batch, space: str, address: Array, lanes: Mask, size: int, apply: Update, expected: Array | None
+) -> Array:
+    """An atomic read-modify-write; `apply` performs it, and a swap has `expected`. Returns the old values."""
     if space == "generic":
         return _merged(
-            [(part[2], update(batch, *part, size, apply)) for part in _by_space(batch, address, lanes)]
+            [
+                (part[2], update(batch, *part, size, apply, expected))
+                for part in _by_space(batch, address, lanes)
+            ]
         )
     threads = threads_of(batch, lanes, batch.rows)
     if space == "local":
@@ -80,8 +125,14 @@ def update(batch: Batch, space: str, address: Array, lanes: Mask, size: int, app
         old = apply(space, *shared_memory.flat_cells(batch, footprint), threads)
     else:
         addresses = flatten(batch, _generic(space, address), threads, batch.rows)
+        flights.check(batch, addresses, threads, size, writes=True, is_atomic=True)
         old = global_memory.update(
-            batch, addresses, threads, size, lambda cells, index, at: apply(space, cells, index, threads[at])
+            batch,
+            addresses,
+            threads,
+            size,
+            lambda cells, index, at: apply(space, cells, index, threads[at]),
+            None if expected is None else flatten(batch, expected, threads, batch.rows),
         )
     return _unflatten(batch, old, threads, batch.rows)
 
@@ -143,19 +194,6 @@ def _merged(parts: list[tuple[Mask, Array]]) -> Array:
     return result
 
 
-def _local(batch: Batch, address: Array, threads: Array, size: int) -> tuple[Array, Array]:
-    offsets = flatten(batch, address, threads, batch.rows).astype(np.int64)
-    available = batch.launch.kernel.linked.local_bytes
-    outside = (offsets < 0) | (offsets > available - size)
-    if (bad := outside | (offsets & size - 1 != 0)).any():
-        first = bad.argmax()
-        place = f"offset {offsets[first]} of its local memory ({available} bytes)"
-        problem = f"{batch.who(threads[first])} accesses {size} bytes at {place}"
-        raise batch.fault("out-of-bounds" if outside[first] else "misaligned", problem)
-    index = threads * batch.local.shape[2] + offsets >> size.bit_length() - 1
-    return batch.local.reshape(-1).view(CELLS[size]), index
-
-
 def read_bytes(batch: Batch, address: int, thread: int, count: int) -> bytes:
     """Bytes at one generic address, as one thread sees them; left out of the profile and of race checks."""
     row, lane = divmod(thread, batch.geometry.lanes)
@@ -166,10 +204,7 @@ def read_bytes(batch: Batch, address: int, thread: int, count: int) -> bytes:
             batch.shared[row, shared_addresses.offsets_of(batch, np.full(count, lane), addresses, 1)]
         )
     if in_window(address, "local"):
-        start = address - WINDOWS["local"]
-        for offset in (start, start + count - 1):
-            _local(batch, np.array([[offset]]), threads[:1], 1)
-        return batch.local[row, lane, start : start + count].tobytes()
+        return local_memory.load(batch, addresses - WINDOWS["local"], threads, 1)[0].tobytes()
     return global_memory.read(batch, addresses, threads, 1, repeats=0).tobytes()
 
 

@@ -15,6 +15,24 @@ CELLS: dict[int, DType] = {
 }
 
 
+class Table:
+    """A 2-D array that grows by rows."""
+
+    def __init__(self, columns: int, dtype: npt.DTypeLike) -> None:
+        self.rows = self._storage = np.zeros((0, columns), dtype)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def extend(self, rows: Array) -> None:
+        old, new = len(self.rows), len(self.rows) + len(rows)
+        if new > len(self._storage):
+            self._storage = np.empty((2 * new, self.rows.shape[1]), self.rows.dtype)
+            self._storage[:old] = self.rows
+        self._storage[old:new] = rows
+        self.rows = self._storage[:new]
+
+
 def unsigned(values: Array) -> Array:
     """The same bits as unsigned integers."""
     return values.view(CELLS[values.itemsize])

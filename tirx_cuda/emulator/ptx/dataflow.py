@@ -32,13 +32,13 @@ def _leaves(operands: Iterable[Operand]) -> Iterator[Register | Symbol]:
                 yield from _leaves([inner])
 
 
-def _registers(operands: Iterable[Operand]) -> list[Register]:
+def registers_in(operands: Iterable[Operand]) -> list[Register]:
     return [leaf for leaf in _leaves(operands) if isinstance(leaf, Register)]
 
 
 def _results(instruction: Instruction) -> list[Register]:
     first = instruction.operands[:1]
-    return [] if any(isinstance(operand, Address) for operand in first) else _registers(first)
+    return [] if any(isinstance(operand, Address) for operand in first) else registers_in(first)
 
 
 def _loads(instruction: Instruction) -> bool:
@@ -77,31 +77,42 @@ class Dataflow:
         origins = self.origins(operand)
         return set() if _NOT_SHARED in origins else {found for found in origins if found.space == "shared"}
 
+    def targets(self, place: Address, is_tensor_map: bool) -> set[Symbol]:
+        """The origins of the memory at `place`, or of the tensor that the map at `place` describes."""
+        origins = self.origins(place)
+        if is_tensor_map and any(origin.space != "param" or origin.size <= 8 for origin in origins):
+            origins.add(LOADED)  # the map is not itself a parameter
+        return origins
+
+    def is_used(self, index: int) -> bool:
+        return any(result.slot in self._read for result in _results(self.program[index]))
+
     def is_compared(self, index: int) -> bool:
         """Whether the result of an instruction may decide a predicate."""
         return any(result.slot in self._compared for result in _results(self.program[index]))
 
     def is_polled(self, index: int) -> bool:
-        """Whether a load is in a loop that reads the same address again and tests what it finds."""
-        if not self.is_compared(index):
+        """Whether a load is in a loop that stores nothing, but reads its address again and tests it."""
+        loops = [self.program[start:end] for start, end in self._loops if start <= index < end]
+        if not loops or not self.is_compared(index):
             return False
-        address = {register.slot for register in _registers(self.program[index].operands[1:2])}
-        return any(
-            not any(result.slot in address for inner in self.program[start:end] for result in _results(inner))
-            for start, end in self._loops
-            if start <= index < end
+        address = set(registers_in(self.program[index].operands[1:2]))
+        return all(
+            inner.name != "st" and address.isdisjoint(_results(inner)) for inner in min(loops, key=len)
         )
 
-    def is_relayed(self, index: int) -> bool:
-        """Whether the result of an instruction is stored to shared memory as it is."""
-        return any(result.slot in self._relayed for result in _results(self.program[index]))
+    def is_tested(self, index: int) -> bool:
+        """Whether a result is compared, or is stored to shared memory as it is, for others to compare."""
+        results = _results(self.program[index])
+        return self.is_compared(index) or any(result.slot in self._relayed for result in results)
 
     def is_guess(self, index: int) -> bool:
         """Whether a load only peeks at what an atomic then reads for itself, as before a CAS loop."""
         load = self.program[index]
         if any(result.slot in self._expected for result in _results(load)):
             return True
-        return self._conditional_atomics.get(load.operands[1], -1) > index and self.is_compared(index)
+        later = (self._conditional_atomics.get(place, -1) > index for place in load.operands[1:2])
+        return any(later) and self.is_compared(index)
 
     @cached_property
     def _computations(self) -> list[tuple[Instruction, list[Register], list[Register | Symbol]]]:
@@ -164,21 +175,29 @@ class Dataflow:
         return slots
 
     @cached_property
+    def _read(self) -> set[int]:
+        return {
+            register.slot
+            for instruction in self.program
+            for register in registers_in(instruction.operands[bool(_results(instruction)) :])
+        }
+
+    @cached_property
     def _compared(self) -> set[int]:
         tests = (instruction for instruction in self.program if instruction.name in ("setp", "set"))
-        return self._feeding([register for test in tests for register in _registers(test.operands[1:])])
+        return self._feeding([register for test in tests for register in registers_in(test.operands[1:])])
 
     @cached_property
     def _expected(self) -> set[int]:
         """What the value that some `atom.cas` expects is made from."""
         swaps = (instruction for instruction in self.program if ".cas" in instruction.opcode)
-        expected = [register for swap in swaps for register in _registers(swap.operands[2:3])]
+        expected = [register for swap in swaps for register in registers_in(swap.operands[2:3])]
         return self._feeding(expected) if expected else set()
 
     @cached_property
     def _relayed(self) -> set[int]:
         stores = (each for each in self.program if each.name == "st" and ".shared" in each.opcode)
-        return {register.slot for store in stores for register in _registers(store.operands[1:])}
+        return {register.slot for store in stores for register in registers_in(store.operands[1:])}
 
     @cached_property
     def _conditional_atomics(self) -> dict[Operand, int]:
