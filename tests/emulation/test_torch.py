@@ -84,6 +84,16 @@ def test_a_backward_pass_and_a_custom_op_still_see_the_gpu():
     assert x.tolist() == [-2, -2]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_layer_norm_sums_its_gradients_in_float32(dtype):
+    rows = 4096  # a sum of ones stops at 2048 in float16
+    layer = torch.nn.LayerNorm(2, device="cuda", dtype=dtype)
+    result = layer(torch.tensor([[-1, 1]] * rows, device="cuda", dtype=dtype))
+    result.sum().backward()
+    assert (result.dtype, result.is_cuda, result[0].tolist()) == (dtype, True, [-1, 1])
+    assert (layer.weight.grad.tolist(), layer.bias.grad.tolist()) == ([-rows, rows], [rows, rows])
+
+
 def test_torch_cuda_answers_and_times_nothing():
     assert (torch.cuda.is_available(), torch.cuda.get_device_capability()) == (True, (9, 0))
     assert torch.cuda.get_device_properties(0).multi_processor_count == 132

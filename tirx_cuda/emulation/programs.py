@@ -37,7 +37,7 @@ def run(program: str, is_module: bool, args: Sequence[str], arch: str | None, ch
             if is_module:
                 runpy.run_module(program, run_name="__main__", alter_sys=True)
             else:
-                runpy.run_path(program, run_name="__main__")
+                runpy.run_path(os.path.abspath(program), run_name="__main__")
         except Exception as error:
             _show(error)
             raise SystemExit(1) from None
