@@ -94,6 +94,20 @@ def test_layer_norm_sums_its_gradients_in_float32(dtype):
     assert (layer.weight.grad.tolist(), layer.bias.grad.tolist()) == ([-rows, rows], [rows, rows])
 
 
+def test_a_product_with_a_wider_result():
+    a = torch.ones(1, 2049, device="cuda", dtype=torch.half)  # 2049 is no float16
+    product = torch.mm(a, a.T, out_dtype=torch.float32)
+    assert (product.item(), product.dtype, product.is_cuda) == (2049, torch.float32, True)
+
+
+def test_the_accelerator_and_its_generator():
+    device = torch.accelerator.current_accelerator()
+    with torch.random.fork_rng(devices=[0]):
+        first = torch.rand(4, device=device)
+    torch.accelerator.synchronize()
+    assert (first.is_cuda, first.tolist()) == (True, torch.rand(4, device=device).tolist())
+
+
 def test_torch_cuda_answers_and_times_nothing():
     assert (torch.cuda.is_available(), torch.cuda.get_device_capability()) == (True, (9, 0))
     assert torch.cuda.get_device_properties(0).multi_processor_count == 132

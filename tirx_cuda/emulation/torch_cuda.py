@@ -12,7 +12,7 @@ from tirx_cuda.emulation import patches
 from tirx_cuda.emulation.gpus import DEFAULT_SHARED_BYTES, Gpu, check_index, no_time, refusal
 from tirx_cuda.emulation.torch_tensors import CUDA, is_cuda
 
-_Generator = torch.Generator
+_Generator, _stock_fork_rng = torch.Generator, torch.random.fork_rng
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -86,6 +86,22 @@ def _process_group(stock: Callable[..., Any]) -> Callable[..., Any]:
     return initialise
 
 
+def _fork_rng(_devices: Any = None, *args: Any, **options: Any) -> Any:
+    """The CPU's generator is the only one."""
+    options.pop("devices", None)
+    return _stock_fork_rng([], *args, **options)
+
+
+def _accelerator(functions: dict[str, Any]) -> dict[str, Any]:
+    """The same GPU, as `torch.accelerator` shows it."""
+    same = ("is_available", "device_count", "current_stream", "set_stream", "synchronize", "empty_cache")
+    return {name: functions[name] for name in same} | {
+        "current_accelerator": _always(torch.device("cuda")),
+        "current_device_index": _always(0),
+        "set_device_index": _choose,
+    }
+
+
 def _functions(gpu: Gpu) -> dict[str, Any]:
     arch, stream = gpu.arch, Stream()
     properties = SimpleNamespace(
@@ -140,7 +156,9 @@ def _functions(gpu: Gpu) -> dict[str, Any]:
 def installed(gpu: Gpu) -> Iterator[None]:
     ranges = dict.fromkeys(["range_push", "range_pop", "mark"], _nothing)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patches.shown_to_program(torch.cuda, **_functions(gpu)))
+        stack.enter_context(patches.shown_to_program(torch.cuda, **(functions := _functions(gpu))))
+        stack.enter_context(patches.shown_to_program(torch.accelerator, **_accelerator(functions)))
+        stack.enter_context(patches.shown_to_program(torch.random, fork_rng=_fork_rng))
         stack.enter_context(patches.shown_to_program(torch, Generator=_AnyGenerator("Generator", (), {})))
         stack.enter_context(patches.replaced(torch.cuda.nvtx, **ranges))
         stack.enter_context(patches.replaced(torch.autocast, __init__=_autocast(torch.autocast.__init__)))

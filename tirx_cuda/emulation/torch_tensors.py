@@ -32,6 +32,7 @@ _MOVES = (_Tensor.to, _Tensor.cuda, _Tensor.cpu, _Tensor.type_as)
 _ALIASING = (torch.as_tensor, torch.asarray)
 _BACKWARD = (_Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _NARROW_SUMS = (torch.layer_norm, torch.nn.functional.layer_norm)  # the CPU sums their gradients in 16 bits
+_PRODUCTS = (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)  # the CPU has no `out_dtype` for them
 _ONLY_PARSING = (torch.device, torch._C._nn._parse_to)
 
 _marked: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -87,8 +88,8 @@ def _in_float32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_narrow = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
         return value.float() if is_narrow else value
 
-    result = func(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
-    return result.to((args[0] if args else kwargs["input"]).dtype)
+    dtype = kwargs.pop("out_dtype", None) or (args[0] if args else kwargs["input"]).dtype
+    return func(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()}).to(dtype)
 
 
 class _Mode(TorchFunctionMode):
@@ -146,7 +147,7 @@ class _Mode(TorchFunctionMode):
 
     def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any], on_gpu: bool) -> Any:
         """A mode is off inside a call, but a backward pass and a custom op go back into the program."""
-        if on_gpu and func in _NARROW_SUMS:
+        if on_gpu and (func in _NARROW_SUMS or (func in _PRODUCTS and kwargs.keys() == {"out_dtype"})):
             return _in_float32(func, args, kwargs)
         name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
         is_custom = isinstance(name, str) and "::" in name and not name.startswith(("aten:", "tirx_cuda:"))
