@@ -3,6 +3,10 @@
 import json
 
 import pytest
+import tvm_ffi
+from tvm import tirx
+from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
 
 from tests.compiler.test_hook import WITHOUT_PLUGIN
 from tests.support import run_python
@@ -84,3 +88,12 @@ def test_what_tvm_parses_rightly_is_left_alone(scripts):
     ours, stock = scripts
     assert all(stock[text] for text in KEPT)
     assert [ours[text] for text in KEPT] == [stock[text] for text in KEPT]
+
+
+def test_an_equality_under_a_builder_is_no_literal():
+    """There `n == 0` is an object that only later becomes an expression."""
+    n = tirx.Var("n", "int32")
+    with IRBuilder():
+        made = [T.cast(n == 0, "uint32"), T.cast(n != 0, "bool"), 5 - (n == 0)]
+    expected = [tirx.Cast("uint32", tirx.EQ(n, 0)), tirx.NE(n, 0), 5 - tirx.Cast("int32", tirx.EQ(n, 0))]
+    assert all(map(tvm_ffi.structural_equal, made, expected))

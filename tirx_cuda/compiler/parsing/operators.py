@@ -94,6 +94,8 @@ def _exact(operand: Any) -> Any:
 def _operate(stock: Callable[..., Any], name: str, *args: Any) -> Any:
     if not IRBuilder.is_in_scope():
         return stock(*args)
+    # Under a builder, `a == b` is not yet an expression.
+    args = tuple(arg.asobject() if isinstance(arg, tvm_ffi.ObjectConvertible) else arg for arg in args)
     if name in ("_OpAdd", "_OpSub") or any(isinstance(arg, int) and abs(arg) >= 2**31 for arg in args):
         args = tuple(_typed(arg, name, args) for arg in args)
     if name in _ARITHMETIC and (kept := _with_float_zero(stock, _ARITHMETIC[name], *args)) is not None:
@@ -112,7 +114,7 @@ def _operate(stock: Callable[..., Any], name: str, *args: Any) -> Any:
 
 def _wrapping(stock: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Any:
     """The result for integer literals. TVM refuses one that wraps, or takes it for its unwrapped value."""
-    operands = [arg for arg in args if isinstance(arg, ir.Expr | int | float)]
+    operands = [arg for arg in args if not isinstance(arg, str | ir.Type | ir.Span | None)]
     if not all(isinstance(operand, tirx.IntImm | int) for operand in operands):
         return None
     kind = type_of(_unfolded(stock, args))
