@@ -13,6 +13,8 @@ from tirx_cuda.registry import compat
 _END = "// end of TVM's header for:"
 _PRECISE = "; no fast math, on "
 
+# CUDA 13.0 refuses a bound on the threads beside their exact number, which says more. A bound of 0 is none.
+_BOUND_BESIDE_A_SIZE = re.compile(r"(__block_size__\((?:\([\d, ]+\),? ?)+\) __launch_bounds__\()\d+")
 _LIBCUDACXX = re.compile(r"  #include <cuda/std/cstdint>\n.*?  namespace std \{.*?\n  \}\n", re.S)
 _INSTEAD_OF_LIBCUDACXX = """\
   typedef signed char int8_t;
@@ -85,6 +87,7 @@ def candidates(source: str, arch: Arch) -> list[str]:
     """Versions of a module, quickest first. Any that compiles means the same as the last."""
     header, _, rest = source.partition(_END)
     tag_line, _, body = rest.partition("\n")
+    body = _BOUND_BESIDE_A_SIZE.sub(r"\g<1>0", body)
     tags = set(tag_line.partition(_PRECISE)[0].split())
     versions = [(header, body)]
     uses_halves = tags & _HALF_TAGS or _HALF_INCLUDES.search(body)

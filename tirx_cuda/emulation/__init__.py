@@ -9,6 +9,7 @@ tvm_device.py      its C++ device API and module class
 tvm_modules.py     compiling and launching the kernels of such a module
 torch_tensors.py   torch: which CPU tensors count as the GPU's
 torch_cuda.py      `torch.cuda`
+cuda_bindings.py   tensor maps that a program makes with `cuda.bindings`
 dlpack.py          tensors that pass between torch and TVM
 triton_driver.py   Triton: its driver, autotuner and timers
 triton_kernels.py  launching a kernel that it has compiled, which needs no TVM

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator
 
-from tirx_cuda.emulation import dlpack, patches, torch_cuda, torch_tensors, tvm_runtime
+from tirx_cuda.emulation import cuda_bindings, dlpack, patches, torch_cuda, torch_tensors, tvm_runtime
 from tirx_cuda.emulation.gpus import Gpu
 from tirx_cuda.runtime import gpu
 
@@ -25,6 +25,7 @@ def emulate(arch: str | None = None) -> Iterator[None]:
             from tirx_cuda.emulation import triton_driver
 
             stack.enter_context(triton_driver.installed(emulated))
+        stack.enter_context(cuda_bindings.installed())
         stack.enter_context(dlpack.installed())
         stack.enter_context(torch_cuda.installed(emulated))
         stack.enter_context(torch_tensors.installed())

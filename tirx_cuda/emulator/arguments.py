@@ -45,7 +45,7 @@ def bind(
     if total > _MAX_PARAMETER_BYTES or kernel.constant_bytes > _MAX_CONSTANT_BYTES:
         raise LaunchError(f"{entry} has more than 32,764 bytes of parameters or 64 KiB of constants")
 
-    memory, packed = GlobalMemory(len(kernel.linked.variables)), bytearray(total)
+    memory, packed = GlobalMemory(), bytearray(total)
     for position, (value, (declaration, symbol)) in enumerate(zip(args, parameters, strict=True)):
         name = f"argument {position}" if names is None else f"argument {position} '{names[position]}'"
         data = _encode(memory, value, declaration, name)

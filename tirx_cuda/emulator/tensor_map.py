@@ -1,7 +1,6 @@
 """Tensor maps, the descriptors of TMA copies, with the validity rules of `cuTensorMapEncodeTiled`."""
 
 import operator
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -58,19 +57,21 @@ SWIZZLE_BYTES = (0, 32, 64, 128)
 SWIZZLES = ((16, 16), (32, 16), (64, 16), (128, 16), (128, 32), (128, 32), (128, 64))
 WIDEST, FLIPPING = 3, 5  # the plain 128-byte swizzle, and the one that also swaps 8-byte halves
 
-# The real layout is opaque. Ours: field -> (offset, struct code, entries).
+# The real layout is opaque, but lies in the first half: kernels that run on a B200 copy no more.
+USED_BYTES = 64
+# Ours: field -> (offset, the bytes of an entry, entries, the least value, which is stored as 0).
 FIELDS = {
-    "global_address": (0, "Q", 1),
-    "global_stride": (8, "Q", MAX_RANK - 1),
-    "global_dim": (40, "Q", MAX_RANK),
-    "box_dim": (80, "I", MAX_RANK),
-    "element_stride": (100, "I", MAX_RANK),
-    "rank": (120, "B", 1),  # less one
-    "elemtype": (121, "B", 1),
-    "interleave_layout": (122, "B", 1),
-    "swizzle_mode": (123, "B", 1),
-    "fill_mode": (124, "B", 1),
-    "swizzle_atomicity": (125, "B", 1),
+    "global_address": (0, 8, 1, 0),
+    "global_dim": (8, 4, MAX_RANK, 1),
+    "global_stride": (28, 5, MAX_RANK - 1, 0),
+    "box_dim": (48, 1, MAX_RANK, 1),
+    "element_stride": (53, 1, MAX_RANK, 1),
+    "rank": (58, 1, 1, 0),  # less one
+    "elemtype": (59, 1, 1, 0),
+    "interleave_layout": (60, 1, 1, 0),
+    "swizzle_mode": (61, 1, 1, 0),
+    "fill_mode": (62, 1, 1, 0),
+    "swizzle_atomicity": (63, 1, 1, 0),
 }
 
 
@@ -150,22 +151,24 @@ class Tiling:
         return next((problem for holds, problem in rules if not holds), None)
 
     def pack(self, address: int) -> bytes:
-        values: list[Sequence[int]] = [[address], self.strides, self.dims, self.box, self.element_strides]
+        values: list[Sequence[int]] = [[address], self.dims, self.strides, self.box, self.element_strides]
         values += [[len(self.dims) - 1], [ELEMENT_CODES.index(self.element)]]
         values += [[self.interleave], [min(self.swizzle, WIDEST)], [self.fill_nan]]
         values += [[max(self.swizzle - WIDEST, 0)]]
         data = bytearray(DESCRIPTOR_BYTES)
-        for (offset, code, _), entries in zip(FIELDS.values(), values, strict=True):
-            struct.pack_into(f"<{len(entries)}{code}", data, offset, *entries)
+        for (offset, size, _, least), entries in zip(FIELDS.values(), values, strict=True):
+            field = b"".join((entry - least).to_bytes(size, "little") for entry in entries)
+            data[offset : offset + len(field)] = field
         return bytes(data)
 
     @classmethod
     def unpack(cls, data: bytes) -> Self | None:
         """None if the bytes cannot be a descriptor."""
         fields = [
-            struct.unpack_from(f"<{count}{code}", data, offset) for offset, code, count in FIELDS.values()
+            tuple(least + int.from_bytes(data[offset + size * n :][:size], "little") for n in range(count))
+            for offset, size, count, least in FIELDS.values()
         ]
-        _, strides, dims, box, steps, (outer,), (element,), (interleave,), (swizzle,), (fill,), atoms = fields
+        _, dims, strides, box, steps, (outer,), (element,), (interleave,), (swizzle,), (fill,), atoms = fields
         swizzle += atoms[0] * (swizzle == WIDEST)
         if outer >= MAX_RANK or element >= len(ELEMENT_CODES):
             return None

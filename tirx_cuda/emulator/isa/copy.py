@@ -41,6 +41,8 @@ class _Copies(Unit):
     def land(self, batch: Batch, due: list[Array], time: int, agent: int | None) -> None:
         """`due` selects, for each copy in flight, the threads whose part of it is over."""
         remaining = []
+        # CUTLASS hands such copies to Blackwell's tensor cores through an mbarrier, with no proxy fence.
+        needs_fence = agent is None or not batch.launch.kernel.arch.has("sm_100f")
         for copy, part in zip(self.in_flight, due, strict=True):
             if part.any():
                 done = copy.footprint.subset(part)
@@ -48,7 +50,7 @@ class _Copies(Unit):
                     batch, done, copy.values.data if part.all() else copy.values.data[:, part]
                 )
                 if copy.access is not None:
-                    batch.unit(Sanitizer).landed(done, copy.access.pc, time)
+                    batch.unit(Sanitizer).landed(done, copy.access.pc, time * needs_fence)
                     copy.access = batch.unit(Races).complete(copy.access, time, agent, part)
                 if part.all():
                     flights.end(batch, copy.source)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa import bulk, transfers
-from tirx_cuda.emulator.isa.convergence import converged
+from tirx_cuda.emulator.isa.convergence import converged, note_convergence
 from tirx_cuda.emulator.isa.descriptors import SharedMatrix
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
@@ -49,6 +49,7 @@ def per_warp(batch: Batch, lanes: Mask, what: str, readers: list[Reader]) -> lis
     if (odd := (values != values[..., :1]).any(axis=0)).any():
         problem = f"{batch.who(index[odd.argmax()])} and its warp give tcgen05.{what} different operands"
         raise batch.fault("divergent-sync", problem)
+    note_convergence(batch, lanes)
     users = (User(what, thread) for thread in index[::WARP_SIZE].tolist())
     return list(zip(users, values[..., 0].T.tolist(), strict=True))
 

@@ -34,6 +34,7 @@ from tirx_cuda.emulator.tensor_map import (
     PADDED,
     SWIZZLE_BYTES,
     SWIZZLES,
+    USED_BYTES,
     Tiling,
 )
 
@@ -154,6 +155,7 @@ class _TensorOperand:
         data = global_memory.read_tensor_map(batch, words, threads.repeat(DESCRIPTOR_BYTES // 8)).reshape(
             len(places), -1
         )
+        data = data[:, : USED_BYTES // 8]
         if (data[:, 1:] != data[0, 1:]).any():
             raise Fork(data[:, 1:])
         tiling = Tiling.unpack(data[0].tobytes())
@@ -268,16 +270,25 @@ _CODES = {"elemtype": len(ELEMENT_CODES), "swizzle_mode": len(SWIZZLE_BYTES), "s
 @form(f"tensormap replace tile {'|'.join(FIELDS)} [global|shared|shared::cta] b1024 b32|b64", since="sm_90")
 def _replace(op: Op) -> Run:
     field = op.pick(FIELDS)
-    offset, code, entries = FIELDS[field]
+    offset, size, entries, least = FIELDS[field]
     place, *ordinal, value = op.take(3 if entries > 1 else 2)
     if field in _CODES and op.immediate(value) not in range(_CODES[field]):
         raise op.unsupported(f".{field} {op.immediate(value)} is not modelled")
-    dtype, space = np.dtype(code), op.space
-    offset += dtype.itemsize * sum(op.immediate(number, range(entries)) for number in ordinal)
+    piece, space = np.dtype(f"u{size if size.bit_count() == 1 else 1}"), op.space
+    offset += size * sum(op.immediate(number, range(entries)) for number in ordinal)
     address, read = op.address(place, space), op.source(value, op.type)
 
     def run(batch: Batch, lanes: Mask) -> None:
-        spaces.store(batch, space, address(batch) + offset, lanes, read(batch).astype(dtype), Strength.PLAIN)
+        stored = read(batch) - least  # 0 wraps around, which only a size of 4 bytes can hold
+        if (
+            size < stored.itemsize
+            and (wrong := batch.simplify(lanes & (stored >> 8 * size != 0))) is not None
+        ):
+            problem = f"{batch.who_all(wrong)} give a tensor map a .{field} that is out of its range"
+            raise batch.fault("trap", problem)
+        for at in range(0, size, piece.itemsize):
+            part = (stored >> 8 * at).astype(piece)
+            spaces.store(batch, space, address(batch) + (offset + at), lanes, part, Strength.PLAIN)
 
     return run
 

@@ -12,7 +12,7 @@ import numpy as np
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa import matrix
 from tirx_cuda.emulator.isa.convergence import converged
-from tirx_cuda.emulator.isa.op import Op, nothing
+from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.isa.transfers import CHUNK
 from tirx_cuda.emulator.machine import shared_addresses
@@ -265,8 +265,33 @@ def _wait(op: Op) -> Run:
     return converged(run, "wgmma.wait_group", WARPGROUP)
 
 
+class _RegisterLimits(Unit):
+    """A warpgroup's warps need not meet to set theirs: a kernel may do so in the branch of each role."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.steps = np.full(batch.geometry.lanes, -1)  # each thread's last setmaxnreg
+        self.grows = False  # until a warp asks for more registers, it cannot matter who has given some up
+
+    def finish(self, batch: Batch) -> None:
+        geometry = batch.geometry
+        groups = geometry.rank * geometry.block_lanes + geometry.lane % geometry.block_lanes // WARPGROUP
+        left_out = np.flatnonzero(
+            np.isin(groups, groups[self.steps >= 0]) & (self.steps < 0) & geometry.present[0]
+        )
+        if batch.checks and self.grows and len(left_out):
+            who = batch.who_all(batch.mask_of(left_out))
+            problem = f"{who} never run setmaxnreg, which the rest of their warpgroup does"
+            raise batch.fault("divergent-sync", problem, pc=self.steps[groups == groups[left_out[0]]].max())
+
+
 @form("setmaxnreg inc|dec sync aligned u32", since="sm_90")
 def _set_register_limit(op: Op) -> Run:
     """PTX has no limit on registers, so only the rules of use are checked."""
     op.immediate(op.take(1)[0], range(24, 257, 8))
-    return converged(nothing, "setmaxnreg", WARPGROUP)
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        limits = batch.unit(_RegisterLimits)
+        limits.steps[batch.common_lanes(lanes)] = batch.pc
+        limits.grows |= op.has("inc")
+
+    return converged(run, "setmaxnreg")

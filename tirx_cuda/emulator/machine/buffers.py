@@ -2,14 +2,16 @@
 
 A device pointer is the host address with its buffer's number in the top 16 bits. So it keeps its
 alignment, and an overrun is caught even if it lands in another argument. Number 0 is a plain host
-address (from a struct or a table of pointers), which may point into any buffer.
+address (from a struct or a table of pointers), which may point into any buffer. A buffer keeps its number
+from launch to launch, since a kernel may leave a pointer in memory for the next.
 """
 
+import threading
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from tirx_cuda.emulator.machine.ledger import Ledger
 from tirx_cuda.emulator.numerics.arrays import CELLS, Array
 from tirx_cuda.emulator.ptx.dataflow import LOADED
 from tirx_cuda.emulator.ptx.syntax import Symbol
+from tirx_cuda.errors import LaunchError
 
 TAG_SHIFT = 48
 # Where each state space lies among generic addresses. Buffers take the numbers after these.
@@ -25,7 +28,8 @@ WINDOWS = {space: tag << TAG_SHIFT for tag, space in enumerate(("shared", "local
 
 # What the driver gives a cooperative launch for its grid barrier. Kernels find it in %envreg1 and %envreg2.
 GRID_WORKSPACE = len(WINDOWS) + 1 << TAG_SHIFT
-_FIRST_TAG = len(WINDOWS) + 2
+_FIRST_VARIABLE = len(WINDOWS) + 2
+_TAGS = range(1 << 14, 1 << 15)  # of arguments
 
 
 def in_window(address: Any, space: str) -> Any:
@@ -71,28 +75,51 @@ class Buffer:
         return self._cells[size]
 
 
+_Extent: TypeAlias = tuple[int, int, bool]  # a host address, a length, and whether it may be written
+
+
+class _Tags:
+    """The numbers of the buffers that the latest launches had."""
+
+    def __init__(self) -> None:
+        self.of_extent: OrderedDict[_Extent, int] = OrderedDict()
+        self.to_host: dict[int, int] = {}  # what to add to a device address that has this number
+        self.lock = threading.Lock()
+
+    def base(self, extent: _Extent, low_bits: int) -> int:
+        with self.lock:
+            if (tag := self.of_extent.pop(extent, None)) is None:
+                taken = len(self.of_extent)
+                tag = _TAGS[taken] if taken < len(_TAGS) else self.of_extent.popitem(last=False)[1]
+            base = tag << TAG_SHIFT | low_bits
+            self.of_extent[extent], self.to_host[tag] = tag, extent[0] - base
+            return base
+
+
+_tags = _Tags()
+
+
 class GlobalMemory:
-    def __init__(self, variables: int) -> None:
-        """The module's `variables` have numbers of their own, which are the same in every launch."""
+    def __init__(self) -> None:
         workspace = Buffer("the grid barrier", np.zeros(8, np.uint8), GRID_WORKSPACE)
         self.buffers = {GRID_WORKSPACE >> TAG_SHIFT: workspace}
         self.symbols: dict[Symbol, int] = {}  # device addresses of the module's `.global` variables
         self.pointers: dict[Symbol, Buffer | None] = {}  # what each parameter points into; None: anything
-        self._tags = count(_FIRST_TAG + variables)
-        self._by_extent: dict[tuple[int, int, bool], Buffer] = {}
+        self._by_extent: dict[_Extent, Buffer] = {}
 
     def add(self, name: str, data: Array, low_bits: int | None = None) -> Buffer:
         """Map `data`. `low_bits` stands in for its host address."""
         buffer = Buffer(name, data, 0)
-        known = self._by_extent.setdefault((buffer.host, len(data), data.flags.writeable), buffer)
+        extent = buffer.host, len(data), data.flags.writeable
+        known = self._by_extent.setdefault(extent, buffer)
         if known is buffer:
-            tag = next(self._tags)
-            buffer.base = tag << TAG_SHIFT | (buffer.host if low_bits is None else low_bits)
-            self.buffers[tag] = buffer
+            buffer.base = _tags.base(extent, buffer.host if low_bits is None else low_bits)
+            if self.buffers.setdefault(buffer.base >> TAG_SHIFT, buffer) is not buffer:
+                raise LaunchError(f"a launch can reach at most {len(_TAGS):,} tensors")
         return known
 
     def add_variable(self, position: int, name: str, data: Array) -> Buffer:
-        tag = _FIRST_TAG + position
+        tag = _FIRST_VARIABLE + position
         buffer = self.buffers[tag] = Buffer(f"variable {name}", data, tag << TAG_SHIFT | 1 << 32)
         return buffer
 
@@ -100,11 +127,19 @@ class GlobalMemory:
         data.flags.writeable = False
         self.buffers[WINDOWS[space] >> TAG_SHIFT] = Buffer(name, data, WINDOWS[space], counted=False)
 
+    def find(self, address: int) -> tuple[Buffer, int] | None:
+        """The buffer that an address points into, and where it starts among such addresses."""
+        tag = address >> TAG_SHIFT
+        if (buffer := self.buffers.get(tag)) is not None:
+            return buffer, buffer.base
+        shift = _tags.to_host.get(tag, 0)
+        buffer = self.holding(address + shift)
+        return None if buffer is None else (buffer, buffer.host - shift)
+
     def describe(self, address: int) -> str:
-        if (buffer := self.buffers.get(address >> TAG_SHIFT)) is not None:
-            return f"offset {address - buffer.base} of {buffer.name} ({len(buffer.data)} bytes)"
-        if (buffer := self.holding(address)) is not None:
-            return f"offset {address - buffer.host} of {buffer.name} ({len(buffer.data)} bytes)"
+        if found := self.find(address):
+            buffer, base = found
+            return f"offset {address - base} of {buffer.name} ({len(buffer.data)} bytes)"
         return f"address {address:#x}, " + (
             "through a null pointer" if address < 1 << 24 else "which is in no buffer"
         )

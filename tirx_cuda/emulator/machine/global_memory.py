@@ -150,8 +150,7 @@ def _locate(batch: Batch, addresses: Array, threads: Array, size: int, verb: str
     remaining: Array | slice = slice(None)
     while len(pending := addresses[remaining]):
         first = int(pending[0])
-        buffer = memory.buffers.get(first >> TAG_SHIFT) if first >> TAG_SHIFT else memory.holding(first)
-        base = 0 if buffer is None else buffer.base if first >> TAG_SHIFT else buffer.host
+        buffer, base = memory.find(first) or (None, 0)
         if buffer is None or not 0 <= first - base <= len(buffer.data) - size:
             problem = f"{batch.who(threads[remaining][0])} {verb} {size} bytes at {memory.describe(first)}"
             raise batch.fault("out-of-bounds", problem)
