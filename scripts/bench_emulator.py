@@ -1,20 +1,23 @@
 """Times the emulator against Triton's interpreter and against itself, side by side in one run.
 
-    python -m scripts.bench_emulator [--repeats N]
+    python -m scripts.bench_emulator [--repeats N] [--beside CHECKOUT]
 
 Each time is the least CPU time of N runs, after a first run that compiles and decodes. RMSNorm is on
-1024 x 4096 and the matmuls are 512 x 512 x 512, in bf16.
+1024 x 4096 and the matmuls are 512 x 512 x 512, in bf16. With --beside, it instead times RMSNorm and
+causal attention (32 heads of 2048 x 128, once) here and in another checkout of this project.
 These are times of simulators on a CPU: they say nothing about a kernel's speed on a GPU.
 Exits with 1 if a ratio misses its target.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin, which counts as CPU time
 
@@ -58,6 +61,26 @@ def interpreter_time(name: str, repeats: int) -> float:
     return float(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}))
 
 
+def library_times(repeats: int) -> list[float]:
+    """Of RMSNorm and of attention."""
+    (rmsnorm,) = best_times([partial(tc.kernels.rmsnorm, *inputs("rmsnorm"))], 5 * repeats)
+    qkv = torch.randn((3, 1, 32, 2048, 128), generator=torch.Generator().manual_seed(0)).bfloat16()
+    tc.kernels.attention(*qkv[:, :, :1, :256], causal=True)
+    start = time.process_time()
+    tc.kernels.attention(*qkv, causal=True)
+    return [rmsnorm, time.process_time() - start]
+
+
+def beside(checkout: Path, repeats: int) -> Iterator[tuple[str, float, float, str, float]]:
+    command = [sys.executable, __file__, "--library", "--repeats", str(repeats)]
+    ours, theirs = (
+        json.loads(subprocess.check_output(command, cwd=root, env=os.environ | {"PYTHONPATH": str(root)}))
+        for root in (Path(__file__).parents[1], checkout.resolve())
+    )
+    yield "RMSNorm: here / there", ours[0], theirs[0], "≤", 1
+    yield "causal attention: here / there", ours[1], theirs[1], "≤", 0.33
+
+
 def unchecked(job: Job) -> Job:
     def run() -> None:
         with emulator.options(checks=False):
@@ -91,15 +114,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--interpret", help=argparse.SUPPRESS)
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--library", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     repeats = max(arguments.repeats, 1)
     torch.set_num_threads(1)
     if arguments.interpret:
         print(interpret(arguments.interpret, repeats))
         return 0
+    if arguments.library:
+        print(json.dumps(library_times(repeats)))
+        return 0
+    if arguments.beside and not (arguments.beside / "tirx_cuda").is_dir():
+        parser.error(f"{arguments.beside} is not a checkout of this project")
 
+    rows = beside(arguments.beside, repeats) if arguments.beside else comparisons(repeats)
     table, missed = Table("Comparison", "CPU seconds", "Ratio", "Target", box=None), False
-    for what, top, bottom, relation, target in comparisons(repeats):
+    for what, top, bottom, relation, target in rows:
         met = top / bottom >= target if relation == "≥" else top / bottom <= target
         missed |= not met
         verdict = f"{relation} {target}" + ("" if met else " MISSED")

@@ -109,6 +109,15 @@ def test_fma_rounds_once(name):
     )
 
 
+@pytest.mark.parametrize("exponent", [0, -70, 64], ids=["ordinary", "underflow", "overflow"])
+@pytest.mark.parametrize("bits", [12, 13])
+def test_fma_of_short_factors(bits, exponent):
+    random = np.random.default_rng(0)
+    a, b = np.ldexp(random.integers(2 ** (bits - 1), 2**bits, (2, 200)), exponent + 1 - bits).astype("f4")
+    c = -np.minimum(np.ldexp(random.uniform(1, 4, 200), 2 * exponent), np.finfo("f4").max).astype("f4")
+    check_operation("fma", "f32", "rn", a, b, c)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["f32", "f64"])
 def test_square_root_and_reciprocal(name, mode):

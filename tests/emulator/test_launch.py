@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from tests.emulator.harness import compile_cuda, fault, module, run
 from tirx_cuda import emulator
+from tirx_cuda.emulator.machine import progress
 from tirx_cuda.emulator.machine.batch import Batch
 from tirx_cuda.errors import Error, LaunchError
 
@@ -175,6 +176,60 @@ def test_memory_does_not_grow_with_the_grid():
     peak(1)
     assert peak(20_000) < 1.5 * peak(2000)
     assert (np.arange(20_000) == out.T).all()
+
+
+class TestSample:
+    SOURCE = "KERNEL k(int* out) { out[blockIdx.y * gridDim.x + bid] += 1; }"
+
+    @pytest.mark.parametrize("seed", [None, 1])
+    @pytest.mark.parametrize("blocks", [1, 2, 7, 999, 5000])
+    def test_it_is_spread_from_the_first_block_to_the_last(self, blocks, seed):
+        out = np.zeros(1000, "i4")
+        with emulator.options(blocks=blocks, seed=seed):
+            profile = run(self.SOURCE, out, grid=(100, 10), block=1)
+        assert profile.blocks == out.sum() == min(blocks, 1000)
+        assert (out.max(), out[0], out[-1]) == (1, 1, blocks > 1)
+        assert blocks < 3 or np.ptp(np.diff(out.nonzero()[0])) <= 1
+
+    def test_clusters_stay_whole(self):
+        out = np.zeros(12, "i4")
+        assert run(self.SOURCE, out, grid=12, block=1, cluster=2, blocks=3).blocks == 4
+        assert out.nonzero()[0].tolist() == [0, 1, 10, 11]
+
+    def test_a_wait_for_a_block_that_was_left_out_is_no_fault_of_the_kernel(self):
+        source = "KERNEL k(int* n) { atomicAdd(n, 1); while (*(volatile int*)n < gridDim.x); }"
+        with pytest.raises(LaunchError, match="blocks=2 may have left out"):
+            run(source, np.zeros(1, "i4"), grid=8, block=1, blocks=2)
+
+    @pytest.mark.parametrize("blocks", [0, -1, 2.0, "2"])
+    def test_a_bad_size_is_refused(self, blocks):
+        with pytest.raises(LaunchError, match="blocks must be"):
+            run(self.SOURCE, np.zeros(1, "i4"), block=1, blocks=blocks)
+
+
+@pytest.mark.parametrize("period", [5, 23])
+def test_blocks_whose_loops_are_equally_long_are_batched_together(period, monkeypatch):
+    source = f"""KERNEL k(int* out) {{
+      for (int i = 0; i <= bid % {period}; ++i) {{ __syncthreads(); if (tid == 0) out[bid] += 1; }} }}"""
+    forked, fork = [], Batch.fork
+    monkeypatch.setattr(Batch, "fork", lambda batch, keys: forked.extend(batch.clusters) or fork(batch, keys))
+    out = np.zeros(403, "i4")
+    run(source, out, grid=403, block=1024)
+    assert (out == np.arange(403) % period + 1).all()
+    assert max(forked) < 48
+
+
+@pytest.mark.parametrize(("is_terminal", "quiet"), [(True, 0), (True, 1e9), (False, 0)])
+def test_only_a_long_launch_on_a_terminal_shows_its_progress(is_terminal, quiet, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    fault("trap", run, "KERNEL k() { if (bid == 1999) __trap(); }", grid=2000)
+    shown = capsys.readouterr().err
+    if is_terminal and not quiet:
+        assert " of 2,000 blocks" in shown
+        assert shown.endswith("  \r")  # erased, even by a fault
+    else:
+        assert not shown
 
 
 class TestProfile:

@@ -195,6 +195,36 @@ def test_wgmma_with_no_swizzle(type_, k, tail, sign):
     np.testing.assert_array_equal(d, sign * a @ b.swapaxes(1, 2))
 
 
+CHAINS = """#define PRODUCT(a, keep) asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;" \\
+    "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, {%4, %4, %4, %4}, %5, p, 1,1,0;}" \\
+    : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a), "l"(u64(shared(b) >> 4 | 8 << 16)), "r"(keep))
+#define WAIT asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" \\
+    : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]))
+KERNEL k(float* out) {
+  __shared__ __align__(128) u16 b[128];
+  if (tid < 128) b[tid] = 0x3c00;
+  proxy_fence(); __syncthreads();
+  float d[4]; int group = tid / 128, ones = 0x3c003c00 + int(out[bid * 384 + tid]);
+  asm volatile("wgmma.fence.sync.aligned;");
+  PRODUCT(0x40004000, 0);
+  for (int i = 0; i < 5 * bid + 3 * group; ++i) PRODUCT(ones, 1);
+  if (group == 1) { WAIT; d[0] *= 2; asm volatile("wgmma.fence.sync.aligned;"); }
+  PRODUCT(ones, int(group != 2));
+  WAIT;
+  out[bid * 384 + tid] = d[0];
+}"""
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"checks": False}, {"exact": True}])
+def test_chains_of_wgmma_that_differ_between_blocks_and_warpgroups(options):
+    """The first product starts from registers that were never written."""
+    out = np.zeros((4, 3, 128), "f4")
+    run(CHAINS, out, grid=4, block=384, **options)
+    block, group = np.ogrid[:4, :3]
+    expected = (32 + 16 * (5 * block + 3 * group)) * np.array([1, 2, 0]) + 16
+    assert (out == expected[..., None]).all()
+
+
 HAZARDS = """KERNEL k(float* out) {
   __shared__ __align__(128) u16 b[128];
   b[tid] = 0x3c00;

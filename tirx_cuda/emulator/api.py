@@ -51,7 +51,7 @@ def launch(
         reachable: Tensors that the kernel reaches through host addresses in a struct or a table.
         variables: Holds the bytes of the module's `__device__` variables by name, from launch to launch.
             By default all launches of the same PTX text share them; pass `{}` for a fresh module.
-        options: `checks`, `exact`, `seed`, `max_steps` and `max_threads`; see `emulator.options`.
+        options: `checks`, `exact`, `seed`, `blocks`, `max_steps` and `max_threads`; see `emulator.options`.
 
     Raises:
         KernelFault: The kernel has a bug. Its outputs may be partly written.
@@ -82,11 +82,11 @@ def launch(
         state = Launch(kernel, shape, chosen, memory, int(shared_bytes), places, counters, random)
         try:
             with _naming_python(ptx, lines):
-                grid_runner.run(state)
+                blocks = grid_runner.run(state)
         finally:
             if state.output:
                 print("".join(state.output), end="", flush=True)
-    profile = _profile(state, ptx)
+    profile = _profile(state, ptx, blocks)
     publish(profile)
     return profile
 
@@ -101,7 +101,7 @@ def _naming_python(ptx: str, source: SourceMap) -> Iterator[None]:
         raise
 
 
-def _profile(state: Launch, ptx: str) -> Profile:
+def _profile(state: Launch, ptx: str, blocks: int) -> Profile:
     kernel, counters = state.kernel, state.counters
     columns = (
         counters.warps,
@@ -134,4 +134,5 @@ def _profile(state: Launch, ptx: str) -> Profile:
         shared_bank_conflicts=sum(counters.conflicts),
         lines=tuple(lines),
         output="".join(state.output),
+        blocks=blocks,
     )

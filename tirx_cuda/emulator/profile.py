@@ -61,6 +61,7 @@ class Profile:
     shared_bank_conflicts: int  # wavefronts beyond the fewest possible
     lines: tuple[LineProfile, ...] = field(repr=False)  # every instruction that was issued, in PTX order
     output: str = field(default="", repr=False)  # what the kernel printed
+    blocks: int = 0  # that ran, and that the counts are of: the whole grid, but for the option `blocks`
 
     @property
     def opcodes(self) -> Counter[str]:

@@ -17,6 +17,7 @@ class Overrides(TypedDict, total=False):
     seed: int | None
     max_steps: int
     max_threads: int
+    blocks: int | None
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Settings:
     seed: int | None = None
     max_steps: int = 2_000_000
     max_threads: int = 2**32
+    blocks: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("checks", "exact"):
@@ -34,6 +36,8 @@ class Settings:
         for name in ("max_steps", "max_threads"):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise LaunchError(f"{name} must be a positive integer, not {getattr(self, name)!r}")
+        if self.blocks is not None and (not isinstance(self.blocks, int) or self.blocks < 1):
+            raise LaunchError(f"blocks must be None or a positive integer, not {self.blocks!r}")
         if self.seed is not None and (not isinstance(self.seed, int) or self.seed < 0):
             raise LaunchError(f"seed must be None or a non-negative integer, not {self.seed!r}")
 
@@ -59,6 +63,7 @@ def options(**overrides: Unpack[Overrides]) -> Iterator[None]:
         seed: Shuffle the order of blocks and warps (default None: in order, in lockstep).
         max_steps: Instructions that a block may issue before it counts as hung (default 2,000,000).
         max_threads: The largest launch, in threads, that is not refused (default 2**32).
+        blocks: Run only this many blocks, evenly spread from the first to the last (default None: all).
     """
     token = _current.set(resolve(overrides))
     try:

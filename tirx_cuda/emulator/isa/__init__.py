@@ -27,6 +27,7 @@ tma.py          tensor copies and tensor maps
 matrix.py       mma, ldmatrix, stmatrix and movmatrix
 wmma.py         warp matrix fragments with no specified layout
 wgmma.py        warpgroup matrix multiplication
+accumulators.py wgmma's accumulators, kept as matrices
 descriptors.py  the matrices in shared memory that tcgen05 reads
 tcgen05.py      allocating, filling and synchronising tensor memory
 tcgen05_registers.py  tcgen05.ld and tcgen05.st

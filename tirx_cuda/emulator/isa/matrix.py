@@ -66,7 +66,8 @@ def decode_elements(words: Array, type_: str) -> Array:
 
 def _tiles(batch: Batch, registers: Sequence[Array], lanes: Array) -> list[Array]:
     """Each register as (rows or 1, warps, 8, 4)."""
-    return [batch.at(unsigned(value), lanes).reshape(len(value), -1, 8, 4) for value in registers]
+    columns = spaces.columns(lanes)
+    return [batch.across(unsigned(value))[:, columns].reshape(len(value), -1, 8, 4) for value in registers]
 
 
 def gather_operand(batch: Batch, registers: Sequence[Array], lanes: Array, down: int, type_: str) -> Array:
@@ -99,7 +100,13 @@ def scatter_accumulator(batch: Batch, matrix: Array, lanes: Array, type_: str) -
     rows, warps, height, width = bits.shape
     words = np.ascontiguousarray(bits).view(CELLS[max(bits.itemsize, 4)])
     blocks = words.reshape(rows, warps, height // 8, 8, width // 8, 4, pair).transpose(4, 2, 6, 0, 1, 3, 5)
-    return [spaces.spread(batch, register, lanes) for register in blocks.reshape(-1, rows, len(lanes))]
+    registers = spaces.spread(batch, blocks.reshape(-1, len(lanes)), lanes)
+    return list(registers.reshape(-1, rows, batch.geometry.lanes))
+
+
+def by_warp(matrix: Array) -> Array:
+    """From (rows, warpgroups, 64, N) to (rows, warps, 16, N)."""
+    return matrix.reshape(len(matrix), -1, 16, matrix.shape[-1])
 
 
 def multiplier(op: Op, types: Sequence[str] = ()) -> Callable[[Batch, Array, Array, Array], Array]:

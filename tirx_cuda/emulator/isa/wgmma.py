@@ -1,6 +1,6 @@
 """Warpgroup matrix multiplication (PTX ISA 9.7.15).
 
-The product is computed when it is issued. For the sanitizers it stays in flight, holding its shared
+The operands are read when it is issued. For the sanitizers it stays in flight, holding its shared
 operands and its registers, until a `wgmma.wait_group` covers it.
 """
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.isa import matrix
+from tirx_cuda.emulator.isa.accumulators import Accumulators
 from tirx_cuda.emulator.isa.convergence import converged
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
@@ -21,7 +22,7 @@ from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Step
 from tirx_cuda.emulator.machine.races import Access, Races
 from tirx_cuda.emulator.machine.sanitizer import Sanitizer
-from tirx_cuda.emulator.numerics.arrays import CELLS, Array
+from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Group
 
 WARPGROUP = 128
@@ -125,14 +126,14 @@ class _SharedOperand:
         ]
 
     def fetch(self, batch: Batch, index: Array, addresses: list[Array]) -> Array:
-        """As (rows, warpgroups, extent, K)."""
-        lanes = index[::WARPGROUP].repeat(addresses[0].size)
-        footprint = shared_addresses.footprint_of(batch, lanes, np.ravel(addresses), CHUNK)
-        cells = footprint.gather(batch.shared).reshape(batch.rows, len(addresses), *addresses[0].shape)
-        if not self.k_major:
-            elements = cells.view(CELLS[2]).reshape(*cells.shape, 8).swapaxes(-1, -2)
-            cells = np.ascontiguousarray(elements).reshape(*cells.shape[:2], self.extent, -1)
-        return matrix.decode_elements(cells, self.type)
+        """As (rows, warpgroups or 1, extent, K)."""
+        if all(np.array_equal(addresses[0], other) for other in addresses[1:]):
+            addresses = addresses[:1]
+        chunks = np.array(addresses) if self.k_major else np.swapaxes(addresses, 1, 2)
+        lanes = index[::WARPGROUP][: len(chunks)].repeat(chunks[0].size)
+        cells = shared_addresses.footprint_of(batch, lanes, chunks.ravel(), CHUNK).gather(batch.shared)
+        values = matrix.decode_elements(cells.reshape(batch.rows, *chunks.shape), self.type)
+        return values if self.k_major else values.swapaxes(2, 3)
 
 
 def _issue(
@@ -206,19 +207,25 @@ def _multiply(op: Op) -> Run:
             _issue(batch, lanes, chunks, op.writes, inputs)
         if a_in_registers:
             a_values = [matrix.gather_operand(batch, [read(batch) for read in read_a], index, 2, a_type)]
-        registers, keep = [read(batch) for read in read_d], accumulates(batch)
-        if not keep.all():
-            registers = [value * keep for value in registers]
+        keep = accumulates(batch)
 
         def by_warpgroup(values: Array) -> Array:
             return values.reshape(len(values), -1, m, values.shape[-1])
 
-        before = matrix.gather_accumulator(batch, registers, index, 2, d_type)
-        after = multiply(
-            batch, by_warpgroup(-a_values[0] if negates else a_values[0]), b_values, by_warpgroup(before)
-        )
-        registers = matrix.scatter_accumulator(batch, after.reshape(before.shape), index, d_type)
-        for write, value in zip(writes, registers, strict=True):
+        def gather() -> Array:
+            registers = [read(batch) for read in read_d]
+            registers = registers if keep.all() else [value * keep for value in registers]
+            return by_warpgroup(matrix.gather_accumulator(batch, registers, index, 2, d_type))
+
+        left = by_warpgroup(-a_values[0] if negates else a_values[0])
+        if d_type == "f32" and not batch.launch.settings.exact:
+            left = np.broadcast_to(left, (len(left), len(index) // WARPGROUP, *left.shape[2:]))
+            start = gather if keep.any() else lambda: None
+            batch.unit(Accumulators).add(batch, index, left, b_values, bool(keep.all()), start)
+            return
+        batch.unit(Accumulators).store(batch, lambda held: True)
+        after = matrix.by_warp(multiply(batch, left, b_values, gather()))
+        for write, value in zip(writes, matrix.scatter_accumulator(batch, after, index, d_type), strict=True):
             write(batch, lanes, value)
 
     def trace(batch: Batch, *masks: Mask) -> list[Mask]:

@@ -11,6 +11,8 @@ batch.py             the state of a batch of clusters
 places.py            the Python, C++ and PTX lines of a step, for faults and profiles
 scheduler.py         runs one batch: divergence, reconvergence, waiting
 grid.py              runs every batch of a launch
+batching.py          which clusters run, and which of them together
+progress.py          a long launch's line on the terminal
 backlog.py           the clusters that have not started, for cluster launch control
 spaces.py            loads, stores and atomics in any state space
 buffers.py           the arrays behind global addresses

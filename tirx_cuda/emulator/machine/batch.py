@@ -114,6 +114,7 @@ class Batch:
         local_bytes = align_up(launch.kernel.linked.local_bytes, 32)
         self.local = np.full((self.rows, geometry.lanes, local_bytes), UNWRITTEN, np.uint8)
         self.acquired = np.zeros(self.rows, bool)  # the row may have synchronised with other clusters
+        self.trips = np.zeros(self.rows, np.int64)  # round any loop, by all the row's threads
         self.units: dict[type[Unit], Unit] = {}
         self.watchers: tuple[type[Unit], ...] = ()
 
@@ -234,7 +235,7 @@ class Batch:
         part.specials = {}
         part.waits = dict(self.waits)
         part.polls = dict(self.polls)
-        part.clusters, part.acquired = self.clusters[rows], self.acquired[rows]
+        part.clusters, part.acquired, part.trips = self.clusters[rows], self.acquired[rows], self.trips[rows]
         part.shared, part.local = self.shared[rows], self.local[rows]
         part.registers = [None if value is None else _rows(value, rows) for value in self.registers]
         part.units = copy.deepcopy(self.units, {PerRow: rows})  # type: ignore[dict-item]

@@ -5,6 +5,7 @@ set aside and tried again when no other can run. So is one that loops after poll
 keeps a spinning thread from starving the thread that it waits for.
 """
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -26,13 +27,14 @@ class Status(Enum):
     STUCK = auto()  # polling, and nothing within the batch can change what it sees
 
 
-def run(batch: Batch) -> Status:
-    """Run until every thread has exited or waits on another batch. May raise `Fork`."""
+def run(batch: Batch, tick: Callable[[], None]) -> Status:
+    """Run until every thread has exited or waits on another batch, calling `tick` often. May raise `Fork`."""
     _stagger(batch)
     spins, seen, progress = 0, None, -1
     while True:
         while batch.ready:
             _advance(batch)
+            tick()
         if not batch.blocked and not batch.asleep:
             for unit in list(batch.units.values()):
                 unit.finish(batch)
@@ -165,6 +167,8 @@ def _jump(batch: Batch, target: int, lanes: Mask) -> None:
         batch.polls[target], batch.poll = batch.poll, None
         _join(batch, batch.asleep, target, lanes)
     else:
+        if target <= batch.pc:
+            batch.trips = batch.trips + (lanes.sum(axis=1) if len(lanes) > 1 else np.count_nonzero(lanes))
         _join(batch, batch.ready, target, lanes)
 
 

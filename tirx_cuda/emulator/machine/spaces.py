@@ -161,12 +161,17 @@ def _unflatten(batch: Batch, values: Array, threads: Array, rows: int) -> Array:
     return values.reshape(rows, -1)
 
 
+def columns(lanes: Array) -> Array | slice:
+    """Ascending lane indices as a slice if they can be, which NumPy copies far faster."""
+    return slice(lanes[0], lanes[-1] + 1) if lanes[-1] - lanes[0] + 1 == len(lanes) else lanes
+
+
 def spread(batch: Batch, values: Array, lanes: Array) -> Array:
     """From one column for each of the lane indices `lanes` to one for every lane."""
     if len(lanes) == batch.geometry.lanes:
         return values
     full = np.zeros((len(values), batch.geometry.lanes, *values.shape[2:]), values.dtype)
-    full[:, lanes] = values
+    full[:, columns(lanes)] = values
     return full
 
 

@@ -8,13 +8,14 @@ is already the final result.
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from tirx_cuda.emulator.numerics.arrays import Array
-from tirx_cuda.emulator.numerics.formats import F64, Format
+from tirx_cuda.emulator.numerics.formats import F32, F64, Format
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -36,6 +37,8 @@ def compute(name: str, format: Format, rounding: str, *values: Array) -> Array:
     if rounding == "rn" and name != "fma":
         # float32 has more than twice the bits of f16 and bf16, so rounding twice does no harm.
         return np.asarray(_PLAIN[name](*values))
+    if rounding == "rn" and format is F32 and (product := _short_product(*values[:2])) is not None:
+        return np.asarray(product + values[2])
     if format is F64:
         return _double(name, rounding, np.broadcast_arrays(*values))
     wide = [value.astype(np.float64) for value in values]
@@ -44,6 +47,18 @@ def compute(name: str, format: Format, rounding: str, *values: Array) -> Array:
     if name in ("add", "sub"):
         return _sticky_sum(wide[0], wide[1] if name == "add" else -wide[1])
     return np.asarray(_PLAIN[name](*wide))
+
+
+def _short_product(a: Array, b: Array) -> Array | None:
+    """`a * b` if float32 holds it exactly because each factor has 12 bits, as widened halves do."""
+    words = [factor.view(np.uint32) for factor in (a, b)]
+    if (words[0].item(0) | words[1].item(0)) & 0xFFF:
+        return None
+    if any(np.bitwise_or.reduce(each, axis=None) & 0xFFF for each in words):
+        return None
+    with np.errstate(over="raise", under="raise"), suppress(FloatingPointError):
+        return np.asarray(a * b)
+    return None
 
 
 def from_integer(values: Array, format: Format, rounding: str) -> Array:

@@ -85,7 +85,10 @@ class Format:
             return self._round(x.astype(np.float64), rounding, finite)
         bits = _nearest_bf16(x) if self is BF16 else x.astype(f"f{self.storage.itemsize}", copy=False)
         bits = bits.view(self.storage)
-        return np.where(np.isnan(x), self.storage.type(self.sign - 1), bits) if has_nan(x) else bits
+        if has_nan(x):
+            bits = bits.copy()
+            bits[np.isnan(x)] = self.sign - 1
+        return bits
 
     def encode_stochastically(self, x: Array, noise: Array, finite: bool) -> Array:
         """`.rs`: add `noise`, a fraction of the last place, to the magnitude, and truncate."""
