@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.emulator.harness import fault, run
+from tirx_cuda import emulator
 
 BLOCKS, THREADS = 4, 64
 ALL = BLOCKS * THREADS
@@ -135,6 +136,13 @@ RACES = {
                       while (VOLATILE(f + (BUG ? b : 0)) < (BUG ? 1 : G)); __threadfence(); }
         __syncthreads(); y[i] = x[(i + N) % (G * N)];""",
     ),
+    "a wait for the wrong flag": (
+        "Put a barrier",
+        (T == 32) * 7,
+        """__shared__ volatile int ready[2]; if (t < 2) ready[t] = 0; __syncthreads();
+        if (t == 0) { ready[1] = 1; x[b] = 7; __threadfence_block(); ready[0] = 1; }
+        if (t == 32) { while (!ready[BUG]); __threadfence_block(); y[i] = x[b]; }""",
+    ),
     "a bulk copy of what threads wrote": (
         "no fence.proxy.async",
         INDEX + 1,
@@ -251,3 +259,67 @@ def test_a_weak_poll_is_a_race_but_no_deadlock():
     body = f"if (t == 0) {{ atomicAdd(f, 1); int v; do {poll} while (v < G); }} __syncthreads(); y[i] = 1;"
     assert launch(body, blocks=132, threads=256, checks=False).all()
     fault("race", launch, body, blocks=132, threads=256)
+
+
+@pytest.mark.parametrize(
+    ("fence", "use", "is_race"),
+    [
+        ("mbarrier_init.release", "", False),
+        ("proxy.async.shared::cluster; //", "", True),
+        ("mbarrier_init.release", "y[i] = s;", True),
+        ("acq_rel", "y[i] = s;", False),
+    ],
+)
+def test_the_fence_for_mbarriers_releases_nothing_else(fence, use, is_race):
+    body = f"""__shared__ u64 bar; __shared__ int s;
+    if (t == 0) {{ s = x[1]; bar_init(&bar, N); asm volatile("fence.{fence}.cluster;" ::: "memory"); }}
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    bar_arrive(&bar); {use}"""
+    if is_race:
+        fault("race", launch, body, cluster=2)
+    else:
+        assert (launch(body, cluster=2) == bool(use)).all()
+
+
+def test_discard_destroys_the_data():
+    body = """y[i] = 1; if (!BUG) __syncthreads();
+    if (t == 0) asm volatile("discard.global.L2 [%0], 128;" :: "l"(y + i) : "memory");"""
+    np.testing.assert_array_equal(launch(body), np.where(T < 32, -1, 1))
+    fault("race", launch, body, 1)
+
+
+def test_a_fence_of_block_scope_does_not_reach_the_rest_of_the_cluster():
+    body = """if (i == 0) { x[0] = 7; if (BUG) __threadfence_block(); else asm("fence.cluster;" ::: "memory");
+                        VOLATILE(f) = 1; }
+    if (i == N) { while (!acquire(f)); y[0] = x[0]; }"""
+    assert launch(body, cluster=2)[0] == 7
+    fault("race", launch, body, 1, cluster=2)
+
+
+def test_a_block_with_more_flags_than_are_kept_apart():
+    body = """if (t == 0) for (int j = 0; j < 100; j++) { x[j] = 1; RELEASE(x + 100 + j, -1, "gpu"); }
+    if (t == 32) for (int j = 0; j < 100; j++) {
+      while (acquire(x + 100 + j) >= 0); y[0] += x[BUG && j == 90 ? 99 : j]; }"""
+    assert launch(body, blocks=1, threads=128)[0] == 100
+    fault("race", launch, body, 1, 1, 128)
+
+
+def test_a_tensor_map_that_the_kernel_wrote_needs_its_proxy_fence():
+    source = """KERNEL k(MAP given, TensorMap* copy, int* out) {
+      __shared__ __align__(128) int s[32]; __shared__ u64 bar;
+      if (tid == 0) {
+        bar_init(&bar, 1); *copy = given;
+        asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
+        if (!BUG)
+          asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(copy) : "memory");
+        bar_expect(&bar, 128);
+        asm volatile("cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {0}], [%2];" :: "r"(shared(s)), "l"(copy), "r"(shared(&bar)) : "memory");
+      }
+      __syncthreads(); bar_wait(&bar, 0); out[tid] = s[tid];
+    }"""
+    x, out = np.arange(32, dtype="i4"), np.zeros(32, "i4")
+    arguments = emulator.TensorMap(x, box=(32,)), np.zeros(128, "u1"), out
+    run(source, *arguments, define="BUG=0")
+    np.testing.assert_array_equal(out, x)
+    assert "fence.proxy.tensormap" in fault("race", run, source, *arguments, define="BUG=1")

@@ -114,7 +114,7 @@ def _atomic(op: Op) -> Run:
     count = 2 if name == "cas" else 1
     operands = op.take(returns + 1 + count + op.has("L2::cache_hint"))
     destination, place, *inputs = operands if returns else (SINK, *operands)
-    dtype, space, releasing = dtype_of(op.type), op.space, op.has("release", "acq_rel")
+    dtype, space = dtype_of(op.type), op.space
     if length * dtype.itemsize > 16:
         raise op.invalid("an atomic cannot be wider than 16 bytes")
     locate = op.address(place, space)
@@ -134,9 +134,9 @@ def _atomic(op: Op) -> Run:
         old = spaces.update(batch, space, address, lanes, size, perform, values[0] if name == "cas" else None)
         for write, value in zip(writes, unpack(old, dtype), strict=False):
             write(batch, lanes, value)
-        signal(batch, lanes, releasing)
+        signal(batch, space, address, lanes, size)
         # Only a thread that looks at the result can have synchronised through it.
         if op.has("acquire") or result_is_used(batch):
-            observe(batch, space, address, lanes)
+            observe(batch, space, address, lanes, size)
 
     return run

@@ -12,6 +12,7 @@ from tirx_cuda.emulator.machine.batch import Batch, Run
 from tirx_cuda.emulator.machine.clocks import Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Outcome, Wait
 from tirx_cuda.emulator.machine.mbarriers import MAX_COUNT, STAMP, Mbarrier, Mbarriers
+from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.ptx.syntax import Number
 
@@ -40,7 +41,8 @@ def _initialize(op: Op) -> Run:
         barriers = batch.unit(Mbarriers).at
         counts = _counts(batch, read(batch), footprint.lanes, 1)
         nothing = batch.unit(Clocks).empty()
-        shared_memory.store(batch, footprint, np.full((1, len(counts)), STAMP, np.uint64))
+        stamps = np.full((1, len(counts)), STAMP, np.uint64)
+        shared_memory.store(batch, footprint, stamps, Strength.MBARRIER_INIT if count else Strength.PLAIN)
         for offset, expected in zip(footprint.offsets.tolist(), counts.tolist(), strict=True):
             barriers.pop(offset, None)
             if count:

@@ -4,10 +4,10 @@ import numpy as np
 
 from tirx_cuda.emulator.isa.op import SINK, Op, dtype_of, nothing
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine import spaces, undefined
-from tirx_cuda.emulator.machine.batch import Batch, Run
+from tirx_cuda.emulator.machine import global_memory, spaces, undefined
+from tirx_cuda.emulator.machine.batch import UNWRITTEN, Batch, Run
 from tirx_cuda.emulator.machine.buffers import in_window
-from tirx_cuda.emulator.machine.clocks import Clocks
+from tirx_cuda.emulator.machine.flags import Flags
 from tirx_cuda.emulator.machine.kernel import Mask, Wait
 from tirx_cuda.emulator.machine.races import Strength
 from tirx_cuda.emulator.machine.semantics import is_guess
@@ -64,11 +64,11 @@ def result_is_used(batch: Batch) -> bool:
     return any(slot not in step.dead for slot in step.writes)
 
 
-def observe(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
+def observe(batch: Batch, space: str, address: Array, lanes: Mask, size: int) -> None:
     """After reading what may be another thread's signal."""
     _poll(batch, space, address, lanes)
     if batch.checks:
-        batch.unit(Clocks).observe(np.flatnonzero(lanes.any(axis=0)))
+        batch.unit(Flags).observe(batch, space, address, lanes, size)
 
 
 def _poll(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
@@ -85,10 +85,10 @@ def _poll(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
         batch.acquired = batch.acquired | lanes.any(axis=1)
 
 
-def signal(batch: Batch, lanes: Mask, releasing: bool) -> None:
+def signal(batch: Batch, space: str, address: Array, lanes: Mask, size: int) -> None:
     """After writing what may be a signal to another thread."""
     if batch.checks:
-        batch.unit(Clocks).publish(np.flatnonzero(lanes.any(axis=0)), releasing)
+        batch.unit(Flags).publish(batch, space, address, lanes, size)
 
 
 @form(
@@ -116,7 +116,7 @@ def _load(op: Op) -> Run:
             if space == "shared" and not result_is_used(batch):  # there is nothing to follow
                 undefined.refuse(batch, lanes, doubt)
         if strength is not Strength.PLAIN:
-            observe(batch, space, address, lanes)
+            observe(batch, space, address, lanes, size)
         elif polls:
             _poll(batch, space, address, lanes)
 
@@ -129,8 +129,7 @@ def _load(op: Op) -> Run:
 )
 def _store(op: Op) -> Run:
     place, source, *_ = op.take(2 + op.has("L2::cache_hint"))
-    space, strength = _access(op, place)[0], _strength(op)
-    releasing = op.has("release")
+    (space, size), strength = _access(op, place), _strength(op)
     if SINK in op.vector(source, vector_length(op)):
         raise op.unsupported("a store that skips elements of its vector is not modelled")
     reads = op.sources(source, op.type, vector_length(op), relaxed=True)
@@ -142,7 +141,7 @@ def _store(op: Op) -> Run:
         values, doubt = pack([read(batch) for read in reads]), undefined.stored(batch, op.carries, dtype)
         spaces.store(batch, space, locate(batch), lanes, values, strength, doubt)
         if strength is not Strength.PLAIN:
-            signal(batch, lanes, releasing)
+            signal(batch, space, locate(batch), lanes, size)
 
     return run
 
@@ -151,11 +150,27 @@ def _store(op: Op) -> Run:
     "prefetch [global|local] L1|L2|L2::evict_last|L2::evict_normal",
     "prefetchu L1",
     "applypriority [global] L2::evict_normal",
-    "discard [global] L2",
 )
 @form("prefetch [const|param] tensormap", since="sm_90")
 def _hint(op: Op) -> Run:
     return nothing
+
+
+@form("discard [global] L2", since="sm_80")
+def _discard(op: Op) -> Run:
+    """A weak write of indeterminate values. Ours are NaNs, so that a later use shows."""
+    place, size = op.take(2)
+    locate, length = op.address(place, op.space), op.immediate(size, (128,))
+    junk = np.full((1, 16), UNWRITTEN, np.uint8).view(CELLS[16])
+
+    def run(batch: Batch, lanes: Mask) -> None:
+        address, threads = locate(batch), spaces.threads_of(batch, lanes, batch.rows)
+        starts = spaces.flatten(batch, address, threads, batch.rows)
+        global_memory.check_alignment(batch, starts, threads, length, "discards")
+        for offset in range(0, length, junk.itemsize):
+            spaces.store(batch, "global", address + offset, lanes, junk, Strength.PLAIN)
+
+    return run
 
 
 @form(

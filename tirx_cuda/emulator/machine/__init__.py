@@ -32,6 +32,7 @@ tensor_memory.py     Blackwell's tensor memory: allocations, bounds, unwritten c
 tensor_races.py      races in tensor memory
 mbarriers.py         mbarrier objects, and the work that completes on them
 clocks.py            happens-before within a cluster
+flags.py             its part that goes through flags in memory
 races.py             shared-memory races
 undefined.py         follows undefined values to where they matter
 """

@@ -10,12 +10,14 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from tirx_cuda.emulator.machine.batch import Batch, Unit
+from tirx_cuda.emulator.machine.semantics import Scope
 from tirx_cuda.emulator.numerics.arrays import Array
 
 SEEN = 0
 ASYNC_SHARED, ASYNC_GLOBAL, TENSOR_MAP = 1, 2, 3  # proxy fences
 RELEASED, ACQUIRED = 4, 5  # the two halves of a memory fence of grid scope
-_ROWS = 6
+INITIALIZED = 6  # fence.mbarrier_init
+_ROWS = 7
 _UNITS = 256  # beyond this many, units share a clock, which can only hide a race
 
 
@@ -30,10 +32,11 @@ class Clocks(Unit):
         self.view = np.zeros(self.lanes, np.intp)  # each thread's row of `vectors`
         self.fenced = np.zeros((_ROWS, self.lanes), np.int32)  # when each thread last ran each kind of fence
         self.fenced[SEEN] = np.iinfo(np.int32).max  # a thread follows all that it has done
-        self.memory_fenced = np.zeros(self.lanes, np.int32)  # and a memory fence of any scope
+        self.memory_fenced = np.zeros(
+            (len(Scope), self.lanes), np.int32
+        )  # and a memory fence, by least scope
         self.converged = np.zeros(self.lanes, np.int32)  # and a collective of its whole warp
         self.has_global_reads = False  # without which `converged` is not kept
-        self.flags: Array | None = None  # all that has been released through flags in memory
         self.glimpsed: Array | None = None  # all that relaxed waits have seen, for a fence to acquire
         self.has_glimpsed = np.zeros(self.lanes, bool)
         self.has_fenced = False
@@ -67,11 +70,13 @@ class Clocks(Unit):
         vector[SEEN, lanes] = self.tick()
         return vector
 
-    def release_fenced(self, lanes: Array) -> Array:
-        """What a relaxed operation of `lanes` releases: only what they did before a fence."""
-        fenced = lanes[self.memory_fenced[lanes] > 0]
+    def release_fenced(self, lanes: Array, scope: Scope = Scope.BLOCK) -> Array:
+        """What a relaxed operation of `lanes` releases: only what they did before a fence of `scope`."""
+        fenced = lanes[self.memory_fenced[scope, lanes] > 0]
         vector = self.knowledge(fenced) if len(fenced) else self.empty()
-        vector[SEEN, fenced] = np.maximum(vector[SEEN, fenced], self.memory_fenced[fenced])
+        vector[SEEN, fenced] = np.maximum(vector[SEEN, fenced], self.memory_fenced[scope, fenced])
+        if self.has_fenced and len(fenced := lanes[self.fenced[INITIALIZED, lanes] > 0]):
+            np.maximum(vector[INITIALIZED], self.release(fenced)[INITIALIZED], out=vector[INITIALIZED])
         return vector
 
     def acquire(self, lanes: Array, vector: Array) -> None:
@@ -96,12 +101,12 @@ class Clocks(Unit):
         self.glimpsed = vector if self.glimpsed is None else np.maximum(self.glimpsed, vector)
         self.has_glimpsed[lanes] = True
 
-    def memory_fence(self, lanes: Array, acquires: bool, releases: bool) -> None:
+    def memory_fence(self, lanes: Array, scope: Scope, acquires: bool, releases: bool) -> None:
         if acquires and self.glimpsed is not None and len(due := lanes[self.has_glimpsed[lanes]]):
             self.acquire(due, self.glimpsed)
             self.has_glimpsed[due] = False
         if releases:
-            self.memory_fenced[lanes] = self.tick()
+            self.memory_fenced[: scope + 1, lanes] = self.tick()
 
     def fence(self, lanes: Array, rows: list[int]) -> None:
         """A fence covers the thread's own accesses, and those of others that it knows of."""
@@ -110,17 +115,6 @@ class Clocks(Unit):
             self.fenced[row, lanes] = time
         sources = [SEEN if row in rows else row for row in range(_ROWS)]
         self._learn(lanes, lambda known: known[sources])
-
-    def publish(self, lanes: Array, releasing: bool) -> None:
-        """A flag is written: with release semantics, or else after whatever fences came before."""
-        if releasing or self.memory_fenced[lanes].any():
-            vector = self.release(lanes) if releasing else self.release_fenced(lanes)
-            self.flags = vector if self.flags is None else np.maximum(self.flags, vector)
-
-    def observe(self, lanes: Array) -> None:
-        """A flag is read."""
-        if self.flags is not None:
-            self.acquire(lanes, self.flags)
 
     def knows(self, lanes: Array, agents: Array | int, times: Array | int, row: Array | int = SEEN) -> Array:
         """For each of `lanes`, whether the matching access of another agent is ordered before it."""

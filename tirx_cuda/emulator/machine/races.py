@@ -10,7 +10,7 @@ import numpy as np
 
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.machine.batch import Batch, Unit
-from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
+from tirx_cuda.emulator.machine.clocks import INITIALIZED, SEEN, Clocks
 from tirx_cuda.emulator.machine.footprint import Footprint
 from tirx_cuda.emulator.machine.kernel import Mask
 from tirx_cuda.emulator.numerics.arrays import Array
@@ -24,6 +24,7 @@ class Strength(IntEnum):
     """Two accesses may conflict freely if one is ATOMIC and neither is PLAIN."""
 
     PLAIN = 0
+    MBARRIER_INIT = 1  # plain too, but with a fence of its own
     VOLATILE = 2
     ATOMIC = 3  # atomics, relaxed, acquire and release accesses, and a volatile load in a spin loop
 
@@ -169,6 +170,8 @@ class Races(Unit):
         lanes, others = now.lanes[mine], before.lanes[theirs]
         offsets = np.maximum(now.offsets[mine], before.offsets[theirs])
         unordered = ~clocks.knows(lanes, others if earlier.agent is None else earlier.agent, earlier.time)
+        if earlier.strength is Strength.MBARRIER_INIT:
+            unordered &= ~clocks.knows(lanes, others, earlier.time, INITIALIZED)
         finished = earlier.time != IN_FLIGHT
         if finished and earlier.agent is None:
             unordered &= lanes != others
