@@ -43,8 +43,12 @@ if TYPE_CHECKING:
         array,
         bf16,
         bf16x2,
+        e2m1x2,
         e4m3,
+        e4m3x2,
         e5m2,
+        e5m2x2,
+        e8m0,
         f16,
         f16x2,
         f32,
@@ -62,6 +66,7 @@ if TYPE_CHECKING:
         u32,
         u64,
     )  # fmt: skip
+    from tirx_cuda.registry.upstream import device_intrinsic
     from tirx_cuda.runtime.cuda_module import CudaKernel, CudaModule, build_cuda
     from tirx_cuda.runtime.export.tracing import export
     from tirx_cuda.runtime.kernel import Kernel, build
@@ -72,16 +77,18 @@ __all__ = [
     "CudaKernel", "CudaModule", "DeviceError", "Epilogue", "Error", "FileError", "GraphError",
     "IndexingError", "Intrinsic", "InvalidPlan", "Kernel", "LaunchError", "OperandError", "Output", "Plan",
     "RegistrationError", "Tensor", "TraceError", "array", "asm", "bf16", "bf16x2", "build", "build_cuda",
-    "canonical_name", "check_intrinsic", "compile", "cpp", "e4m3", "e5m2", "emulate", "emulator", "epilogue",
-    "export", "f16", "f16x2", "f32", "f64", "get_codegen", "i8", "i16", "i32", "i64", "inout", "iterate",
-    "kernel_call", "kernels", "load", "load_safetensors", "ops", "out", "override_codegen", "pred", "ptr",
-    "realize", "register_codegen", "register_rule", "save_safetensors", "u8", "u16", "u32", "u64",
+    "canonical_name", "check_intrinsic", "compile", "cpp", "device_intrinsic", "e2m1x2", "e4m3", "e4m3x2",
+    "e5m2", "e5m2x2", "e8m0", "emulate", "emulator", "epilogue", "export", "f16", "f16x2", "f32", "f64",
+    "get_codegen", "i8", "i16", "i32", "i64", "inout", "iterate", "kernel_call", "kernels", "load",
+    "load_safetensors", "ops", "out", "override_codegen", "pred", "ptr", "realize", "register_codegen",
+    "register_rule", "save_safetensors", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 _SUBMODULES = ("emulator", "kernels", "ops")
 _HOMES = {  # every other name is an operand type
     "registry.bodies": ("asm", "cpp"),
     "registry.table": ("CODEGEN_REGISTRY", "get_codegen", "override_codegen", "register_codegen"),
+    "registry.upstream": ("device_intrinsic",),
     "registry.names": ("canonical_name",),
     "registry.intrinsic": ("Intrinsic",),
     "selection.rules": ("register_rule",),

@@ -33,12 +33,16 @@ DTYPES = {
         DType("u64", "uint64", "uint64_t", "uint", 64),
         DType("e4m3", "float8_e4m3fn", "__nv_fp8_e4m3", "float", 8, "cuda_fp8.h"),
         DType("e5m2", "float8_e5m2", "__nv_fp8_e5m2", "float", 8, "cuda_fp8.h"),
+        DType("e8m0", "float8_e8m0fnu", "__nv_fp8_e8m0", "float", 8, "cuda_fp8.h"),
         DType("f16", "float16", "__half", "float", 16, "cuda_fp16.h"),
         DType("bf16", "bfloat16", "__nv_bfloat16", "float", 16, "cuda_bf16.h"),
         DType("f32", "float32", "float", "float", 32),
         DType("f64", "float64", "double", "float", 64),
         DType("f16x2", "float16x2", "__half2", "float", 32, "cuda_fp16.h", lanes=2),
         DType("bf16x2", "bfloat16x2", "__nv_bfloat162", "float", 32, "cuda_bf16.h", lanes=2),
+        DType("e4m3x2", "float8_e4m3fnx2", "__nv_fp8x2_e4m3", "float", 16, "cuda_fp8.h", lanes=2),
+        DType("e5m2x2", "float8_e5m2x2", "__nv_fp8x2_e5m2", "float", 16, "cuda_fp8.h", lanes=2),
+        DType("e2m1x2", "float4_e2m1fnx2", "__nv_fp4x2_e2m1", "float", 8, "cuda_fp4.h", lanes=2),
     )
 }
 

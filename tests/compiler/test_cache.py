@@ -75,10 +75,9 @@ def test_an_edited_intrinsic_is_a_miss(folder, form):
         source = f"__device__ half edited(half x) {{ return x + __half({amount}); }}"
         return T.cuda.func_call("edited", x, source_code=source, return_type="float16")
 
-    edited = tc.register_codegen("cuda.edited", pure=True, override=True)(
-        raw if form == "func_call" else typed
-    )
+    register = tc.register_codegen("cuda.edited", pure=True, override=True)
     for amount in (1, 2):
+        edited = register(raw if form == "func_call" else typed)
         assert torch.equal(run_map(edited, X.half(), lanes=2 if form == "packed" else 1), X.half() + amount)
 
 

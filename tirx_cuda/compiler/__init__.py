@@ -19,6 +19,7 @@ modules.py      a module of several public functions as a module for each
 toolkit.py      NVIDIA's wheels: headers and the disassembler
 cache.py        the disk cache
 fingerprint.py  its keys
+includes.py     the user's own headers, as part of those
 program.py      all of these in order, and their result
 """
 

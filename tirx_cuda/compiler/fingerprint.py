@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.compiler import nvrtc, toolkit
+from tirx_cuda.compiler import includes, nvrtc, toolkit
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.names import LIBRARY
 from tirx_cuda.registry.table import CODEGEN_REGISTRY, codegen_of
@@ -40,10 +40,10 @@ def _installation() -> str:
 
 
 def of_source(source: str, arch: Arch, fast_math: bool) -> str | None:
-    """For NVRTC's result. Refused if the source includes a file by its path, since that can change."""
-    if _includes_user_file(source):
+    """For NVRTC's result. Refused if we cannot tell which headers it includes."""
+    if (headers := includes.contents(source)) is None:
         return None
-    return _digest("cubin", _installation(), source, nvrtc.options(source, arch, fast_math))
+    return _digest("cubin", _installation(), source, headers, nvrtc.options(source, arch, fast_math))
 
 
 def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
@@ -64,7 +64,7 @@ def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
             elif isinstance(call.op, ir.Op) and call.op.name not in compat.BUILTIN_OPS:
                 return None
     text = saving.result()
-    if None in functions or _includes_user_file(f"{text}{functions}"):
+    if None in functions or includes.may_name_user_file(f"{text}{functions}"):
         return None
     return _digest("module", _installation(), arch.name, fast_math, text, functions)
 
@@ -90,7 +90,3 @@ def _lowering_is_customised() -> bool:
     # Lowering may introduce calls of built-ins that the module does not show.
     overrides = not compat.BUILTIN_OPS.isdisjoint(CODEGEN_REGISTRY) or compat.stock_codegens_changed()
     return bool(has_settings or context.opt_level != 2 or postprocessor or overrides)
-
-
-def _includes_user_file(text: str) -> bool:
-    return any(mark in text for mark in ('include "', 'include \\"', "include </"))

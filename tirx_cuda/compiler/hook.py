@@ -32,7 +32,7 @@ def _selecting_pipeline() -> tuple[Any, ...]:
     from tirx_cuda.selection.rewrite import select
 
     def run(module: ir.IRModule, context: Any) -> ir.IRModule:
-        module, _ = select(module, bool(context.config.get("tirx.enable_fast_math", False)))
+        module, _ = select(table.as_written(module), bool(context.config.get("tirx.enable_fast_math", False)))
         return compat.PIPELINES[pipeline_for(module)]()[0](narrow_types.mark(module))
 
     _, *finalisers = compat.PIPELINES["tirx"]()  # `s_tir` has the same
@@ -47,7 +47,7 @@ def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
             if not (narrow_types.is_marked(module) or intrinsic_calls(module)):
                 return stock(parsing.as_stock_parses(module))
             with narrow_types.left_to_cuda():
-                module = semantics.lower(narrow_types.mark(prepare(module)), stock)
+                module = semantics.lower(narrow_types.mark(prepare(table.as_written(module))), stock)
             refuse_on_host(module)
             return module
 

@@ -14,7 +14,7 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import diagnosis, narrow_types
 from tirx_cuda.compiler.lines import Author, Markers
 from tirx_cuda.errors import BuildError, Error
-from tirx_cuda.registry import compat
+from tirx_cuda.registry import compat, table
 from tirx_cuda.source_map import python_lines, traceback
 
 Result = TypeVar("Result")
@@ -73,7 +73,7 @@ def entry_of(module: ir.IRModule) -> tirx.PrimFunc:
 
 
 def bind_target(module: ir.IRModule, arch: Arch) -> ir.IRModule:
-    return _explained(tirx.transform.BindTarget(_target(arch)), module, arch)
+    return _explained(tirx.transform.BindTarget(_target(arch)), table.as_written(module), arch)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.compiler import diagnosis, toolkit
+from tirx_cuda.compiler import diagnosis, includes, toolkit
 from tirx_cuda.errors import BuildError
 
 FILE_NAME = "kernel.cu"
@@ -57,7 +57,7 @@ def options(source: str, arch: Arch, fast_math: bool) -> list[str]:
 
 def compile_source(source: str, arch: Arch, fast_math: bool = False) -> Compiled:
     """Of a generated module. It stands at the root, or the cubin would name the working directory."""
-    here = ["-I."] if re.search(r'include\s*"', source) else []
+    here = ["-I."] if includes.may_name_user_file(source) else []
     return _compile(source, f"/{FILE_NAME}", FILE_NAME, arch, [*options(source, arch, fast_math), *here], {})
 
 

@@ -3,13 +3,15 @@
 Only the PTX shows this, since an intrinsic's accesses are text to TVM.
 """
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 _FUNCTION = re.compile(r"(?m)^(?:\.\w+ +)?\.(?:entry|func)\b")
+_HEAD = re.compile(r"\s*(?:\([^)]*\)\s*)?([\w$]+)")  # a result, and the name
 _NOT_CODE = re.compile(r"//.*|/\*[\s\S]*?\*/|\.loc\s.*")
 _INSTRUCTION = re.compile(r"[\s{}]*(?:[\w$%]+ *:(?!:)[\s{}]*)*(?:@ *!?\S+\s+)?([a-z][\w.:]*)([\s\S]*)")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
@@ -30,7 +32,7 @@ _BULK_ALIGNMENT = 16
 class PointerUse:
     """By the places of a kernel's parameters."""
 
-    written: set[int]  # errs towards more: a pointer that is stored, or passed to a function, counts
+    written: set[int]  # errs towards more: a pointer that is stored counts
     alignments: dict[int, int]  # in bytes; errs towards less
 
 
@@ -49,26 +51,47 @@ class _Value(NamedTuple):
 
 def uses(ptx: str, kernel: str, pointers: Collection[int]) -> PointerUse:
     """`pointers` has the places of the parameters that are addresses."""
-    text = next(part for part in _FUNCTION.split(ptx) if part.partition("(")[0].strip() == kernel)
+    texts = {head[1]: part[head.end() :] for part in _FUNCTION.split(ptx) if (head := _HEAD.match(part))}
+    code, parameters = _read(texts.pop(kernel))
+    given = {parameters[place]: _Value(frozenset([place]), _ZERO) for place in pointers}
+
+    @functools.cache
+    def written_by(function: str) -> set[int] | None:
+        """With those that its result comes of. None if we do not have its code, or if it calls itself."""
+        text = texts.pop(function, "")
+        return _written(*_read(text), written_by) if "{" in text.partition(";")[0] else None
+
+    return PointerUse(_written(code, parameters, written_by), _alignments(code, given))
+
+
+def _read(text: str) -> tuple[list[_Instruction], list[str]]:
+    """A function's instructions, and its parameters' names."""
     head, _, body = _NOT_CODE.sub("", text).partition("{")
     parameters = re.findall(r"\.param\b[^,)]*?([\w$]+)(?:\[\d+\])?\s*[,)]", head)
     matches = map(_INSTRUCTION.match, body.split(";"))
-    code = [
+    return [
         _Instruction(opcode, _OPERAND.findall(rest), "[" in rest and not opcode.startswith("ld.param"))
         for opcode, rest in (match.groups() for match in matches if match)
-    ]
-    given = {parameters[place]: _Value(frozenset([place]), _ZERO) for place in pointers}
-    return PointerUse(_written(code, parameters), _alignments(code, given))
+    ], parameters
 
 
-def _written(code: list[_Instruction], parameters: list[str]) -> set[int]:
+def _written(
+    code: list[_Instruction], parameters: list[str], written_by: Callable[[str], set[int] | None]
+) -> set[int]:
     """Follows each register that reaches a write back to all that it is computed from."""
     sources: dict[str, list[str]] = defaultdict(list)  # the operands that each register is computed from
     reaching: list[str] = []
+    passed: list[tuple[int, str]] = []  # to the next call, with their places
     for opcode, operands, is_access in code:
-        if opcode.startswith("cp."):  # whose first operand is the destination
+        if opcode.startswith("st.param") and (place := re.match(r"\[param(\d+)", operands[0])):
+            passed.append((int(place[1]), operands[1]))
+        elif opcode.startswith("call"):
+            places = written_by(next(name for name in _names(operands) if not name.startswith("retval")))
+            reaching += [*operands, *(value for at, value in passed if places is None or at in places)]
+            passed = []
+        elif opcode.startswith("cp."):  # whose first operand is the destination
             reaching += [] if "prefetch" in opcode else operands[:1]
-        elif is_access or opcode.startswith("call"):
+        elif is_access:
             reaching += [] if opcode.startswith(_READERS) else operands
         elif not opcode.startswith(("setp", "isspacep", "createpolicy")):  # which give no address
             for result in _names(operands[:1]):

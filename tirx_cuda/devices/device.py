@@ -47,6 +47,7 @@ class Device(abc.ABC):
     name: str
     memory = torch.device("cpu")
     abilities: Abilities
+    has_any_arch = False  # no target was named and it has no GPU, so an intrinsic may choose another
 
     def __init__(self, arch: Arch) -> None:
         self.arch = arch  # for any PTX that it runs

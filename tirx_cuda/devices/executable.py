@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tirx_cuda.compiler import includes
 from tirx_cuda.devices.aliases import kept_apart
 from tirx_cuda.devices.device import Compiled, Device
 from tirx_cuda.devices.flags import Flags, error_of
@@ -40,6 +41,7 @@ def executable_for(
     structure: Structure, arguments: Sequence[Node], device: Device, fuse: bool = True
 ) -> Executable:
     """Planned once for each structure, whatever the arguments hold. Kernels are compiled by its first run."""
+    includes.notice_changes()
     key = (structure, device, fuse)
     with _lock:
         found = _cache.pop(key, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tirx_cuda.arch import ARCHS
 from tirx_cuda.devices import interpreter
-from tirx_cuda.devices.device import Compiled, Device, Flash, Product, Scan
+from tirx_cuda.devices.device import TORCH_TYPES, Compiled, Device, Flash, Product, Scan
 from tirx_cuda.devices.table import emulator_for
 from tirx_cuda.errors import GraphError
 from tirx_cuda.graph.graph import Graph
@@ -36,7 +38,7 @@ def step_for(graph: Graph, task: Task, device: Device) -> Step:
     if foreign and device.name == "cpu":
         name = (foreign[0].attrs[0] if foreign[0].op == "intrinsic" else foreign[0].attrs[1]).name
         warnings.warn(f"{name} is GPU code, so on the device 'cpu' it runs in the emulator", stacklevel=1)
-    device = emulator_for(device) if foreign else device
+    device = _suited(emulator_for(device), foreign) if foreign else device
     if task.kind == "kernel_call":
         return _kernel_call(task, device)
     if isinstance(device, interpreter.Interpreter):
@@ -54,6 +56,16 @@ def step_for(graph: Graph, task: Task, device: Device) -> Step:
         return _step(device.compile(call.loop), (), parameters, call.integers)
     operands = [found for x in task.root.inputs if (found := strided(x, x.shape, task.reads))]
     return _step(device.compile(Product(call.loop)), operands, parameters, call.integers)
+
+
+def _suited(device: Device, nodes: list[Node]) -> Device:
+    """With an architecture that has every intrinsic among the nodes, if the choice is free."""
+    calls = [node.attrs[0].target for node in nodes if node.op == "intrinsic"]
+    found = (arch for arch in (device.arch, *ARCHS.values()) if all(call.exists_on(arch) for call in calls))
+    if (arch := next(found, device.arch)) != device.arch and device.has_any_arch and not device.is_dry():
+        device = copy.copy(device)
+        device.arch = arch
+    return device
 
 
 def viewing(memory: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -85,11 +97,8 @@ def _attention(graph: Graph, task: Task, device: Device) -> Step:
 def _kernel_call(task: Task, device: Device) -> Step:
     call = task.root
     types, opaque, places = call.attrs
-    kernel = (
-        opaque.target
-        if isinstance(opaque.target, Kernel)
-        else build(opaque.target.function, device.arch.name)
-    )
+    function, operands = opaque.target.function, opaque.target.operands
+    kernel = function if isinstance(function, Kernel) else build(function, device.arch.name)
     if stray := sorted(set(kernel._program.written) - set(places)):  # others may still need its values
         name = kernel._program.parameters[stray[0]]
         raise GraphError(f"{kernel.name} writes {name}, so kernel_call needs a tc.Output in its place")
@@ -97,8 +106,8 @@ def _kernel_call(task: Task, device: Device) -> Step:
 
     def run(*args: Any) -> None:
         given = [
-            x if node.op == "scalar" else x.view(node.shape)
-            for x, node in zip(args, call.inputs, strict=False)
+            x.view(TORCH_TYPES[dtype]).view(shape) if dtype else x
+            for x, (shape, dtype) in zip(args, operands, strict=False)
         ]
         results = dict(zip(wanted, args[len(call.inputs) :], strict=True))
         for number, (place, (shape, dtype)) in enumerate(zip(places, types, strict=True)):

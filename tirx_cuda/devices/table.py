@@ -26,16 +26,24 @@ def device_for(name: str | torch.device, arch: str | None = None) -> Device:
                 f"torch sees no GPU for {name}; the device 'emulator' runs the same kernels without one"
             )
         number = int(index) if index else torch.cuda.current_device()
-    return _device(kind, gpu.target_arch(arch, number), number)
+    return _device(kind, gpu.target_arch(arch, number), number, arch is None and number is None)
 
 
 def emulator_for(device: Device) -> Device:
     """What runs a user's PTX on this device's memory."""
-    return device if device.name in ("emulator", "cuda") else _device("emulator", device.arch, None)
+    if device.name in ("emulator", "cuda"):
+        return device
+    return _device("emulator", device.arch, None, device.has_any_arch)
 
 
 @functools.cache
-def _device(kind: str, arch: Arch, number: int | None) -> Device:
+def _device(kind: str, arch: Arch, number: int | None, has_any_arch: bool) -> Device:
+    device = _new_device(kind, arch, number)
+    device.has_any_arch = has_any_arch
+    return device
+
+
+def _new_device(kind: str, arch: Arch, number: int | None) -> Device:
     if kind == "cpu":
         from tirx_cuda.devices.cpu.device import Cpu
 

@@ -12,6 +12,8 @@ FLOATS = frozenset(name for name, dtype in ELEMENTS.items() if dtype.kind == "fl
 INTEGERS = frozenset(name for name, dtype in ELEMENTS.items() if dtype.kind in ("int", "uint"))
 NARROW = frozenset(name for name in FLOATS if ELEMENTS[name].bits < 32)
 
+E8M0 = "float8_e8m0fnu"  # a power of two, with no sign and no zero
+
 _NUMPY = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in ELEMENTS}
 
 
@@ -45,6 +47,10 @@ def convert(values: Any, dtype: str) -> np.ndarray[Any, Any]:
             array = array.astype(np.float32)
         if dtype == "float8_e4m3fn":
             array = np.asarray(np.clip(array, -448, 448))
+        if dtype == E8M0:  # ml_dtypes makes NaN of zero and of negative numbers
+            size = np.asarray(np.abs(array)).view(np.uint32)
+            code = np.minimum((size + 0x3FFFFF + (size >= 0x800000)) >> 23, 255)
+            return np.asarray(code, np.uint8).view(_NUMPY[dtype])
         if array.dtype.kind == "f" and dtype in INTEGERS and dtype != "uint64":
             array = array.astype(np.int64)
         return array.astype(_NUMPY[dtype])

@@ -14,6 +14,7 @@ Narrow = TypeVar("Narrow", tc.f32, tc.f16, tc.bf16, tc.f16x2, tc.bf16x2)
 
 _GELU_LINEAR = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_GELU_FLAT = 20.0  # beyond which its slope is 0 or 1 in float32
 
 
 def _tanh(result: str, x: str) -> str:
@@ -82,3 +83,30 @@ def gelu_approx(x: Narrow, arch: tc.Arch) -> Narrow:
     That form, torch's `approximate="tanh"`, is itself within 0.0005 of the one with erf.
     """
     return _activation(arch, x.type, _gelu)
+
+
+# The gradients are those of the exact functions, computed in float32.
+
+
+@tanh_approx.backward
+def _tanh_backward(grad: Any, x: Any) -> Any:
+    return grad * (1 - x.float().tanh().square())
+
+
+@sigmoid_approx.backward
+def _sigmoid_backward(grad: Any, x: Any) -> Any:
+    return grad * x.float().sigmoid() * (-x.float()).sigmoid()
+
+
+@silu_approx.backward
+def _silu_backward(grad: Any, x: Any) -> Any:
+    x = x.float()
+    return grad * x.sigmoid() * (1 + x * (-x).sigmoid())
+
+
+@gelu_approx.backward
+def _gelu_backward(grad: Any, x: Any) -> Any:
+    x = x.float().clamp(-_GELU_FLAT, _GELU_FLAT)
+    twice = 2 * x * (_GELU_LINEAR + _GELU_CUBIC * x * x)  # GELU is x * sigmoid(twice)
+    slope = 2 * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x)
+    return grad * twice.sigmoid() * (1 + x * slope * (-twice).sigmoid())

@@ -21,8 +21,8 @@ def launch_elements(size: Expr, per_thread: int) -> tuple[Expr, Expr]:
     return T.Cast(str(size.ty.dtype), block) * per_block, T.thread_id([_THREADS])
 
 
-def element_tiles(left: Expr, thread: Expr, vector: int, per_thread: int) -> Iterator[Tile]:
-    """The tiles of a block that has `left` elements from its first one on."""
+def element_tiles(left: Expr, thread: Expr, vector: int, per_thread: int, grain: int = 1) -> Iterator[Tile]:
+    """The tiles of a block that has `left` elements from its first one on, in runs of `grain`."""
     layout = Layout(_THREADS, vector, per_thread // vector)
     has_whole = layout.chunks > 1  # with one vector for each thread, a copy without tests would gain little
     if has_whole:
@@ -31,6 +31,6 @@ def element_tiles(left: Expr, thread: Expr, vector: int, per_thread: int) -> Ite
     with when(left < layout.elements) if has_whole else nullcontext():  # whole vectors, then what is left
         count = T.Cast("int32", tirx.min(left, layout.elements))
         yield Tile(layout, thread, 0, count - count % vector)
-        if vector > 1:
+        if vector > grain:
             with when(count % vector > 0):
-                yield Tile(Layout(_THREADS, 1, 1), thread, count - count % vector, count % vector)
+                yield Tile(Layout(_THREADS, grain, 1), thread, count - count % vector, count % vector)

@@ -6,6 +6,9 @@ runs where its last op stands, so groups never depend on each other in a circle.
 An op is *aligned* with a group if the group's loop meets its elements in order: once each, or once for each
 row. Only then can it be stored or be a reduction. Any other op is computed again for each *path* by which
 the group reaches it.
+
+An intrinsic that takes register arrays keeps its operands aligned: the loop goes over their elements,
+and meets each result once for each of those.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from tirx_cuda.graph.rewrites import runs_down_columns
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.groups import MOST_STEPS, Group
-from tirx_cuda.plan.operands import keeps_order, reorders, strided
+from tirx_cuda.plan.operands import array_length, keeps_order, reorders, strided
 from tirx_cuda.plan.traits import Traits
 
 _MOST_TERMS = 64  # in an index, which each view on the way may multiply
@@ -127,7 +130,8 @@ class _Fusion:
         group = users[0]
         for other in users[1:]:
             is_alike = paths_of[group] == paths_of[other] == {_ALIGNED}
-            if is_alike and other.position < deadline and group.merge_into(other, node.size):
+            width = self.traits.widths.get(node, 0)
+            if is_alike and other.position < deadline and group.merge_into(other, node.size, width):
                 group = other
         others = [user for user in users if user.final is not group]
         paths = paths_of[group]
@@ -152,16 +156,19 @@ class _Fusion:
         kind = OPS[node.op].kind
         is_epilogue = paths == {_ALIGNED} and node.size == group.count and not (group.width or group.anchor)
         if kind == "dot":
+            is_epilogue = is_epilogue and node.shape[-1] % group.grain == 0
             group.anchor = node if is_epilogue else group.anchor
             return is_epilogue
         if node in self.traits.after_dot and itemsize(node.dtype) < 4 and not is_epilogue:
             return False  # let the product's own kernel round it, and store half as much
-        if kind != "reduce" and (not is_stored or (_ALIGNED in paths and node.size == group.count)):
+        if kind != "reduce" and (not is_stored or (_ALIGNED in paths and group.meets(node.size))):
             return True
         width = self.traits.widths.get(node, 0)
         if not width or paths != {_ALIGNED} or group.anchor or group.width not in (0, width):
             return False
-        if kind == "reduce" and not group.width and group.count == node.size:
+        if width % group.grain:
+            return False
+        if kind == "reduce" and not group.width and group.grain == 1 and group.count == node.size:
             group.count *= width
         elif group.count != node.size * width or (kind == "reduce" and runs_down_columns(node.inputs[0])):
             return False
@@ -205,12 +212,18 @@ class _Fusion:
                 inner = _STRIDED if strided(x, x.shape) and strided(x, x.shape, x.inputs) else _MEMORY
             elif kind in ("scan", "call") or (kind == "update" and slot == 0):
                 inner = _MEMORY
+            elif path == _ALIGNED and self._is_register(node) and group.spread(x.size, array_length(node)):
+                inner = _ALIGNED
             elif path < 0 or keeps_order(node) or kind == "reduce" or (kind == "update" and slot == 1):
                 is_same = path <= 0 or node.op != "view" or node.size == x.size
                 inner = path if is_same else self._branch(path, node, x)
             else:
                 inner = self._branch(path, node, x)
             self.uses[x].add((group, inner))
+
+    def _is_register(self, node: Node) -> bool:
+        """Whether it is one element of the arrays that an intrinsic takes."""
+        return array_length(node) > 1 and all(x.op == "intrinsic" for x in self.graph.readers[node])
 
     def _branch(self, path: int, node: Node, operand: Node) -> int:
         """A new path to the operand, or `_MEMORY` if the index is growing too long."""

@@ -22,6 +22,7 @@ A step's value is held in `computed_in(step.dtype)`.
 | `cast` | a value | | it in the step's type, which is never a narrow float |
 | `bitcast` | a value | | the value with the same bits in memory |
 | `sum`, `prod`, `max`, `min` | a value | | over the row's columns |
+| `register` | a value | a length and a place | the value at that place among each so many elements |
 | `intrinsic` | its operands | `Opaque` | its `target`, called with them in their own types |
 | any other elementwise op | as in the op table | | as there, but not yet rounded |
 
@@ -149,6 +150,11 @@ class Loop:
     @property
     def reductions(self) -> dict[int, Step]:
         return {number: step for number, step in enumerate(self.steps) if step.op in REDUCTIONS}
+
+    @functools.cached_property
+    def grain(self) -> int:
+        """A power of two that divides the width. So many neighbouring elements must be computed together."""
+        return max((step.attr[0] for step in self.steps if step.op == "register"), default=1)
 
     def stores_by_column(self, store: Store) -> bool:
         return COLUMN in store.access.element.variables or any(self.by_column[i] for i in store.needs)

@@ -17,7 +17,7 @@ from tirx_cuda.graph.ops import OPS, is_aligned, stored_part
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.index import Index, located, total
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
-from tirx_cuda.plan.operands import reorders
+from tirx_cuda.plan.operands import array_length, reorders
 
 Guard = int | None  # a step that is false where an element does not exist
 
@@ -66,7 +66,18 @@ class _Lowering:
         sizes = {stored_part(x).size for x in task.writes}
         widths = [x.inputs[0].shape for x in task.of_kind("reduce")] or [x.shape for x in task.of_kind("dot")]
         self.count = math.prod(widths[0]) if widths else max(sizes)
+        operands = (x for node in task.ops if node.op == "intrinsic" for x in node.inputs)
+        arrays = {x: array_length(x) for x in operands if x not in self.reads and array_length(x) > 1}
+        if not (widths or task.of_kind("update")):  # it goes over the arrays' elements, and not over arrays
+            spread = (x.inputs[0].size for x, n in arrays.items() if self.count * n % x.inputs[0].size == 0)
+            self.count = max([self.count, *(size for size in spread if size % self.count == 0)])
+        arrays = {x: length for x, length in arrays.items() if x.inputs[0].size == self.count}
         self.width = widths[0][-1] if widths else self.count // min(sizes)
+        if not widths and max(arrays.values(), default=1) % self.width == 0:
+            self.width = 1
+        is_flat = not widths and self.width == 1
+        self.arrays = {x: length for x, length in arrays.items() if is_flat or self.width % length == 0}
+        self.grain = max(self.arrays.values(), default=1)
         self.is_one_row = bool(widths) and all(len(shape) == 1 for shape in widths)
         self.row = Index() if self.is_one_row else Index.variable(ROW)
         self.element = self.row * self.width + Index.variable(COLUMN, self.width)
@@ -92,7 +103,8 @@ class _Lowering:
             max(self.reach, self.count) >= _LARGE,
         )
         if self.width > 1 and not self.suits_lanes_by_row(loop):
-            loop = dataclasses.replace(loop, lanes=COLUMN, width=None if self.is_one_row else self.width)
+            is_any_width = self.is_one_row and loop.grain == 1
+            loop = dataclasses.replace(loop, lanes=COLUMN, width=None if is_any_width else self.width)
         integers = [*self.parameters, self.count // self.width, self.width]
         return Call(loop, list(self.buffers), list(self.scalars), integers)
 
@@ -102,11 +114,21 @@ class _Lowering:
         across = sum(COLUMN in x.variables and _is_contiguous(x, ROW) for x in loads)
         along = sum(_is_contiguous(x, COLUMN) for x in loads)
         is_plain = loop.is_flat and not any(COLUMN in store.access.element.variables for store in loop.stores)
-        return is_plain and across > along and not self.task.of_kind("dot")
+        return is_plain and across > along and not self.task.of_kind("dot") and loop.grain == 1
 
     def place(self, node: Node) -> Index:
         """Where the loop is in a value that it meets in order."""
-        return self.element if node.size == self.count else self.row
+        repeats = self.count // node.size
+        return (
+            self.element if repeats == 1 else self.row if repeats == self.width else self.element // repeats
+        )
+
+    def once(self, node: Node) -> Guard:
+        """For a value that the loop meets once for each element of an array: whether this is the first."""
+        repeats = self.count // node.size
+        if repeats == 1 or (repeats == self.width and repeats > self.grain):
+            return None
+        return self.step("negative", "bool", attr=_general(self.element % repeats + -1))
 
     def write(self, node: Node) -> None:
         if OPS[node.op].kind == "update":
@@ -115,11 +137,12 @@ class _Lowering:
             value = self.value(node.inputs[0], self.element)
             self.stores.append(Store(Access(self.buffer(node), Index()), value, partial=node.attrs))
         else:
-            source, element = node, self.place(node)
+            source, element, guard = node, self.place(node), self.once(node)
             place = element
             if reorders(node) and not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
                 source, place = node.inputs[0], located(element, *node.attrs.inverse)  # the store moves
-            self.stores.append(Store(Access(self.buffer(node), _general(place)), self.value(source, element)))
+            access = Access(self.buffer(node), _general(place))
+            self.stores.append(Store(access, self.value(source, element), guard))
 
     def update(self, node: Node) -> None:
         base, source, *indices = node.inputs
@@ -159,7 +182,7 @@ class _Lowering:
             self.counted[step] = element
             return step
         if node.op == "view":
-            return self.value(node.inputs[0], located(element, *node.attrs), guard)
+            return self.view(node, located(element, *node.attrs), guard)
         if node.op == "cat":
             return self.cat(node, element, guard)
         if node.op == "gather":
@@ -171,7 +194,26 @@ class _Lowering:
             return self.step(node.op, node.dtype, self.value(node.inputs[0], self.element))
         if kind == "dot":
             return self.converted(self.step("accum", computed_in(node.dtype)), node.dtype)
-        return self.elementwise(node, [self.value(x, element, guard) for x in node.inputs], guard)
+        value = self.operand if node.op == "intrinsic" else self.value
+        return self.elementwise(node, [value(x, element, guard) for x in node.inputs], guard)
+
+    def view(self, node: Node, element: Index, guard: Guard) -> int:
+        """`element` is its input's."""
+        (source,), length, place = node.inputs, self.arrays.get(node), node.attrs.offset
+        if length and guard is None:
+            is_own = element == self.element // length * length + place
+            if is_own or not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
+                return self.step(
+                    "register", node.dtype, self.value(source, self.element), attr=(length, place)
+                )
+        return self.value(source, element, guard)
+
+    def operand(self, node: Node, element: Index, guard: Guard) -> int:
+        """Of an intrinsic. The count that chooses among its results is compiled in, so that the choice is."""
+        base, layout = build.viewed(node)
+        if base.op != "arange" or not self.reads.isdisjoint([node, base]):
+            return self.value(node, element, guard)
+        return self.step("index", "int64", attr=_general(located(element, *layout)))
 
     def elementwise(self, node: Node, operands: list[int], guard: Guard) -> int:
         if node.op in ("copy", "cast"):

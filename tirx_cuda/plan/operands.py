@@ -8,6 +8,7 @@ from tirx_cuda.graph.ops import OPS
 from tirx_cuda.plan.index import Index, located, total
 
 _MOST_VIEWS = 2  # so that, whichever of them is stored, the rest is one view
+_ARRAY_LENGTHS = (2, 4, 8, 16)
 
 
 def keeps_order(node: Node) -> bool:
@@ -15,6 +16,17 @@ def keeps_order(node: Node) -> bool:
     return OPS[node.op].kind == "elementwise" or (
         node.op == "view" and node.attrs.is_aligned_with(node.inputs[0].size)
     )
+
+
+def array_length(node: Node) -> int:
+    """If it views one register of each of its input's arrays, perhaps repeated, their length. Otherwise 1.
+
+    A kernel can hold such an array in neighbouring lanes, and so still meet the input in order.
+    """
+    runs = node.attrs.runs if node.op == "view" else []
+    runs = runs[:-1] if runs and runs[-1][1] == 0 else runs
+    count, length = runs[0] if len(runs) == 1 else (0, 0)
+    return length if length in _ARRAY_LENGTHS and count * length == node.inputs[0].size else 1
 
 
 def reorders(node: Node) -> bool:

@@ -10,7 +10,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, Kind
 from tirx_cuda.plan import describe
 from tirx_cuda.plan.describe import Task
-from tirx_cuda.plan.operands import keeps_order, place_in, reorders, strided
+from tirx_cuda.plan.operands import array_length, keeps_order, place_in, reorders, strided
 from tirx_cuda.plan.records import Buffer, Fusion, Schedule, WorkItem
 
 
@@ -102,7 +102,7 @@ def _meets_in_order(task: Task) -> bool:
     for node in task.computed:
         kind, follows = OPS[node.op].kind, not derived.isdisjoint(node.inputs)
         is_store = kind == "partial" or (reorders(node) and node in task.writes)
-        if follows and not (keeps_order(node) or kind == "reduce" or is_store):
+        if follows and not (keeps_order(node) or array_length(node) > 1 or kind == "reduce" or is_store):
             return False
         if follows or kind in ("reduce", "dot"):
             derived.add(node)

@@ -3,7 +3,10 @@
 table.py      `register_codegen`, the registry and the FFI global
 intrinsic.py  the decorator's result, which kernels call
 codegen.py    the registry's value, which expands a call to C++
+capture.py    keeps the values that a body reads
+upstream.py   `device_intrinsic`
 reference.py  what it should compute
+requirement.py the architectures that have it
 origin.py     where a definition came from
 namespaces.py `T.cuda.x` and `T.ptx.x`
 func_call.py  TVM's own form of a codegen's result

@@ -41,7 +41,7 @@ def flatten(function: Function, binding: Binding, args: Sequence[ir.Expr], resul
             name, declared = f"tc_{len(flat)}", operand.type
             flat.append(value)
             if isinstance(declared, Pointer):
-                parameters.append(f"void* {name}")
+                parameters.append(f"{'const ' * declared.readonly}void* {name}")
                 before.append(f"{element} = ({cuda_type(declared)}){name};")
                 if isinstance(declared.element, Scalar):
                     is_direct &= declared.element.dtype.tvm == dtype_of(value)

@@ -9,7 +9,7 @@ import numbers
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import ir, te, tirx
 
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.errors import OperandError
@@ -96,6 +96,8 @@ def _scalar(
     allowed = _allowed(expected, settled)
     if isinstance(value, tirx.IterVar):
         value = value.var
+    if isinstance(value, te.TensorSlice):
+        value = value.asobject()
     if tirx.is_buffer_var(value) and list(map(constant, value.ty.shape)) == [1]:
         value = value[0]  # as TVM prints it
     if ir.is_prim_expr(value) and _settle(expected, dtype_of(value), settled):

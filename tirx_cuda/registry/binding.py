@@ -83,7 +83,7 @@ class Binding:
         return {o.name: made[o.name] if o.length else made[o.name][0] for o in self.operands}
 
     def packed(self) -> Binding | None:
-        """The same operands as f16x2 or bf16x2, if all of them are one half type."""
+        """The same operands as pairs such as f16x2, if all of them are of one type that has pairs."""
         types = {self.value, *(o.type for o in self.operands)}
         if len(types) > 1 or not self.value or f"{self.value.name}x2" not in DTYPES:
             return None
@@ -125,7 +125,7 @@ def bind(
         element = resolve(parameter.element, registers(arg)[0])
         length = len(arg.fields) if isinstance(parameter.held, Array) else None
         if isinstance(declared, Pointer):
-            operands.append(Operand(name, Pointer(element, declared.space)))
+            operands.append(Operand(name, replace(declared, element=element)))
         elif isinstance(declared, Written):
             operands.append(Operand(name, element, length, reads=declared.reads, writes=True))
         else:
@@ -157,7 +157,7 @@ def example_arguments(signature: Signature, chosen: Mapping[str, Any] | None = N
         if isinstance(element, TypeVar):
             element = chosen.get(element.__name__, choices_of(element)[0])
         if isinstance(declared, Pointer):
-            args.append(Placeholder(name, Pointer(element, declared.space)))
+            args.append(Placeholder(name, replace(declared, element=element)))
         elif isinstance(parameter.held, Array):
             length = parameter.held.length or chosen.get(name, 4)
             args.append(ir.Tuple([Placeholder(name, element)] * length))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any
 
 from tvm import ir, tirx
 
-from tirx_cuda.arch import DEFAULT_ARCH, Arch, parse_arch
+from tirx_cuda.arch import Arch
 from tirx_cuda.errors import ArchError, BuildError, Error, RegistrationError
 from tirx_cuda.registry import adapters, compat, effects
 from tirx_cuda.registry.adapters import Adapted
 from tirx_cuda.registry.arguments import to_ir
 from tirx_cuda.registry.binding import Binding, bind, example_arguments, registers
 from tirx_cuda.registry.bodies import Body
+from tirx_cuda.registry.capture import Captured, Witnesses
 from tirx_cuda.registry.compat import dtype_of, split_lanes
 from tirx_cuda.registry.compat.spans import stack_of
 from tirx_cuda.registry.effects import Effect
@@ -23,6 +25,7 @@ from tirx_cuda.registry.func_call import FuncCall
 from tirx_cuda.registry.function import Function, render, settle_effect
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.reference import Reference, Scenario
+from tirx_cuda.registry.requirement import DEFAULT, Requirement
 from tirx_cuda.registry.scope import Scope
 from tirx_cuda.registry.signature import Attribute, Signature
 from tirx_cuda.registry.unit import Unit
@@ -46,22 +49,35 @@ class Codegen:
     definition: Callable[..., Any]
     signature: Signature
     origin: Origin
-    arch: Arch | None
+    arch: Requirement | None
     pure: bool | None
     backend: str
+    earlier: InitVar[Codegen | None] = None  # the same definition, when it last ran
+    op: str = field(init=False)  # its Op's name: `name`, until the definition is run again
+    number: int = 0  # among the definitions that have had this name
+    backward: Callable[..., Any] | None = None
     effect: Effect = field(init=False)  # holds for every call; one call's may be weaker
     # Keyed so that a notebook's cell, run again, replaces what it added before.
     references: dict[str, Reference] = field(default_factory=dict)
     scenarios: dict[str, Scenario] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.effect = self._check_definition()
+    def __post_init__(self, earlier: Codegen | None) -> None:
+        self.op, self.witnesses = self.name, Witnesses()
+        self._bodies: dict[tuple[Binding, Arch], Body] = {}
+        late = earlier._captured.late if earlier and earlier._captured is not None else ()
+        self._captured: Captured | None = None if self.origin.is_ours else Captured(self.definition, late)
+        with (
+            compat.cuda_target(self.example_arch) if self._captured is not None else contextlib.nullcontext()
+        ):
+            self.effect = self._check_definition()
+        if self._captured is not None:
+            self._captured.is_defining = False
 
     def __repr__(self) -> str:
         return f"<codegen {self.name}{self.signature}>"
 
     def exists_on(self, arch: Arch) -> bool:
-        return self.arch is None or arch.has(self.arch)
+        return self.arch is None or self.arch.is_met_by(arch)
 
     def bind(self, args: Sequence[ir.Expr], call: ir.Call | None = None) -> Binding:
         """The specialisation for these arguments, with the types that `check` noted on `call`."""
@@ -79,22 +95,33 @@ class Codegen:
             checked = ir.Call(call.op, args, attrs=noted or call.attrs, span=call.span, ret_ty=call.ty)
         return checked, expansion
 
-    def __call__(self, args: Sequence[ir.Expr]) -> tuple[ir.Call, list[str]]:
-        """TVM's calling convention: the call's arguments in, a `func_call` and header tags out."""
-        unit = Unit.current()  # None if called outside a build; the call then carries its own source
-        call = unit.calls.get((self.name, compat.identity(args))) if unit else None
+    def __call__(self, args: Sequence[Any]) -> tuple[ir.Call, list[str]]:
+        """As in TVM's registry: a call's arguments in, a `func_call` with its source and header tags out."""
+        signature, values = self.signature, list(args)
+        with self.named_in_errors():
+            if signature.is_typed:  # in TVM's own form it gets Python's numbers and strings as they are
+                is_whole = len(values) == len(signature.in_ir)
+                values = values if is_whole or signature.results else signature.order(tuple(values), {})
+                if len(values) == len(signature.in_ir) and _lanes(values) == 1:
+                    values = to_ir(signature.in_ir, values)
+            func_call = self._expand(values, Unit(compat.current_arch() or self.example_arch), None).func_call
+        scope = Scope(self.name, func_call)
+        source = "\n".join(item.text for item in (*scope.includes, *scope.items))
+        return func_call.to_ir(source if func_call.sources[1:] else func_call.sources[0]), list(
+            func_call.tags
+        )
+
+    def generate(self, args: Sequence[ir.Expr]) -> tuple[ir.Call, list[str]]:
+        """For TVM's C++ codegen. In a build, the source goes to the module and not into the call."""
+        if (unit := Unit.current()) is None:
+            return self(compat.to_expressions(args))
+        call = unit.calls.get((self.op, compat.identity(args)))
         with self.named_in_errors(call):
-            own = unit or Unit(compat.current_arch() or self.example_arch)
-            expansion = self._expand(compat.to_expressions(args), own, call)
+            expansion = self._expand(compat.to_expressions(args), unit, call)
             func_call = expansion.func_call
             if expansion.function is None:
-                own.expect_generated(compat.calls_in(list(func_call.args)), by=call)
-        if unit:
-            name, source = unit.sources.add(self.name, func_call), ""
-        else:
-            scope = Scope(self.name, func_call)
-            name, source = func_call.name, "\n".join(item.text for item in (*scope.includes, *scope.items))
-        return replace(func_call, name=name).to_ir(source), list(func_call.tags)
+                unit.expect_generated(compat.calls_in(list(func_call.args)), by=call)
+        return replace(func_call, name=unit.sources.add(self.name, func_call)).to_ir(""), list(func_call.tags)
 
     def preview(self, args: list[ir.Expr], arch: Arch | None = None) -> Expansion:
         """A call's expansion outside a build, by default for a target on which the op exists."""
@@ -117,26 +144,41 @@ class Codegen:
     @property
     def example_arch(self) -> Arch:
         """A target on which it exists, for when the true one is not known yet."""
-        default = parse_arch(DEFAULT_ARCH)
-        return self.arch if self.arch and not self.exists_on(default) else default
+        return self.arch.example if self.arch else DEFAULT
 
     def _expand(
         self, args: list[ir.Expr], unit: Unit, call: ir.Call | None, exact: bool = False
     ) -> Expansion:
         """`exact` holds `call` to the declared result type, which lowering may change later."""
-        if self.arch and not unit.arch.has(self.arch):
-            later = "" if self.arch.suffix else " or later"
+        if self.arch and not self.exists_on(unit.arch):
+            later = "" if self.arch.choices[-1].suffix else " or later"
             raise ArchError(f"needs {self.arch}{later}, but the target is {unit.arch}")
         if self.signature.parameters is not None:
             binding = self.bind(args, call)
             key = (self, binding)
             if key not in unit.functions:
-                body = self._run_typed(binding, binding.placeholders(), unit.arch)
+                body = self._body(binding, unit)
                 is_typed = isinstance(body, Body)
                 unit.functions[key] = render(self.name, body, binding, self.pure) if is_typed else None
             if function := unit.functions[key]:
                 return self._expand_typed(function, binding, args, call, exact)
+        self._verify(unit)
         return self._expand_func_call(args, unit.arch, call)
+
+    def _body(self, binding: Binding, unit: Unit) -> Any:
+        """A specialisation keeps the first `asm` or `cpp` that it gave."""
+        if (binding, unit.arch) in self._bodies:
+            return self._bodies[binding, unit.arch]
+        self._verify(unit)
+        body = self._run_typed(binding, binding.placeholders(), unit.arch)
+        if isinstance(body, Body) and self._captured is not None:
+            self._bodies[binding, unit.arch] = body
+        return body
+
+    def _verify(self, unit: Unit) -> None:
+        if self not in unit.verified:
+            self.witnesses.verify()
+            unit.verified.add(self)
 
     def _expand_typed(
         self, function: Function, binding: Binding, args: list[ir.Expr], call: ir.Call | None, exact: bool
@@ -181,7 +223,7 @@ class Codegen:
     def _run_for_func_call(self, args: list[ir.Expr], arch: Arch) -> FuncCall:
         if self.signature.parameters is None:
             target = {self.signature.arch_parameter: arch} if self.signature.arch_parameter else {}
-            returned = self._run(*args, **target)
+            returned = self._run(arch, args, target)
             if isinstance(returned, Body):
                 raise RegistrationError("a tc.asm or tc.cpp body needs typed parameters, as in `x: tc.f32`")
             return FuncCall.parse(returned)
@@ -197,11 +239,21 @@ class Codegen:
         if self.signature.arch_parameter:
             arguments[self.signature.arch_parameter] = arch
         by_position = [n for n, p in self.signature.python.parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        return self._run(*[arguments.pop(name) for name in by_position], **arguments)
+        return self._run(arch, [arguments.pop(name) for name in by_position], arguments)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, arch: Arch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        returned = self._call_definition(args, kwargs)
+        if self._captured is not None:
+            self.witnesses.add(returned, functools.partial(self._run_again, arch, args, kwargs))
+        return returned
+
+    def _run_again(self, arch: Arch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with compat.cuda_target(arch):
+            return self._call_definition(args, kwargs)
+
+    def _call_definition(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            return self.definition(*args, **kwargs)
+            return (self.definition if self._captured is None else self._captured.function)(*args, **kwargs)
         except Error:
             raise
         except Exception as error:
@@ -218,7 +270,7 @@ class Codegen:
             return assumed
         binding = self.bind(example_arguments(signature))
         try:
-            body = self._run_typed(binding, binding.placeholders(), self.example_arch)
+            body = self._body(binding, Unit(self.example_arch))
         except RegistrationError:
             raise
         except Error:  # it may dislike these arguments, or use a name defined further down

@@ -50,6 +50,8 @@ _SYNCHRONISING = {"volatile", "relaxed", "acquire", "mmio"}
 _CHANGING = re.compile(r"%(?:clock|globaltimer|smid|warpid|pm\d)\w*")
 # The first operand of any other known instruction is its destination, unless it is an address.
 _WITHOUT_DESTINATION = {"bar", "barrier", "bra", "call", "nanosleep", "tcgen05"}
+_WRITES_MEMORY = re.compile(r"(?:st|stmatrix|atom|red|multimem\.(?:st|red)|wmma\.store|cp)\.(?!.*prefetch)")
+_ADDRESS = re.compile(r"(?<![\w}])\[([^\]]*)")  # the first, which is the destination of a copy
 
 _CPP_EFFECTS = re.compile(
     r"\b(?:atomic[A-Z]\w*|__\w+_sync|__sync\w+|__threadfence\w*|__activemask|__(?:ld|st)(?:g|ca|cg|cs|lu|cv|wb|wt)"
@@ -85,6 +87,14 @@ def destinations(text: str) -> Iterator[tuple[str, str]]:
         writes_first = instruction.mnemonic in _EFFECT_OF and instruction.mnemonic not in _WITHOUT_DESTINATION
         if writes_first and not instruction.first_operand.startswith("["):
             yield instruction
+
+
+def written_addresses(text: str) -> Iterator[tuple[str, str]]:
+    """The opcode of each instruction that surely writes memory, and the text of that address."""
+    for statement in text.split(";"):
+        for opcode, _ in instructions(statement):
+            if _WRITES_MEMORY.match(opcode) and (address := _ADDRESS.search(statement)):
+                yield opcode, address[1]
 
 
 def _ptx_findings(text: str) -> Iterator[Finding]:

@@ -58,7 +58,9 @@ def render(op: str, body: Body, binding: Binding, pure: bool | None) -> Function
         return function
     pairs = binding.packed()
     if pairs is None:
-        raise RegistrationError("a packed form needs every operand and the result to be f16, or all bf16")
+        raise RegistrationError(
+            "a packed form needs every operand and the result to be f16, or all bf16 or one fp8"
+        )
     packed = render(op, replace(body, text=body.packed, packed=None), pairs, pure)
     return replace(function, effect=max(effect, packed.effect), packed=packed)
 
@@ -89,7 +91,9 @@ def cuda_type(operand_type: Scalar | Pointer) -> str:
     if isinstance(operand_type, Scalar):
         return operand_type.dtype.cuda
     element = operand_type.element
-    return f"{element.dtype.cuda if isinstance(element, Scalar) else 'void'}*"
+    return (
+        f"{'const ' * operand_type.readonly}{element.dtype.cuda if isinstance(element, Scalar) else 'void'}*"
+    )
 
 
 def settle_effect(finding: Finding, pure: bool | None) -> Effect:

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, Unpack, overload
 
+import tvm_ffi
 from tvm import ir
+from tvm.script.ir_builder import IRBuilder
 
 from tirx_cuda.errors import BuildError, OperandError, RegistrationError
 from tirx_cuda.registry import compat
@@ -13,7 +15,7 @@ from tirx_cuda.registry.binding import example_arguments
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.reference import Options, Reference, Scenario, describe
-from tirx_cuda.registry.types import Scalar
+from tirx_cuda.registry.types import Scalar, Written
 
 SomeFunction = TypeVar("SomeFunction", bound=Callable[..., Any])
 SomeScenario = TypeVar("SomeScenario", bound=Scenario)
@@ -29,6 +31,8 @@ class Intrinsic:
         functools.update_wrapper(self, codegen.definition, updated=())
         self._codegen = codegen
         self.__signature__ = codegen.signature.python  # for `help`: a kernel does not pass the `Arch`
+        parameters = enumerate(codegen.signature.parameters or ())
+        self._written = tuple((place, p.name) for place, p in parameters if isinstance(p.type, Written))
 
     @property
     def name(self) -> str:
@@ -41,13 +45,15 @@ class Intrinsic:
     def __reduce__(self) -> tuple[Any, ...]:
         from tirx_cuda.registry.table import restore
 
-        return restore, (self.name, self._codegen.backend, self._codegen.origin.module)
+        return restore, (self._codegen.op, self._codegen.backend, self._codegen.origin.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         codegen, signature = self._codegen, self._codegen.signature
         has_tensor = any(hasattr(type(arg), "__dlpack__") for arg in (*args, *kwargs.values()))
         if has_tensor and codegen.backend == "cuda":  # so this is no kernel's call, but an op of a graph
             return self._on_tensors(args, kwargs)
+        if not signature.is_typed and len(args) == 1 and isinstance(args[0], list | tuple | tvm_ffi.Array):
+            return codegen(args[0])  # as what TVM's decorator returns is called
         with compat.errors_at_kernel_line(), codegen.named_in_errors():
             if codegen.backend != "cuda":
                 raise BuildError(
@@ -95,6 +101,23 @@ class Intrinsic:
         self._codegen.scenarios[describe(function)] = function
         return function
 
+    def backward(self, function: SomeFunction) -> SomeFunction:
+        """Decorate the tensor code that gives autograd its gradient, for calls on torch's tensors.
+
+        It takes a gradient for each result and then the operands, with the attributes among them if it has
+        a parameter for each. It returns a gradient for each operand, or None for one that has none.
+        """
+        signature = self._codegen.signature
+        with self._codegen.named_in_errors():
+            if not callable(function):
+                raise RegistrationError(f"a backward is a function, not {function!r}")
+            if self._written:
+                raise RegistrationError("writes an operand, so it can have no backward; return that value")
+            if signature.is_typed:
+                signature.backward_parameters(function)
+        self._codegen.backward = function
+        return function
+
     def _has_destinations(self, args: tuple[Any, ...]) -> bool:
         """Whether the results' registers follow the inputs, as they do in a printed script."""
         signature = self._codegen.signature
@@ -106,9 +129,14 @@ class Intrinsic:
     def _call(self, args: list[ir.Expr]) -> ir.Call:
         codegen, signature = self._codegen, self._codegen.signature
         if not signature.declares_result:  # only the body knows
-            return ir.Call(self.name, args, ret_ty=codegen.preview(args).func_call.type)
-        value = codegen.bind(args).value if signature.variables else signature.value
-        return ir.Call(self.name, args, ret_ty=value.dtype.tvm if isinstance(value, Scalar) else "void")
+            result = codegen.preview(args).func_call.type
+        else:
+            value = codegen.bind(args).value if signature.variables else signature.value
+            result = value.dtype.tvm if isinstance(value, Scalar) else "void"
+        call = ir.Call(codegen.op, args, ret_ty=result)
+        if not (codegen.origin.is_ours or IRBuilder.is_in_scope()):  # which stamps what it has built
+            compat.set_stamp(call, codegen.number)
+        return call
 
     def _call_for_results(self, inputs: list[ir.Expr]) -> Any:
         """Emit the call as a statement that fills fresh registers, and return those."""

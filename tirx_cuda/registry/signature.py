@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import typing
@@ -123,6 +124,16 @@ class Signature:
             raise OperandError(f"{error}; it takes {self}") from None
         bound.apply_defaults()
         return list(bound.args if self.parameters is None else bound.arguments.values())
+
+    def backward_parameters(self, function: Callable[..., Any]) -> list[str]:
+        """Those that a backward takes after its gradients: all, or else just the operands."""
+        parameters, gradients = self.parameters or (), ["grad"] * (len(self.results) or 1)
+        operands = [p.name for p in parameters if not isinstance(p.type, Attribute)]
+        for names in ([p.name for p in parameters], operands):
+            with contextlib.suppress(TypeError):
+                inspect.signature(function).bind(*gradients, *names)
+                return names
+        raise RegistrationError(f"its backward must take ({', '.join([*gradients, *operands])})")
 
 
 def choices_of(scalar: Any) -> tuple[Scalar, ...]:

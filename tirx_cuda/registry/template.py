@@ -10,12 +10,13 @@ from typing import Any
 
 from tirx_cuda.errors import RegistrationError
 from tirx_cuda.registry.binding import Operand
-from tirx_cuda.registry.effects import Effect, destinations
+from tirx_cuda.registry.effects import Effect, destinations, written_addresses
 from tirx_cuda.registry.syntax import strip_comments
 from tirx_cuda.registry.types import Pointer, Scalar
 
 _NAME = re.compile(r"\$(?:(?P<dollar>\$)|\{(?P<braced>\w+)\}|(?P<plain>\w*))(?:\[(?P<index>\d+)\])?")
 _DECLARES = re.compile(r"(?<![\w}])\.(?:reg|local|shared|param)\b|\w:(?!:)")
+_AS_SHORT = re.compile(r"\.[bsu]16\b[\w.]*\s([^;{]*)")  # the operands of a 16-bit instruction
 _UNSIGNED = {8: "unsigned char", 16: "unsigned short", 32: "unsigned", 64: "uint64_t"}
 _LETTERS = {16: "h", 32: "r", 64: "l"}
 
@@ -41,7 +42,7 @@ def _carrier(operand_type: Scalar | Pointer) -> _Carrier:
             return _Carrier("r", "unsigned", "unsigned(__cvta_generic_to_shared({}))")
         return _Carrier("l", "uint64_t", f"__cvta_generic_to_{space}({{}})" if space else "{}")
     dtype = operand_type.dtype
-    if dtype.kind == "bool":  # no letter takes a predicate; `_predicates` converts inside the PTX
+    if dtype.kind == "bool":  # no letter takes a predicate; `_with_copies` converts inside the PTX
         return _Carrier("r", "unsigned", "unsigned({})", "{} != 0")
     if dtype.name in ("f32", "f64"):
         return _Carrier("f" if dtype.bits == 32 else "d", dtype.cuda)
@@ -62,6 +63,10 @@ class _Register:
     @property
     def is_predicate(self) -> bool:
         return isinstance(self.operand.type, Scalar) and self.operand.type.dtype.kind == "bool"
+
+    @property
+    def is_byte(self) -> bool:
+        return isinstance(self.operand.type, Scalar) and self.operand.type.name == "e2m1x2"
 
 
 def fill_attributes(template: str, attributes: Mapping[str, Any]) -> str:
@@ -90,17 +95,20 @@ def statements(template: str, operands: Sequence[Operand], effect: Effect) -> li
         if not register.operand.reads and register not in named:
             raise RegistrationError(f"the template never writes ${register.element}")
     _check_inputs_are_kept(template, lookups)
+    _check_readonly(template, lookups)
     outputs = [r for r in everything if r.operand.writes]
     inputs = [r for r in everything if r in named and not r.operand.writes]
     numbers = {register: number for number, register in enumerate(outputs + inputs)}
+    as_short = {r for use in _AS_SHORT.finditer(template) for r in _named_in(use[1], lookups)}
+    copied = {r: n for r, n in numbers.items() if r.is_predicate or (r.is_byte and r not in as_short)}
 
     def spell(match: re.Match[str]) -> str:
         found = lookups[match[0]]
-        text = ", ".join(f"tc_p{numbers[r]}" if r.is_predicate else f"%{numbers[r]}" for r in found)
+        text = ", ".join(f"tc_p{numbers[r]}" if r in copied else f"%{numbers[r]}" for r in found)
         is_array = found and found[0].operand.length and _index(match, found[0].operand) is None
         return f"{{{text}}}" if is_array and not _in_braces(template[: match.start()]) else text or "$"
 
-    lines = _predicates([line.strip() for line in _NAME.sub(spell, template).splitlines()], numbers)
+    lines = _with_copies([line.strip() for line in _NAME.sub(spell, template).splitlines()], copied)
     if any(_DECLARES.search(line) for line in lines):
         lines = ["{", *lines, "}"]  # each inlined copy gets its own variables and labels
     # The compiler may give an output and an input one register, as for `x = f(x)` in a loop. That is safe
@@ -121,6 +129,17 @@ def _check_inputs_are_kept(template: str, lookups: Mapping[str, list[_Register]]
                         length = f"[{operand.length}]" if operand.length else ""
                         advice += f", or annotate {operand.name!r} as tc.inout[tc.{operand.type}{length}]"
                     raise RegistrationError(f"`{opcode}` writes {match[0]}, which is an input; {advice}")
+
+
+def _check_readonly(template: str, lookups: Mapping[str, list[_Register]]) -> None:
+    for opcode, address in written_addresses(template):
+        for register in _named_in(address, lookups):
+            if isinstance(register.operand.type, Pointer) and register.operand.type.readonly:
+                raise RegistrationError(f"`{opcode}` writes through ${register.element}, which is readonly")
+
+
+def _named_in(text: str, lookups: Mapping[str, list[_Register]]) -> list[_Register]:
+    return [register for match in _NAME.finditer(text) for register in lookups.get(match[0], ())]
 
 
 def _lookup(match: re.Match[str], operands: Sequence[Operand]) -> list[_Register]:
@@ -153,15 +172,17 @@ def _in_braces(before: str) -> bool:
     return instruction.count("{") > instruction.count("}")
 
 
-def _predicates(lines: list[str], numbers: Mapping[_Register, int]) -> list[str]:
+def _with_copies(lines: list[str], numbers: Mapping[_Register, int]) -> list[str]:
+    """No constraint letter gives a predicate, or the 8-bit register that `cvt` needs for fp4."""
     before, after = [], []
     for register, number in numbers.items():
+        copy, given = f"tc_p{number}", f"%{number}"
         if register.is_predicate:
-            before.append(f".reg .pred tc_p{number};")
-            if register.operand.reads:
-                before.append(f"setp.ne.u32 tc_p{number}, %{number}, 0;")
-            if register.operand.writes:
-                after.append(f"selp.u32 %{number}, 1, 0, tc_p{number};")
+            kind, read, write = "pred", f"setp.ne.u32 {copy}, {given}, 0;", f"selp.u32 {given}, 1, 0, {copy};"
+        else:
+            kind, read, write = "b8", f"cvt.u8.u16 {copy}, {given};", f"cvt.u16.u8 {given}, {copy};"
+        before += [f".reg .{kind} {copy};", *[read] * register.operand.reads]
+        after += [write] * register.operand.writes
     return before + lines + after
 
 

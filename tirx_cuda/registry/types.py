@@ -54,25 +54,32 @@ def array(element: Any, length: Any = ...) -> Any:
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address: `tc.ptr`, narrowed as `tc.ptr(tc.f32, "shared")` or `tc.ptr[tc.f32, "shared"]`."""
+    """An address: `tc.ptr`, narrowed as `tc.ptr(tc.f32, "shared")` or `tc.ptr[tc.f32, "shared"]`.
+
+    With `readonly=True` the body may only read through it, and is held to that.
+    """
 
     element: Scalar | TypeVar | None = None
     space: str | None = None
+    readonly: bool = False
 
-    def __call__(self, element: Any = None, space: str | None = None) -> Pointer:
+    def __call__(self, element: Any = None, space: str | None = None, *, readonly: bool = False) -> Pointer:
         if isinstance(element, str) and space is None:
             element, space = None, element
         if element is not None and not is_scalar(element):
             raise RegistrationError(f"a pointer's element is a type such as tc.f32, not {element!r}")
         if space is not None and space not in STATE_SPACES:
             raise RegistrationError(f"unknown state space {space!r}; choose from {', '.join(STATE_SPACES)}")
-        return Pointer(element, space)
+        if not isinstance(readonly, bool):
+            raise RegistrationError(f"readonly is True or False, not {readonly!r}")
+        return Pointer(element, space, readonly)
 
     def __getitem__(self, parts: Any) -> Pointer:
         return self(*parts) if isinstance(parts, tuple) else self(parts)
 
     def __repr__(self) -> str:
         parts = [str(part).lstrip("~") for part in (self.element, self.space) if part is not None]
+        parts += ["readonly"] * self.readonly
         return f"ptr({', '.join(parts)})" if parts else "ptr"
 
 
@@ -116,12 +123,16 @@ u32: Any = Scalar(DTYPES["u32"])
 u64: Any = Scalar(DTYPES["u64"])
 e4m3: Any = Scalar(DTYPES["e4m3"])
 e5m2: Any = Scalar(DTYPES["e5m2"])
+e8m0: Any = Scalar(DTYPES["e8m0"])
 f16: Any = Scalar(DTYPES["f16"])
 bf16: Any = Scalar(DTYPES["bf16"])
 f32: Any = Scalar(DTYPES["f32"])
 f64: Any = Scalar(DTYPES["f64"])
 f16x2: Any = Scalar(DTYPES["f16x2"])
 bf16x2: Any = Scalar(DTYPES["bf16x2"])
+e4m3x2: Any = Scalar(DTYPES["e4m3x2"])
+e5m2x2: Any = Scalar(DTYPES["e5m2x2"])
+e2m1x2: Any = Scalar(DTYPES["e2m1x2"])
 ptr: Any = Pointer()
 out: Any = Written(reads=False)
 inout: Any = Written(reads=True)

@@ -26,6 +26,7 @@ class Unit:
     sources: Sources = field(default_factory=Sources)
     calls: dict[tuple[str, int], ir.Call] = field(default_factory=dict)  # by op and identity of arguments
     functions: dict[Any, Any] = field(default_factory=dict)  # bodies that are already rendered
+    verified: set[Any] = field(default_factory=set)  # codegens whose bodies are as they were
     _depths: dict[int, int] = field(default_factory=dict)  # of calls that codegens made
 
     @staticmethod

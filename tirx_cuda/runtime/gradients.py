@@ -73,29 +73,45 @@ def block(name: str, tensor: Tensor) -> None:
     tensor.register_hook(functools.partial(_refuse, name))  # type: ignore[no-untyped-call]
 
 
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """A custom op with one result. Its backward pass can be traced, and raises only when it is run."""
+def define(
+    schema: str,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+    setup: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> None:
+    """A custom op. Without `setup` and `backward`, as autograd takes them, it has no gradient."""
     name = library.define(schema)  # type: ignore[no-untyped-call]
     library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"tirx_cuda::{name}", fake, lib=library)
+    backward = backward or functools.partial(missing, name)
+    torch.library.register_autograd(
+        f"tirx_cuda::{name}", backward, setup_context=setup or describe, lib=library
+    )
+
+
+def describe(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    """Notes what `missing` needs of an op's inputs, and keeps none of them."""
 
     def described(x: Any) -> Any:
         if isinstance(x, list) and all(isinstance(part, Tensor) for part in x):
             return list(map(described, x))
         return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) and x.requires_grad else None
 
-    def setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.inputs = list(map(described, inputs))
+    ctx.inputs = list(map(described, inputs))
 
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        def missing(x: Any) -> Any:
-            if isinstance(x, list):
-                return list(map(missing, x))
-            return x and torch.ops.tirx_cuda.no_gradient(name, gradient, *x)
 
-        return tuple(map(missing, ctx.inputs))
+def missing(name: str, ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """A backward pass that can be traced, and raises only when it is run."""
 
-    torch.library.register_autograd(f"tirx_cuda::{name}", backward, setup_context=setup, lib=library)
+    def of(x: Any) -> Any:
+        return (
+            list(map(of, x))
+            if isinstance(x, list)
+            else x and torch.ops.tirx_cuda.no_gradient(name, gradient, *x)
+        )
+
+    return tuple(map(of, ctx.inputs))
 
 
 def _can_have_history(tensor: Tensor) -> bool:
@@ -107,6 +123,8 @@ def _refuse(name: str, *_: Any) -> NoReturn:
     raise GradientError(
         f"backward() has reached {name}, but tirx-cuda is for inference, and has no gradients; "
         "to treat its result as a constant, call it inside torch.no_grad()"
+        + name.startswith("tirx.")
+        * ", or else give it a gradient with @intrinsic.backward"
     )
 
 

@@ -22,6 +22,7 @@ from tvm.tirx.script.parser.entry import TIRInline
 
 from tirx_cuda.compiler.parsing import attempts, blocks, inlining, operators, statements
 from tirx_cuda.compiler.parsing.operators import as_stock_parses
+from tirx_cuda.registry import table
 from tirx_cuda.registry.compat.script import with_pending_call
 
 __all__ = ["as_stock_parses", "install"]
@@ -47,7 +48,13 @@ def install() -> None:
         ("Return", statements.visit_return),
     ):
         ParseVTable["tirx", syntax] = functools.partial(visit, ParseVTable["tirx", syntax], *others)
-    IRBuilder.get = _as_method(functools.partial(blocks.without_own_variables, IRBuilder.get))
+    IRBuilder.get = _as_method(functools.partial(_finish, IRBuilder.get))
+
+
+def _finish(stock: Callable[..., Any], builder: IRBuilder) -> Any:
+    built = blocks.without_own_variables(stock, builder)
+    table.stamp_calls(built)
+    return built
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:

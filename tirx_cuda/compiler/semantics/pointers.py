@@ -25,6 +25,7 @@ from tirx_cuda.compiler.semantics.opaque import unknown
 from tirx_cuda.registry import compat
 from tirx_cuda.registry.compat import calls_in, identity, nodes_in, op_name, rewrite, side_effects_in
 from tirx_cuda.registry.compat.ops import EFFECT_KINDS
+from tirx_cuda.registry.table import codegen_of
 
 _MARK = "tirx.opaque.uses"
 _READ, _WRITE = 1, 2  # as in `tvm_access_ptr`
@@ -88,15 +89,10 @@ class _Marker:
                 self.targets[identity(bind.var)] = self.buffers_behind(bind.value)
         inner = {identity(node.buffer) for node in nodes_in(stmt, tirx.AllocBuffer, tirx.DeclBuffer)}
         for call in side_effects_in(stmt):
-            only_reads = (
-                isinstance(call.op, ir.Op) and call.op.get_attr("TCallEffectKind") == EFFECT_KINDS["reads"]
-            )
-            for buffer in self.buffers_behind(call):
-                if identity(buffer) not in inner:
-                    mode = uses.get(identity(buffer), (None, 0))[1] | (
-                        _READ if only_reads else _READ | _WRITE
-                    )
-                    uses[identity(buffer)] = buffer, mode
+            for operand, mode in zip(call.args, _modes(call), strict=True):
+                for buffer in self.buffers_behind(operand):
+                    if identity(buffer) not in inner:
+                        uses[identity(buffer)] = buffer, uses.get(identity(buffer), (None, 0))[1] | mode
         return uses
 
     def statement(self, stmt: Any) -> tirx.Stmt:
@@ -127,6 +123,16 @@ class _Marker:
         # The statement's own loads and stores may bring a barrier between it and the marks before it.
         is_split = bool(uses) and _touches_shared(stmt)
         return sequence([*marks(), stmt, *(marks() if is_split else [])])
+
+
+def _modes(call: ir.Call) -> list[int]:
+    """What a call may do through each of its arguments."""
+    if isinstance(call.op, ir.Op) and call.op.get_attr("TCallEffectKind") == EFFECT_KINDS["reads"]:
+        return [_READ] * len(call.args)
+    codegen = codegen_of(call)
+    types = [p.type for p in codegen.signature.in_ir] if codegen else []
+    readonly = {place for place, declared in enumerate(types) if getattr(declared, "readonly", False)}
+    return [_READ if place in readonly else _READ | _WRITE for place in range(len(call.args))]
 
 
 def _touches_shared(stmt: Any) -> bool:

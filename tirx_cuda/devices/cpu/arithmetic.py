@@ -8,8 +8,8 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.devices.cpu import facts, functions
 from tirx_cuda.devices.cpu.lanes import by_lane, element_of, from_lanes, lanes_of, let, llvm
-from tirx_cuda.graph.elements import ELEMENTS, FLOATS, NARROW
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic
+from tirx_cuda.graph.elements import E8M0, ELEMENTS, FLOATS, NARROW
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic, decode_e8m0, encode_e8m0
 from tirx_cuda.kernels.fused.casts import bitcast, cast, number
 from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.plan.loop import Loop, Step
@@ -83,11 +83,13 @@ class CpuArithmetic(Arithmetic):
             return bitcast("uint16", cast(dtype, value))
         if dtype == "bfloat16":
             return _high_half(_bfloat16_in_high_half(value))
-        return _float8(dtype, value)
+        return encode_e8m0(value) if dtype == E8M0 else _float8(dtype, value)
 
     def decode(self, dtype: str, bits: Expr) -> Expr:
         if dtype == "bfloat16":
             return bitcast("float32", _as_high_half(bits))
+        if dtype == E8M0:
+            return decode_e8m0(bits)
         half = cast("uint16", bits)
         if dtype != _E4M3:
             half = half if dtype == "float16" else half << number(8, half)

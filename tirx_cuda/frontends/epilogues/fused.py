@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tirx_cuda.arch import Arch
+from tirx_cuda.compiler import includes
 from tirx_cuda.devices.device import TORCH_TYPES
 from tirx_cuda.devices.executable import Executable
 from tirx_cuda.devices.gpu import Gpu
@@ -43,6 +44,7 @@ _prepared = launching.new_shortcuts()
 
 
 def multiply(recipe: Recipe, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
+    includes.notice_changes()
     call = Call.of(recipe, a, b, options, operands)
     try:
         key = key_of(recipe, call, options)
@@ -122,6 +124,7 @@ class _Device(Gpu):
 
     def __init__(self, arch: Arch, number: int | None, options: Options) -> None:
         super().__init__(arch, number)
+        self.has_any_arch = options.arch is None and number is None
         self._multiply = functools.partial(kernel.multiply, tf32=options.tf32, config=options.config)
 
     def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:

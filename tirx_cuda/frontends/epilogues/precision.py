@@ -65,10 +65,15 @@ class Precision:
         def narrowed(x: Any) -> Any:
             return x.to(self.declared) if isinstance(x, Tensor) and x._dtype == self.compute else x
 
+        def widened(x: Tensor) -> Tensor:
+            return x.to(self.compute) if x._dtype == self.declared else x
+
+        if intrinsic._written:
+            raise GraphError(f"{intrinsic.name} writes an operand, and an epilogue changes nothing in place")
         if not any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
             raise GraphError(f"{intrinsic.name} needs a tensor among its operands")
         result = intrinsic(*map(narrowed, args), **{name: narrowed(x) for name, x in kwargs.items()})
-        return result.to(self.compute) if result._dtype == self.declared else result
+        return tuple(map(widened, result)) if isinstance(result, tuple) else widened(result)
 
     def _stating(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         self._stated[id(x._storage)] = x, dtype

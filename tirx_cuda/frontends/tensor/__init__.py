@@ -16,6 +16,7 @@ reductions.py   reductions, scans and sorting
 layers.py       products, norms and activations
 tensor.py       `Tensor` itself, and tensors made from nothing
 calls.py        loops, and users' kernels
+application.py  how tensors meet the parameters of an intrinsic
 intrinsics.py   registered intrinsics as elementwise ops
 files.py        safetensors
 """

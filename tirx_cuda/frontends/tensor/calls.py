@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 
@@ -17,7 +17,7 @@ from tirx_cuda.frontends.tensor.storage import Storage, loop_body
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
-from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.node import Node, Shape
 from tirx_cuda.graph.ops import OPS, Opaque, is_aligned
 from tirx_cuda.graph.rules import NUMBERS
 from tirx_cuda.runtime.kernel import Kernel
@@ -31,12 +31,23 @@ class Output:
     dtype: DTypeLike
 
 
+class Reinterpreted(NamedTuple):
+    """Stands there for all of a tensor's bytes, with another shape and dtype."""
+
+    tensor: Tensor
+    shape: Shape
+    dtype: str
+
+
 @dataclass(frozen=True, eq=False)
-class _Unbuilt:
-    function: Any
+class _Callee:
+    function: Any  # a `Kernel`, or what to build
+    operands: tuple[tuple[Shape, str], ...]  # as which it takes the memory of the node's inputs
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Unbuilt) and self.function is other.function
+        return (
+            isinstance(other, _Callee) and self.function is other.function and self.operands == other.operands
+        )
 
     def __hash__(self) -> int:
         return id(self.function)
@@ -49,25 +60,29 @@ def kernel_call(kernel: Any, *args: Any) -> Any:
         tensor that it writes in full. Tensors reach it contiguous.
     """
     if isinstance(kernel, Kernel):
-        opaque, count = Opaque(kernel.name, kernel), len(kernel._program.parameters)
+        name, count = kernel.name, len(kernel._program.parameters)
     elif isinstance(kernel, tirx.PrimFunc | ir.IRModule):
         entry = entry_of(as_module(kernel))
-        opaque, count = Opaque(str(entry.attrs["global_symbol"]), _Unbuilt(kernel)), len(entry.params)
+        name, count = str(entry.attrs["global_symbol"]), len(entry.params)
     else:
         raise GraphError(f"kernel_call takes a tc.Kernel or a @T.prim_func, not {type(kernel).__name__}")
     outputs = {place: arg for place, arg in enumerate(args) if isinstance(arg, Output)}
-    first = next((arg for arg in args if isinstance(arg, Tensor)), None)
+    tensors = (arg.tensor if isinstance(arg, Reinterpreted) else arg for arg in args)
+    first = next((arg for arg in tensors if isinstance(arg, Tensor)), None)
     if len(args) != count or not outputs or first is None:
-        raise GraphError(f"{opaque.name} takes {count} arguments, among them a tc.Tensor and a tc.Output")
+        raise GraphError(f"{name} takes {count} arguments, among them a tc.Tensor and a tc.Output")
 
-    def operand(value: Any) -> Node:
+    def operand(value: Any) -> tuple[Node, tuple[Shape, str]]:
         if isinstance(value, int | float):
-            return build.scalar(value, "float64" if isinstance(value, float) else dtype_of(value))
-        node = first._lift(value)._node
-        return _in_memory(node) if is_aligned(node) else build.typed("copy", (node,))
+            return build.scalar(value, "float64" if isinstance(value, float) else dtype_of(value)), ((), "")
+        seen = first._lift(value.tensor if isinstance(value, Reinterpreted) else value)._node
+        node = _bytes_of(seen)
+        taken = value[1:] if isinstance(value, Reinterpreted) else (seen.shape, seen.dtype)
+        return _in_memory(node) if is_aligned(node) else build.typed("copy", (node,)), taken
 
     types = tuple((integers(x.shape, least=0), dtype_name(x.dtype)) for x in outputs.values())
-    inputs = tuple(operand(arg) for arg in args if not isinstance(arg, Output))
+    inputs, operands = zip(*(operand(arg) for arg in args if not isinstance(arg, Output)), strict=True)
+    opaque = Opaque(name, _Callee(kernel, operands))
     return _results(first, build.typed("kernel_call", inputs, (types, opaque, tuple(outputs))))
 
 
@@ -134,6 +149,15 @@ def _hoisted(outputs: list[Node], holders: list[Node]) -> tuple[list[Node], dict
         else:
             new[node] = build.typed(node.op, tuple(new[x] for x in node.inputs), node.attrs)
     return [new[node] for node in outputs], captured
+
+
+def _bytes_of(node: Node) -> Node:
+    """The earliest value with the same bytes in the same order, so that a kernel reads them in place."""
+    while node.op == "bitcast" or (
+        node.op == "view" and node.attrs.is_dense and node.size == node.inputs[0].size
+    ):
+        node = node.inputs[0]
+    return node
 
 
 def _in_memory(node: Node) -> Node:

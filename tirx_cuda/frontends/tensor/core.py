@@ -42,7 +42,8 @@ class Core:
         arch: what to build for. By default the GPU present, or else sm_90a.
         """
         if isinstance(data, Core):
-            device, arch, data = device or data.device, arch or data._device.arch.name, data.torch()
+            arch = arch or (None if data._device.has_any_arch else data._device.arch.name)
+            device, data = device or data.device, data.torch()
         memory = as_torch(data)
         chosen = device_for(memory.device if device is None else device, arch)
         is_moved = memory.device != chosen.memory

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tirx_cuda.compiler import includes
 from tirx_cuda.devices.device import Device
 from tirx_cuda.devices.table import device_for
 from tirx_cuda.frontends.tracing import compat
@@ -34,6 +35,7 @@ class Traces:
 
     def find(self, args: Sequence[Any], device: Device | None = None) -> tuple[Trace, list[torch.Tensor]]:
         """The trace for this call, and the tensors to run it on."""
+        includes.notice_changes()
         leaves, spec = args, None
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if len(tensors) < len(args) and any(isinstance(arg, tuple | list | dict) for arg in args):

@@ -53,7 +53,7 @@ def launch(memory: Memory, number: int, kinds: str, *groups: Sequence[Any]) -> N
         raise GraphError(f"{kernel.name} is given a tensor that is not contiguous")
     if not written or len({memory.held(arg) for arg in written.values()}) < len(written):
         raise GraphError(f"{kernel.name} must write at least one tensor, and no two that share memory")
-    values = [arg if kind == "n" else memory.read(arg) for arg, kind in zip(args, kinds, strict=True)]
+    values = [arg if kind == "n" else memory.bytes_of(arg) for arg, kind in zip(args, kinds, strict=True)]
     kept = [place for place, arg in written.items() if not memory.is_unwritten(arg)]
     kept = kept if "r" in kinds else kept or list(written)[:1]  # a call needs a tensor to say where it runs
     given = [Output(x.shape, x.dtype) if place in written else x for place, x in enumerate(values)]

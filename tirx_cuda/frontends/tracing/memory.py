@@ -12,6 +12,7 @@ import torch
 
 from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError
+from tirx_cuda.frontends.tensor.calls import Reinterpreted
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.storage import Storage, separate
 from tirx_cuda.frontends.tensor.tensor import Tensor
@@ -101,6 +102,15 @@ class Memory:
         if torch.bool in (value.dtype, standin.dtype):
             return value.to(standin.dtype)
         return value.view(standin.dtype)
+
+    def bytes_of(self, standin: torch.Tensor) -> Tensor | Reinterpreted:
+        """As `read`, for a kernel, which can take a whole storage in elements of another width."""
+        held = self.held(standin)
+        node, dtype = held.storage.node, dtype_name(standin.dtype)
+        is_whole = held.order is None and node.size * itemsize(node.dtype) == standin.nbytes > 0
+        if is_whole and itemsize(node.dtype) != standin.itemsize and "bool" not in (dtype, node.dtype):
+            return Reinterpreted(Tensor._of(held.storage), tuple(standin.shape), dtype)
+        return self.read(standin)
 
     def target(self, standin: torch.Tensor) -> Tensor:
         """A view to write through."""

@@ -51,7 +51,7 @@ class Accesses(Registers):
                 is_same = self.vectors.stride(access.element, guard) == 0
                 with repeated(self.vector) as lane, self._guarded(guard, chunk, 0 if is_same else lane):
                     element = self._element(access, chunk, 0 if is_same else lane)
-                    assign(held[chunk, lane], cast(computed_in(dtype), element))
+                    assign(held[chunk, lane], self.arithmetic.in_registers(dtype, element))
                 return
             with self._guarded(guard, chunk, 0):
                 for lanes in pieces:

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -75,6 +76,20 @@ class Arithmetic(abc.ABC):
             sign = 1 << ELEMENTS[kind].bits - 1
             return bitcast(kind, bits ^ number(sign, bits) if op == "neg" else bits & number(sign - 1, bits))
         return _ARITHMETIC[op](*operands) if op in _ARITHMETIC else self.function(step, operands)
+
+
+def encode_e8m0(value: Expr) -> Expr:
+    """The exponent of the nearest power of two, as `elements.convert` finds it."""
+    bits = bitcast("uint32", value)
+    size = bits & number(0x7FFFFFFF, bits)
+    half = T.Select(tirx.LT(size, number(0x800000, bits)), number(0x3FFFFF, bits), number(0x400000, bits))
+    return cast("uint8", tirx.Min((size + half) >> number(23, bits), number(255, bits)))
+
+
+def decode_e8m0(code: Expr) -> Expr:
+    code = cast("uint32", code)
+    value = bitcast("float32", tirx.Max(code << number(23, code), number(0x400000, code)))
+    return T.Select(tirx.EQ(code, number(255, code)), number(math.nan, value), value)
 
 
 def _converted(value: Expr, source: str, dtype: str) -> Expr:

@@ -5,9 +5,9 @@ import math
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.graph.elements import NARROW
+from tirx_cuda.graph.elements import E8M0, computed_in
 from tirx_cuda.intrinsics.arithmetic import exp2_approx, max_nan, min_nan, rcp_approx
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic
+from tirx_cuda.kernels.fused.arithmetic import Arithmetic, decode_e8m0, encode_e8m0
 from tirx_cuda.kernels.fused.casts import bitcast, cast, word_of
 from tirx_cuda.kernels.parts.language import Expr, constant
 from tirx_cuda.plan.loop import Loop, Step
@@ -34,7 +34,7 @@ class CudaArithmetic(Arithmetic):
         result = step.attr.target(
             [self.in_memory(dtype, x) for dtype, x in zip(dtypes, operands, strict=True)]
         )
-        return cast("float32", result) if step.dtype in NARROW else result
+        return self.in_registers(step.dtype, result)
 
     def function(self, step: Step, operands: list[Expr]) -> Expr:
         op, x, dtype = step.op, operands[0], dtype_of(operands[0])
@@ -56,12 +56,19 @@ class CudaArithmetic(Arithmetic):
 
     def in_memory(self, dtype: str, value: Expr) -> Expr:
         """A value as its own type."""
-        return bitcast(dtype, self.encode(dtype, value)) if dtype == "float8_e5m2" else cast(dtype, value)
+        rounds_otherwise = dtype in ("float8_e5m2", E8M0)  # in CUDA than in torch
+        return bitcast(dtype, self.encode(dtype, value)) if rounds_otherwise else cast(dtype, value)
+
+    def in_registers(self, dtype: str, value: Expr) -> Expr:
+        """A value of its own type, as a step holds it."""
+        return decode_e8m0(bitcast("uint8", value)) if dtype == E8M0 else cast(computed_in(dtype), value)
 
     def round_to(self, dtype: str, value: Expr) -> Expr:
-        return cast("float32", self.in_memory(dtype, value))
+        return self.in_registers(dtype, self.in_memory(dtype, value))
 
     def encode(self, dtype: str, value: Expr) -> Expr:
+        if dtype == E8M0:
+            return encode_e8m0(value)
         bits = bitcast(word_of(dtype), cast(dtype, value))
         if dtype != "float8_e5m2":
             return bits
@@ -69,7 +76,7 @@ class CudaArithmetic(Arithmetic):
         return bits + cast("uint8", overflows)
 
     def decode(self, dtype: str, bits: Expr) -> Expr:
-        return cast("float32", bitcast(dtype, bits))
+        return self.in_registers(dtype, bitcast(dtype, bits))
 
 
 def _libm(name: str, *operands: Expr) -> Expr:

@@ -117,6 +117,8 @@ def multiply(
         trial = a.new_empty(shape if tuning.is_tuning() else 0, dtype=sums)
         config = tuning.choose(product.task(problem, trial))
         config = dataclasses.replace(config, splits=1) if has_partials else config
+    if loop.grain > 1:  # the pass that adds up a split K has one column in each thread
+        config = dataclasses.replace(config, splits=1)
     if not (last and loop.only_stores_accum):
         others = [arg for place, arg in enumerate(args) if not last or place != last.access.buffer]
         product = dataclasses.replace(

@@ -38,7 +38,7 @@ def _itemsizes(loop: Loop) -> list[int]:
 
 
 def _vector(loop: Loop) -> int:
-    return CHUNK // max(min(_itemsizes(loop)), 2)
+    return max(CHUNK // max(min(_itemsizes(loop)), 2), loop.grain)
 
 
 def _along_rows(loop: Loop) -> None:
@@ -90,7 +90,7 @@ def _across_rows(loop: Loop) -> None:
     cost = sum(OPS[step.op].cost if step.op in OPS else 1 for step in loop.steps)
     per_thread = vector if reductions or cost > _COSTLY else min(PER_THREAD, 4 * vector)
     first, thread = launch_elements(frame.rows, per_thread)
-    for tile in element_tiles(frame.rows - first, thread, vector, per_thread):
+    for tile in element_tiles(frame.rows - first, thread, vector, per_thread, loop.grain):
         own = Scope(frame, arithmetic, tile, {}, ROW, first)
         own.compute(loop.early)
         for number, reduction in reductions.items():

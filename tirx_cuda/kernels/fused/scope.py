@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from typing import Any
 
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.graph.elements import computed_in
+from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.kernels.fused import pairs
 from tirx_cuda.kernels.fused.accesses import Accesses
 from tirx_cuda.kernels.fused.casts import cast
 from tirx_cuda.kernels.fused.registers import repeated
-from tirx_cuda.kernels.parts.language import Expr, assign, constant, registers
+from tirx_cuda.kernels.parts.language import Expr, assign, constant, keep, registers
 from tirx_cuda.plan.loop import Step
+from tirx_cuda.registry.compat import dtype_of
 
 
 class Scope(Accesses):
@@ -30,10 +32,30 @@ class Scope(Accesses):
                             assign(held[chunk, 2 * pair + lane], half)
                 elif steps[number].op == "load":
                     self._load(held, steps[number])
+                elif steps[number].op == "register":
+                    self._take_register(held, steps[number].args[0], *steps[number].attr)
                 else:
                     with self.each() as place:
                         assign(held[place], self._step(steps[number], *place))
                 self.held[number] = held
+
+    def _take_register(self, held: Any, source: int, length: int, place: int) -> None:
+        """Each element takes the one at `place` in its array, which only a GEMM spreads over threads."""
+        vector, threads = self.vector, self.tile.layout.threads
+        if length <= vector or threads == 1:
+            with self.each() as (chunk, lane):
+                own = lane - lane % length + place if length <= vector else lane
+                assign(held[chunk, lane], self.value(source, chunk, own))
+            return
+        sharing, chunks = min(length // vector, threads), -(-length // (vector * threads))
+        with repeated(self.chunks) as chunk:
+            value = self.value(source, chunk - chunk % chunks + place // (vector * threads), place % vector)
+            dtype = dtype_of(value)
+            word = dtype if itemsize(dtype) >= 4 else "int32"
+            given = T.uint32(0xFFFFFFFF), cast(word, value), place // vector % sharing, sharing
+            taken = keep("taken", T.call_extern(word, "__shfl_sync", *given))
+            with repeated(vector) as lane:
+                assign(held[chunk, lane], cast(dtype, taken))
 
     def _compute_pairs(self, number: int) -> bool:
         step = self.loop.steps[number]
@@ -49,8 +71,9 @@ class Scope(Accesses):
                 assign(words[chunk, pair], T.uint32(0) if pieces or not formula else formula(chunk, pair))
         if pieces:
             with self.tile.chunks() as (chunk, _), self._guarded(guard, chunk, 0):
-                pointer = T.address_of(self._element(step.attr, chunk, 0))
-                self._load_words([words[chunk, pair] for pair in range(self.vector // 2)], pointer, step.attr)
+                for lanes in pieces:
+                    pointer = T.address_of(self._element(step.attr, chunk, lanes[0]))
+                    self._load_words([words[chunk, lane // 2] for lane in lanes[::2]], pointer, step.attr)
         return True
 
     def _formula(self, step: Step) -> Callable[[Expr, Expr], Expr] | None:

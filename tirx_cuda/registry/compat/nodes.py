@@ -22,6 +22,8 @@ _OPAQUE_BUT_REPEATABLE = re.compile(
     r"|f(add|mul)2_rn|hm(ax|in)2|ffs_u32|float22bfloat162_rn\w*|fp8x4_e4m3_from_float4))"
 )
 _INT64_ARRAY_ELEMENT = 17  # in TVMStructFieldKind
+_STAMP = ir.SourceName("<tirx-cuda definition>")
+_SPAN = next(field for field in ir.Expr.__tvm_ffi_type_info__.fields if field.name == "span")
 
 
 def dtype_of(expr: ir.Expr) -> str:
@@ -146,7 +148,24 @@ def string_attrs(call: ir.Call | None) -> dict[str, str]:
 
 def spans_of(node: Any) -> list[Any]:
     """Where TVMScript made an IR node. One from an inlined function has several places, innermost last."""
+    return [span for span in _all_spans(node) if not _is_stamp(span)]
+
+
+def stamp_of(call: ir.Call) -> int | None:
+    return next((int(span.line) for span in _all_spans(call) if _is_stamp(span)), None)
+
+
+def set_stamp(call: ir.Call, number: int) -> None:
+    """Put a number among a call's spans, in place. Passes keep it, but it is neither printed nor compared."""
+    _SPAN.setter(call, ir.SequentialSpan([ir.Span(_STAMP, number, number, 0, 0), *spans_of(call)]))
+
+
+def _all_spans(node: Any) -> list[Any]:
     return [span for span in getattr(node.span, "spans", [node.span]) if span]
+
+
+def _is_stamp(span: Any) -> bool:
+    return bool(_STAMP.same_as(span.source_name))
 
 
 def location(node: Any) -> str | None:

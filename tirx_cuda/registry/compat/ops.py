@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from tvm import ir
-from tvm.backend.cuda.codegen import registry
+from tvm.backend.cuda.codegen import registry, schema
 
 TVM_CODEGENS: dict[str, Callable[[Any], Any]] = registry.CODEGEN_REGISTRY
 BUILTIN_OPS = frozenset(map(str, ir.Op.list_op_names()))
@@ -31,6 +32,16 @@ def define_op(name: str, *, effect: str, vectorizable: bool) -> None:
     for key, value in attributes.items():
         op.reset_attr(key)
         op.set_attr(key, value, 9)  # below the default level, at which older code may set it again
+
+
+def helper_codegen(op_name: str, **parameters: Any) -> Callable[..., Any]:
+    """The codegen that TVM's `device_intrinsic` makes, which it would put in TVM's own registry."""
+    made: list[Callable[..., Any]] = []
+    stock = schema.device_intrinsic
+    ours = FunctionType(stock.__code__, stock.__globals__ | {"register_codegen": lambda _: made.append})
+    ours.__kwdefaults__ = stock.__kwdefaults__
+    ours(op_name, **parameters)
+    return made[0]
 
 
 def is_lowered_early(name: str) -> bool:
