@@ -33,8 +33,8 @@ and editors know its signature. [Intrinsics](intrinsics.md) explains the types a
 
 Each builds for every target from sm_75 unless it says what it needs, and picks the best instructions that
 the target has. `tirx-cuda ops NAME --arch A` shows them, and `tirx-cuda ops NAME --check` holds them to their
-references. The stated errors come from the PTX ISA's bounds. The emulator rounds approximate instructions
-correctly, so only a check on a GPU tests those bounds themselves.
+references. The stated errors come from the PTX ISA's bounds, and the emulator's approximate instructions
+[err by that much](checking.md#approximate-instructions).
 """
 
 STUB_HEAD = f'''\

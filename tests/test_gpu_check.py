@@ -35,8 +35,10 @@ class Faulty(StandIn):
         def faulty(*args):
             result = launch(*args)
             if self.name in ("intrinsic exp2_approx", "intrinsic rcp_approx"):
-                results = args[0].view(torch.float32).view(2, -1)[1]
+                x, results = args[0].view(torch.float32).view(2, -1)
+                true = x.double().exp2() if "exp2" in self.name else 1 / x.double()
                 is_ordinary = (results.abs() > 1e-3) & (results.abs() < 1e3)
+                results[is_ordinary] = true.float()[is_ordinary]
                 results.view(torch.int32)[is_ordinary] += 1 if "exp2" in self.name else 3  # ulps
             if self.name == "intrinsic named_barrier":
                 args[1][5] = 0

@@ -7,6 +7,7 @@ integer.py      integer arithmetic
 bits.py         logic, shifts and bit fields
 video.py        byte and half-word arithmetic
 floating.py     floating-point arithmetic
+approximate.py  the .approx and .full forms, with the error that the ISA allows
 compare.py      comparison and selection
 convert.py      cvt
 move.py         mov and address conversions
@@ -35,6 +36,7 @@ tcgen05_mma.py  tcgen05.mma
 """
 
 from tirx_cuda.emulator.isa import (  # noqa: F401  (importing a family registers it)
+    approximate,
     atomic,
     barrier,
     bits,

@@ -1,8 +1,4 @@
-"""Floating-point arithmetic (PTX ISA 9.7.3 to 9.7.5).
-
-`.approx` and `.full` forms return the correctly rounded result, or within an ulp of it: the
-hardware's exact bits are not published.
-"""
+"""Floating-point arithmetic that is correctly rounded (PTX ISA 9.7.3 to 9.7.5)."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -15,7 +11,7 @@ from tirx_cuda.emulator.isa.table import form
 from tirx_cuda.emulator.machine.batch import Run
 from tirx_cuda.emulator.numerics import arithmetic
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack, unsigned
-from tirx_cuda.emulator.numerics.formats import F32, F64, FORMATS, Format
+from tirx_cuda.emulator.numerics.formats import F32, FORMATS, Format
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 RND = "|".join(ROUNDINGS)
@@ -63,8 +59,6 @@ _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "rcp": 1, "sqrt": 1}
     f"add|sub|mul [{RND}] [ftz] [sat] f32",
     f"fma|mad {RND} [ftz] [sat] f32",
     f"div|rcp|sqrt {RND} [ftz] f32",
-    "div full [ftz] f32",
-    "rcp|sqrt approx [ftz] f32",
     f"add|sub|mul [{RND}] f64",
     f"fma|mad|div|rcp|sqrt {RND} f64",
     f"add|sub|mul [rn] [ftz] [sat] {HALVES}",
@@ -89,49 +83,6 @@ def _mixed_precision(op: Op) -> Run:
         return F32.encode(limit(arithmetic.compute(op.name, F32, rounding, *values)), rounding)
 
     return op.compute(apply, "f32", *[op.type] * (_ARITY[op.name] - 1), "f32")
-
-
-@form("div approx [ftz] f32")
-def _fast_divide(op: Op) -> Run:
-    # It multiplies by a reciprocal, which is flushed to zero for a divisor above 2**126.
-    return _lift(op, lambda a, b: np.where(np.abs(b) > 2.0**126, a * (0 / b), a / b), 2)
-
-
-def _in_double(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    return lambda x: function(x.astype(np.float64))
-
-
-_FUNCTIONS: dict[str, Callable[[Array], Any]] = {
-    "rsqrt": _in_double(lambda x: 1 / np.sqrt(x)),
-    "ex2": _in_double(np.exp2),
-    "lg2": _in_double(np.log2),
-    "sin": _in_double(np.sin),
-    "cos": _in_double(np.cos),
-    "tanh": np.tanh,
-}
-
-
-@form(
-    "rsqrt|ex2|lg2|sin|cos approx [ftz] f32",
-    "rsqrt approx f64",
-    f"tanh approx f32|{HALVES}",
-    f"ex2 approx {HALVES}",
-)
-@form(f"tanh approx {BFLOATS}", f"ex2 approx ftz {BFLOATS}", since="sm_90")
-def _function(op: Op) -> Run:
-    return _lift(op, _FUNCTIONS[op.name], 1)
-
-
-@form("rcp|rsqrt approx ftz f64")
-def _rough_double(op: Op) -> Run:
-    """These read and write only the upper 32 bits."""
-    function, upper = _FUNCTIONS.get(op.name, np.reciprocal), np.uint64(0xFFFFFFFF << 32)
-
-    def apply(bits: Array) -> Array:
-        value = function(F64.decode(F64.flush(bits) & upper))
-        return np.where(np.isnan(value), np.uint64(0x7FFFFFFF << 32), F64.flush(F64.encode(value)) & upper)
-
-    return op.compute(apply, "f64", "f64")
 
 
 @form(f"abs|neg [ftz] f32|{HALVES}", "abs|neg f64")
