@@ -19,6 +19,7 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.checking import compare
 from tirx_cuda.checking.api import scenarios_of
 from tirx_cuda.checking.harness import Harness, Outcome
+from tirx_cuda.checking.values import is_float
 
 if TYPE_CHECKING:
     from scripts.gpu_check.bundle import Check, Store
@@ -69,7 +70,7 @@ def play(scenario: Callable[..., object], arch: Arch, store: Store) -> list[Chec
 def _part(outcome: Outcome, store: Store) -> dict[str, Any]:
     found, trial = outcome.found, outcome.trial
     part = {"name": str(trial), "argument": 0, "offset": outcome.slot.offset, "emulator": store.tensor(found)}
-    if compare.is_float(found.dtype):
+    if is_float(found.dtype):
         expected = np.broadcast_to(outcome.expected, found.shape)
         ends = compare.allowed(expected, found.dtype, trial.case.reference, outcome.atol)
         part["allowed"] = [store.tensor(end.astype(found.dtype)) for end in ends]

@@ -146,6 +146,31 @@ def test_ops_check(file):
     assert run("ops", "cli_negate", "--file", file, "--check", code=1) == ""
 
 
+def test_ops_check_reports_the_largest_error_and_the_cost(tmp_path):
+    path = tmp_path / "rough.py"
+    path.write_text(
+        """
+import tirx_cuda as tc
+
+@tc.register_codegen("ptx.cli_rough")
+def rough(x: tc.u16, arch: tc.Arch) -> tc.f32:
+    more = " ex2.approx.ftz.f32 t, t; add.f32 $out, $out, t;" * (arch.capability == 86)
+    return tc.asm(".reg .f32 t; cvt.rn.f32.u16 $out, $x; sub.f32 t, -999.0, $out;" + more)
+
+rough.reference(lambda x: x + (x == 5000) * 3 * 2.0**-11, ulps=4)
+"""
+    )
+    rows = [" ".join(row.split()) for row in run("ops", "cli_rough", "--file", path, "--check").splitlines()]
+    worst = "3.00 out=5000.0 for x=5000, but its reference gives 5000.00146484375"
+    assert f"T.ptx.cli_rough sm_86 4 {worst}" in rows
+    assert any(
+        row.startswith("T.ptx.cli_rough sm_75 to sm_80, sm_87 to") and f" 1 {worst}" in row for row in rows
+    )
+    report = json.loads(run("ops", "cp_async_commit", "--check", "--arch", "sm_80", "--json"))
+    call = {"call": "tirx.cuda.tc.cp_async_commit", "max_ulps": None, "at": None, "sass_instructions": 1}
+    assert report == {"sm_80": {"where": "emulator", "calls": [call]}}
+
+
 def test_inspect_shows_the_rules_that_fired(tmp_path):
     path = tmp_path / "selected.py"
     path.write_text("from scripts.bench_selection import butterfly")

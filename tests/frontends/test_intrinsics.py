@@ -368,3 +368,10 @@ def test_a_backward_that_is_missing_or_wrong_is_an_error():
     total.backward(lambda grad, a, b: grad)
     with pytest.raises(tc.Error, match="each of its 2 operands"):
         total(x, 1.0).sum().backward()
+
+
+def test_a_target_that_was_named_meets_the_same_one_by_default():
+    x, y = tc.Tensor(torch.ones(4), "interpreter"), tc.Tensor(torch.ones(4), "interpreter", arch="sm_90a")
+    first, second = x + y, y * 3
+    tc.realize(first, second)
+    assert (first.torch().tolist(), second.torch().tolist()) == ([2.0] * 4, [3.0] * 4)

@@ -24,7 +24,7 @@ def test_it_agrees_with_its_reference_on_every_architecture_it_claims(module):
     """An intrinsic with no reference fails here too. Where there is a GPU, this runs on it as well."""
     codegens = MODULES[module]
     places = tc.check_intrinsic(*(codegen.name for codegen in codegens))
-    claimed = [name for name, arch in ARCHS.items() if any(arch.has(c.arch or arch) for c in codegens)]
+    claimed = [name for name, arch in ARCHS.items() if any(c.exists_on(arch) for c in codegens)]
     assert list(places) == claimed
     assert places[claimed[0]] != "built"
 

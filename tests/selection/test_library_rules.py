@@ -66,7 +66,10 @@ def test_activations_however_they_are_spelled(rule, function, reference):
     x = torch.linspace(-6, 6, 256)
     rules, out = mapped(function, x, fast_math=True)
     assert rules == ({rule: 1} if rule else {})
-    torch.testing.assert_close(out.double(), reference(x.double()), rtol=1e-4, atol=5e-4)
+    stated = 5e-4 + 12 * 2**-12  # GELU's change of form, and silu_approx's error at its largest operand
+    torch.testing.assert_close(
+        out.double(), reference(x.double()), rtol=2**-11, atol=stated if rule else 5e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -83,7 +86,8 @@ def test_activations_of_halves(rule, function, reference, dtype):
     x = torch.linspace(-4, 4, 256).to(dtype)
     rules, out = mapped(function, x, "sm_80", fast_math=True, lanes=8)
     assert rules == {rule: 1}
-    torch.testing.assert_close(out, reference(x.double()).to(dtype), rtol=torch.finfo(dtype).eps, atol=5e-4)
+    stated = 5e-4 + 4 * 2**-12 * (rule != "half_tanh")
+    torch.testing.assert_close(out, reference(x.double()).to(dtype), rtol=torch.finfo(dtype).eps, atol=stated)
 
 
 def test_constants_are_not_folded_beyond_their_type():
@@ -120,7 +124,11 @@ def test_a_product_keeps_its_value_in_any_order(seed):
     x = torch.linspace(-2, 2, 64)
     rules, out = mapped(product, x, fast_math=True)
     assert rules == {"silu": 1}
-    torch.testing.assert_close(out.double(), product(x.double(), torch), rtol=1e-4, atol=1e-5)
+    exact, sigmoid = product(x.double(), torch), torch.sigmoid((x + 3) * scale * x)
+    allowed = (exact / sigmoid).abs() * 2**-12 + 1e-5 * (
+        1 + exact.abs()
+    )  # the sigmoid's error, and the rest's
+    assert ((out - exact).abs() <= allowed).all()
 
 
 # Bits

@@ -3,29 +3,44 @@
 import importlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from tirx_cuda.arch import ARCHS, Arch, get_arch
 from tirx_cuda.checking import targets
 from tirx_cuda.checking.cases import Case, cases_of
-from tirx_cuda.checking.harness import Harness
+from tirx_cuda.checking.harness import Deviation, Harness
+from tirx_cuda.checking.trials import lay_out
 from tirx_cuda.errors import ArchError, CheckError
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.reference import Scenario
 from tirx_cuda.registry.table import CODEGEN_REGISTRY
 
-_CASES_IN_A_KERNEL = 128  # shares the cost of CUDA's headers, and keeps ptxas quick
+
+@dataclass(frozen=True)
+class Result:
+    """Of a check on one architecture."""
+
+    place: targets.Place
+    deviations: list[Deviation]
 
 
 def check_intrinsic(*intrinsics: Intrinsic | str, archs: Iterable[str] | str | None = None) -> dict[str, str]:
     """Build intrinsics for every architecture that they claim, and hold them to their references.
 
     Raises `CheckError` at the first disagreement. Otherwise it says, for each architecture, where the code
-    ran: "emulator", "cuda" for both that and the GPU present, or "built" if its source is the same as on an
+    ran: "emulator", "cuda" for both that and the GPU present, or "built" if its PTX is the same as on an
     architecture that ran.
 
     archs: check only these.
     """
+    return {name: result.place for name, result in examine(intrinsics, archs, measures=False).items()}
+
+
+def examine(
+    intrinsics: Iterable[Intrinsic | str], archs: Iterable[str] | str | None, measures: bool
+) -> dict[str, Result]:
+    """`check_intrinsic`, which also finds the largest errors if `measures` is set."""
     codegens = [_codegen(intrinsic) for intrinsic in intrinsics]
     if not codegens:
         raise CheckError("check_intrinsic needs at least one intrinsic")
@@ -37,9 +52,11 @@ def check_intrinsic(*intrinsics: Intrinsic | str, archs: Iterable[str] | str | N
 
     reached: dict[str, set[Arch]] = defaultdict(set)
     places: dict[str, targets.Place] = {}
-    for scenario, subjects, candidates in _scenarios(claims):
-        for arch, place in targets.run_on_each(scenario, subjects, candidates).items():
+    deviations: dict[str, list[Deviation]] = defaultdict(list)
+    for scenario, subjects, candidates in _scenarios(claims, measures=measures):
+        for arch, (place, returned) in targets.run_on_each(scenario, subjects, candidates).items():
             places[arch.name] = max(place, places.get(arch.name, place), key=targets.PLACES.index)
+            deviations[arch.name] += returned if isinstance(scenario, Harness) else []
             for name in subjects:
                 reached[name].add(arch)
     for codegen, claimed in claims.items():
@@ -48,12 +65,15 @@ def check_intrinsic(*intrinsics: Intrinsic | str, archs: Iterable[str] | str | N
                 f"{codegen.name} claims {', '.join(missed)}, but no case or scenario of it exists there; "
                 "add one, or raise its arch="
             )
-    return {name: places[name] for name in ARCHS if name in places}
+    return {name: Result(places[name], deviations[name]) for name in ARCHS if name in places}
 
 
 def scenarios_of(name: str, arch: Arch) -> list[Scenario]:
-    """What `check_intrinsic` would run for one intrinsic on one architecture. Some may be a `Harness`."""
-    return [scenario for scenario, _, _ in _scenarios({_codegen(name): [arch]})]
+    """What `check_intrinsic` would run for one intrinsic on one architecture, without its longest sweeps.
+
+    Some may be a `Harness`.
+    """
+    return [scenario for scenario, _, _ in _scenarios({_codegen(name): [arch]}, is_thorough=False)]
 
 
 def _codegen(intrinsic: Intrinsic | str) -> Codegen:
@@ -76,20 +96,21 @@ def _claimed(codegen: Codegen, wanted: list[Arch]) -> list[Arch]:
     return claimed
 
 
-def _scenarios(claims: dict[Codegen, list[Arch]]) -> Iterator[tuple[Scenario, set[str], list[Arch]]]:
+def _scenarios(
+    claims: dict[Codegen, list[Arch]], measures: bool = False, is_thorough: bool = True
+) -> Iterator[tuple[Scenario, set[str], list[Arch]]]:
     """Each scenario, the ops that it must call, and the architectures to try it on."""
     batches: dict[tuple[Arch, ...], list[Case]] = defaultdict(list)
     owners: dict[Scenario, list[Codegen]] = defaultdict(list)
     for codegen, claimed in claims.items():
         for reference in codegen.references.values():
             for case in cases_of(codegen, reference, claimed):
-                batches[case.archs].append(case)
+                batches[tuple(case.functions)].append(case)
         for scenario in codegen.scenarios.values():
             owners[scenario].append(codegen)
     for archs, cases in batches.items():
-        for start in range(0, len(cases), _CASES_IN_A_KERNEL):
-            batch = cases[start : start + _CASES_IN_A_KERNEL]
-            yield Harness(batch), {case.codegen.name for case in batch}, list(archs)
+        for arena in lay_out(cases, is_thorough):
+            yield Harness(arena, measures), {trial.case.codegen.name for trial in arena.trials}, list(archs)
     for scenario, codegens in owners.items():
         shared = [arch for arch in claims[codegens[0]] if all(arch in claims[other] for other in codegens)]
         yield scenario, {codegen.name for codegen in codegens}, shared

@@ -8,12 +8,14 @@ from typing import Any
 from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.errors import ArchError, CheckError, OperandError
+from tirx_cuda.registry import effects
 from tirx_cuda.registry.binding import Binding, Operand, example_arguments
 from tirx_cuda.registry.codegen import Codegen
+from tirx_cuda.registry.function import Function
 from tirx_cuda.registry.reference import Reference
 from tirx_cuda.registry.signature import Attribute, choices_of
 from tirx_cuda.registry.template import MissingRegister
-from tirx_cuda.registry.types import Scalar
+from tirx_cuda.registry.types import Pointer, Scalar
 
 Choice = dict[str, Any]
 
@@ -26,8 +28,9 @@ class Case:
     reference: Reference
     chosen: Choice
     binding: Binding
-    archs: tuple[Arch, ...]  # on which it exists
+    functions: dict[Arch, Function | None]  # its C++ wherever it exists; None in TVM's own form
     is_packed: bool  # whether it has a second body for pairs, which a vectorised loop uses
+    is_arithmetic: bool  # whether nothing shows that it involves memory or other threads
 
     def __str__(self) -> str:
         chosen = ", ".join(f"{name}={value!r}" for name, value in self.chosen.items())
@@ -105,5 +108,9 @@ def _case(codegen: Codegen, reference: Reference, chosen: Choice, archs: list[Ar
         binding = replace(codegen.bind(args), value=value)
     else:
         binding = Binding(tuple(Operand(str(arg.name), arg.type) for arg in args), (), value, ())
-    is_packed = any(e.function is not None and e.function.packed for e in expansions.values())
-    return Case(codegen, reference, chosen, binding, tuple(expansions), is_packed)
+    functions = {arch: expansion.function for arch, expansion in expansions.items()}
+    is_packed = any(function is not None and function.packed for function in functions.values())
+    sources = {source for expansion in expansions.values() for source in expansion.func_call.sources}
+    has_pointer = any(isinstance(operand.type, Pointer) for operand in binding.operands)
+    is_arithmetic = not has_pointer and not any(effects.of_cpp(source).evidence for source in sources)
+    return Case(codegen, reference, chosen, binding, functions, is_packed, is_arithmetic)

@@ -5,12 +5,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tirx_cuda.checking.samples import Array
+from tirx_cuda.checking.values import Array, is_float
 from tirx_cuda.registry.reference import Reference
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind not in "biu"
 
 
 def widened(values: Array) -> Array:
@@ -27,6 +23,8 @@ def ulp(exact: Array, dtype: np.dtype[Any]) -> Array:
 
 def rounded(exact: Array, dtype: np.dtype[Any]) -> Array:
     """To nearest even, once: a cast to one of ml_dtypes' types would round to float32 first."""
+    if dtype in (np.float32, np.float64):
+        return widened(exact.astype(dtype))
     unit = ulp(exact, dtype)
     return widened((np.rint(exact / unit) * unit).astype(dtype))
 
@@ -44,7 +42,21 @@ def wrong(found: Array, expected: Array, reference: Reference, atol: Any) -> Arr
     """Where `found` is not the rounding of a number within the reference's error of `expected`."""
     if not is_float(found.dtype):
         return np.asarray(found != (expected if is_float(expected.dtype) else expected.astype(found.dtype)))
-    least, greatest = allowed(expected, found.dtype, reference, atol)
-    nearest, found = rounded(expected.astype(np.float64), found.dtype), widened(found)
-    is_near = (least <= found) & (found <= greatest)
-    return np.asarray(~(is_near | (found == nearest) | (np.isnan(found) & np.isnan(nearest))))
+    is_wrong = widened(found) != expected  # of those that are left, as each test is dearer than the last
+    exact, atol = expected[is_wrong].astype(np.float64), np.broadcast_to(atol, found.shape)[is_wrong]
+    given, nearest = widened(found[is_wrong]), rounded(exact, found.dtype)
+    is_off = (given != nearest) & ~(np.isnan(given) & np.isnan(nearest))
+    least, greatest = allowed(exact[is_off], found.dtype, reference, atol[is_off])
+    given = given[is_off]
+    is_off[is_off] = ~((least <= given) & (given <= greatest))
+    is_wrong[is_wrong] = is_off
+    return np.asarray(is_wrong)
+
+
+@np.errstate(all="ignore")
+def errors_in_ulps(found: Array, expected: Array) -> Array:
+    """From the unrounded reference. A result that rightly overflowed, saturated or is NaN has none."""
+    exact, given = expected.astype(np.float64), widened(found)
+    errors = np.abs(given - exact) / ulp(exact, found.dtype)
+    is_beyond = ~(np.abs(exact) <= float(ml_dtypes.finfo(found.dtype).max))
+    return np.where(is_beyond | ~np.isfinite(given), 0, errors)

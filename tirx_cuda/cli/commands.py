@@ -47,9 +47,20 @@ def ops(
     builtins: Annotated[bool, typer.Option("--builtins", help="Include TVM's own ops.")] = False,
     arch: Annotated[str | None, typer.Option(help="Show or check it for this architecture.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Hold the ops found to their references.")] = False,
+    new_pack: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Write a pack of intrinsics into a new folder.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """List or search the registered intrinsics, show one with its generated source, or check them."""
+    if new_pack is not None:
+        if query or file or builtins or arch or check:
+            raise typer.BadParameter("it takes no query, and no option but --json", param_hint="--new-pack")
+        with exit_codes():
+            from tirx_cuda.tools import packs
+
+            pack = packs.create(new_pack)
+        finish(pack, as_json, tables.new_pack)
     with exit_codes():
         from tirx_cuda.tools import catalogue, user_files
 
@@ -58,7 +69,7 @@ def ops(
         shown = catalogue.show(query, arch) if query else None
         data = shown or catalogue.search(query, builtins and not check)
         if check:
-            data = catalogue.check([data] if isinstance(data, dict) else data, arch)
+            data = catalogue.check([data] if isinstance(data, dict) else data, arch, in_detail=bool(query))
     finish(data, as_json, tables.checks if check else tables.op if shown else tables.ops)
 
 

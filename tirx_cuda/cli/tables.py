@@ -1,6 +1,8 @@
 """The commands' output for people."""
 
+import itertools
 import os
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -91,9 +93,37 @@ def op(shown: Record) -> None:
     print(f"Defined in {shown['defined_in']}\n\nFor {shown['source_arch']}:\n\n{shown['source']}")
 
 
-def checks(places: Record) -> None:
-    words = {"built": "built only: its source is the same as one that ran", "cuda": "emulator and GPU"}
-    print_table(["passed on", "where"], ([arch, words.get(place, place)] for arch, place in places.items()))
+def checks(report: Record) -> None:
+    words = {"built": "built only: its PTX is the same as one that ran", "cuda": "emulator and GPU"}
+    places = ([arch, words.get(result["where"], result["where"])] for arch, result in report.items())
+    print_table(["passed on", "where"], places)
+    alike: dict[str, dict[tuple[Any, ...], list[str]]] = {}  # each call's architectures, by their figures
+    for arch, result in report.items():
+        for call in result["calls"]:
+            figures = (call["sass_instructions"], figure(call["max_ulps"], ",.2f"), call["at"])
+            alike.setdefault(call["call"], {}).setdefault(figures, []).append(arch)
+    if alike:
+        print()
+        print_table(
+            ["call", "on", ">SASS\ninstructions", ">largest error,\nulps", "where it occurs"],
+            (
+                [_call(call), _ranges(archs, list(report)), *figures]
+                for call, groups in alike.items()
+                for figures, archs in groups.items()
+            ),
+        )
+
+
+def _ranges(chosen: list[str], names: list[str]) -> str:
+    """Such as "sm_75, sm_86 to sm_90a"."""
+    runs = [list(run) for is_chosen, run in itertools.groupby(names, chosen.__contains__) if is_chosen]
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else run[0] for run in runs)
+
+
+def new_pack(pack: Record) -> None:
+    print("Wrote", *pack["files"], sep="\n  ")
+    folder = shlex.quote(pack["folder"])
+    print(f"To install and test it:\n  pip install -e {folder}\n  pytest {folder}")
 
 
 def _call(name: str) -> str:

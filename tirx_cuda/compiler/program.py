@@ -114,6 +114,11 @@ def compile_function(func: Any, arch: Arch, fast_math: bool, select: bool = True
     return dataclasses.replace(_cached(Program, key, lambda: _compile(module, arch, fast_math)), rules=rules)
 
 
+def device_code(source: str, arch: Arch) -> nvrtc.Compiled:
+    """The PTX and cubin of a lowered module, as a build without fast math has them."""
+    return compile_cached(header.candidates(source, arch), arch, False)
+
+
 def compile_recipe(recipe: str, trace: Callable[[], tirx.PrimFunc], arch: Arch) -> Program:
     """Build one of our templates, with no selection. `recipe` must describe in full what `trace` returns."""
     key = fingerprint.of_recipe(recipe, arch)

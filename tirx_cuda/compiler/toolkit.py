@@ -39,12 +39,13 @@ def include_folders() -> list[Path]:
     return list(dict.fromkeys(folders))
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, with_lines: bool = False) -> str:
+    options = ["--print-code", *["--print-line-info-inline"] * with_lines]
     tool = wheel_path("nvidia-cuda-nvdisasm", "bin/nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        result = subprocess.run([tool, "--print-code", path], capture_output=True, text=True, check=False)
+        result = subprocess.run([tool, *options, path], capture_output=True, text=True, check=False)
     if result.returncode:
         raise BuildError(f"nvdisasm failed: {result.stderr.strip()}")
     return result.stdout

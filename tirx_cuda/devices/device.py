@@ -52,6 +52,16 @@ class Device(abc.ABC):
     def __init__(self, arch: Arch) -> None:
         self.arch = arch  # for any PTX that it runs
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Tensors may meet if their devices have the same, whether or not the target was named."""
+        return self.name, self.memory, self.arch
+
+    @property
+    def named_arch(self) -> str | None:
+        """The `arch` that gives a device like this one."""
+        return None if self.has_any_arch else self.arch.name
+
     def allocate(self, count: int, dtype: str) -> torch.Tensor:
         """Flat, and aligned to 16 bytes."""
         return torch.empty(count, dtype=TORCH_TYPES[dtype], device=self.memory)

@@ -4,6 +4,7 @@ bench.py       checks and measures the library's kernels
 cases.py       what it runs, and torch's version of each
 roofline.py    the least time that a reference GPU could take
 catalogue.py   the registered ops
+packs.py       writes a new pack of intrinsics
 inspection.py  one kernel's code, resources and profile
 cuda_files.py  the same for a file of CUDA C++
 planning.py    the plan of a function in a user's file

@@ -47,12 +47,32 @@ def show(query: str, arch_name: str | None) -> dict[str, Any] | None:
     return _describe(codegen) | {"source_arch": arch.name, "source": source}
 
 
-def check(ops: list[dict[str, Any]], arch_name: str | None) -> dict[str, str]:
-    """For one architecture, the ops that it lacks are left out, unless that is all of them."""
-    from tirx_cuda.checking.api import check_intrinsic  # listing ops need not wait for the compiler
+def check(ops: list[dict[str, Any]], arch_name: str | None, in_detail: bool) -> dict[str, dict[str, Any]]:
+    """By architecture, where the code ran; and in detail, each call's largest error and its cost.
 
-    exists = [op for op in ops if arch_name is None or get_arch(arch_name).has(op["arch"] or arch_name)]
-    return check_intrinsic(*(op["name"] for op in exists or ops), archs=arch_name)
+    For one architecture, the ops that it lacks are left out, unless that is all of them.
+    """
+    from tirx_cuda.checking import api, costs  # listing ops need not wait for the compiler
+
+    codegens = [CODEGEN_REGISTRY[op["name"]] for op in ops]
+    codegens = [c for c in codegens if arch_name is None or c.exists_on(get_arch(arch_name))] or codegens
+    report = {}
+    for name, result in api.examine([c.name for c in codegens], arch_name, measures=in_detail).items():
+        arch, counts = get_arch(name), dict[str, int]()
+        for codegen in codegens:
+            counts |= costs.instructions(codegen, arch) if in_detail and codegen.exists_on(arch) else {}
+        worst = {str(d.case): d for d in sorted(result.deviations, key=lambda deviation: deviation.ulps)}
+        calls = [
+            {
+                "call": call,
+                "max_ulps": worst[call].ulps if call in worst else None,
+                "at": (worst[call].where or None) if call in worst else None,
+                "sass_instructions": counts.get(call),
+            }
+            for call in counts | worst
+        ]
+        report[name] = {"where": result.place, "calls": calls}
+    return report
 
 
 def _describe(codegen: Codegen) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import tirx_cuda as tc
-from tirx_cuda.checking.samples import Array
+from tirx_cuda.checking.values import Array
 from tirx_cuda.intrinsics import block, warp
 
 _OPERATIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}

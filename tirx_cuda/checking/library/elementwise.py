@@ -9,7 +9,7 @@ import numpy as np
 import tirx_cuda as tc
 from tirx_cuda.checking.compare import rounded
 from tirx_cuda.checking.library.support import flushed
-from tirx_cuda.checking.samples import Array
+from tirx_cuda.checking.values import Array
 from tirx_cuda.intrinsics import activations, arithmetic, bits, halves, minifloats
 
 _FLOAT32_STEPS = 2.0**-22  # the relative error of a few float32 operations around an approximate one
@@ -69,7 +69,8 @@ def _fma(a: Array, b: Array, c: Array, relu: bool) -> Any:
     # A tiny addend can be lost even there, yet decide a tie. Knuth's two-sum finds what was lost.
     kept = total - product
     lost = (product - (total - kept)) + (c - kept)
-    total = np.where(np.abs(lost) > 0, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    may_tie = total.view(np.int64) % 2 == 0  # a step from an odd one could make a tie of what is none
+    total = np.where(may_tie & (np.abs(lost) > 0), np.nextafter(total, np.copysign(np.inf, lost)), total)
     return np.maximum(total, 0) if relu else total
 
 

@@ -13,7 +13,7 @@ from tvm.script import tirx as T
 
 from tirx_cuda.checking.compare import rounded
 from tirx_cuda.checking.library.support import Run, assert_same, compiled, covers, ops
-from tirx_cuda.checking.samples import Array
+from tirx_cuda.checking.values import Array
 
 _ELEMENTS = {
     "f16": np.dtype(np.float16),

@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from tirx_cuda.checking.library.support import Run, assert_same, compiled, flushed
-from tirx_cuda.checking.samples import Array
+from tirx_cuda.checking.values import Array
 from tirx_cuda.intrinsics import atomics, memory
 
 memory.load.reference(lambda source, *hints: source[..., 0])

@@ -7,7 +7,7 @@ import numpy as np
 from tvm.script import tirx as T
 
 import tirx_cuda as tc
-from tirx_cuda.checking.samples import Array
+from tirx_cuda.checking.values import Array
 from tirx_cuda.registry.reference import Scenario
 
 Run = Callable[..., None]

@@ -87,7 +87,10 @@ def _may_be_large(buffer: Any) -> bool:
 
 
 def _widened(access: Any) -> Any:
-    indices = list(map(_wide, access.indices))
+    return _indexed(access, list(map(_wide, access.indices)))
+
+
+def _indexed(access: Any, indices: list[Any]) -> Any:
     if isinstance(access, tirx.BufferStore):
         return tirx.BufferStore(access.buffer, access.value, indices, access.span)
     return tirx.BufferLoad(access.source, indices, access.span)
@@ -106,6 +109,38 @@ def _wide(index: Any) -> Any:
     if isinstance(index, tirx.IntImm):
         return tirx.IntImm("int64", index.value)
     return cast(kind.of("int64"), index)
+
+
+def count_in_vectors(function: tirx.PrimFunc) -> tirx.Stmt:
+    """A global vector is addressed as `((float4*)A)[i]` is, so that one multiply-add scales and widens i."""
+
+    def counted(access: Any) -> Any:
+        index, buffer = access.indices[-1], buffer_of(access)
+        if not isinstance(index, tirx.Ramp) or buffer.ty.storage_scope != "global":
+            return access
+        kind = type_of(index)
+        is_contiguous = isinstance(index.stride, tirx.IntImm) and index.stride.value == 1
+        if (
+            kind.element != "int32"
+            or not is_contiguous
+            or (count := _divided(index.base, kind.lanes)) is None
+        ):
+            return access
+        base = tirx.Mul(tirx.Cast("int64", count), tirx.IntImm("int64", kind.lanes))
+        return _indexed(access, [*access.indices[:-1], tirx.Ramp(base, _wide(index.stride), index.lanes)])
+
+    return function.body if function.attrs.get(IN_RANGE) else rewrite(function.body, _ACCESSES, counted)
+
+
+def _divided(offset: Any, divisor: int) -> Any:
+    """None unless a literal in each of its terms is a multiple of `divisor`."""
+    if isinstance(offset, tirx.IntImm):
+        return None if offset.value % divisor else tirx.IntImm("int32", offset.value // divisor)
+    if not isinstance(offset, tirx.Add | tirx.Sub | tirx.Mul):
+        return None
+    a = offset.a if isinstance(offset, tirx.Mul) else _divided(offset.a, divisor)
+    b = _divided(offset.b, divisor)
+    return None if a is None or b is None else type(offset)(a, b)
 
 
 def refuse_overruns(function: tirx.PrimFunc) -> None:

@@ -119,5 +119,10 @@ def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModu
 def finish(module: ir.IRModule) -> ir.IRModule:
     """After TVM's last pass, just before it prints CUDA."""
     return _apply(
-        module, arithmetic.reveal, reductions.replace_builtins, lanes.split_vectors, printing.make_printable
+        module,
+        arithmetic.reveal,
+        reductions.replace_builtins,
+        lanes.split_vectors,
+        offsets.count_in_vectors,
+        printing.make_printable,
     )

@@ -1,8 +1,8 @@
 """Approximate floating-point instructions (PTX ISA 9.7.3, 9.7.4.9 and 9.7.4.10).
 
-The hardware's bits are not published, so each result errs by nearly all that the ISA allows. A bit of the true
-value decides the direction, so equal operands give equal results, and errors have no bias. The ISA's tables of
-exact cases hold: zeros, infinities and NaN. So does an exact power of two, as on the hardware.
+The hardware's bits are not published, so each result errs by nearly all that the ISA allows. A bit of the
+true value decides the direction, so equal operands give equal results, and errors have no bias. The ISA's
+tables of exact cases hold: zeros, infinities and NaN. So does an exact power of two, as on the hardware.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from tirx_cuda.emulator.isa.floating import BFLOATS, HALVES, decoder, format_of
 from tirx_cuda.emulator.isa.op import Op
 from tirx_cuda.emulator.isa.table import form
-from tirx_cuda.emulator.machine.kernel import Run
+from tirx_cuda.emulator.machine.batch import Run
 from tirx_cuda.emulator.numerics.arrays import Array, pack, unpack
 from tirx_cuda.emulator.numerics.formats import F32, F64, Format
 

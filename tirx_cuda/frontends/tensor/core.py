@@ -42,7 +42,7 @@ class Core:
         arch: what to build for. By default the GPU present, or else sm_90a.
         """
         if isinstance(data, Core):
-            arch = arch or (None if data._device.has_any_arch else data._device.arch.name)
+            arch = arch or data._device.named_arch
             device, data = device or data.device, data.torch()
         memory = as_torch(data)
         chosen = device_for(memory.device if device is None else device, arch)
@@ -183,7 +183,7 @@ class Core:
         return format(self.item(), spec) if spec else repr(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(type(self), arch=self._device.arch.name), (self._shared(), self.device)
+        return functools.partial(type(self), arch=self._device.named_arch), (self._shared(), self.device)
 
     def _length(self, dim: Any) -> int:
         if not self.ndim:

@@ -42,8 +42,8 @@ class Elementwise(Core):
     def _lift(self, value: Operand) -> Self:
         """As a tensor on this one's device."""
         if not isinstance(value, Core):
-            return type(self)(value, self.device, arch=self._device.arch.name)
-        if value._device is not self._device and _place(value) != _place(self):
+            return type(self)(value, self.device, arch=self._device.named_arch)
+        if value._device is not self._device and value._device.place != self._device.place:
             ours, theirs = (f"{x.device} ({x._device.arch})" for x in (self, value))
             raise GraphError(f"one tensor is on {ours} and another on {theirs}")
         return value  # type: ignore[return-value]
@@ -88,7 +88,3 @@ class Elementwise(Core):
         """Itself, but a run raises an error if it is not valid everywhere."""
         operands = (is_valid._node, self._node, build.const(fallback, self._dtype))
         return self._new(build.elementwise("check", *operands, attrs=(is_index, f"{user_line()}: {problem}")))
-
-
-def _place(tensor: Core) -> tuple[object, ...]:
-    return tensor._device.name, tensor._device.memory, tensor._device.arch

@@ -36,7 +36,8 @@ def apply(intrinsic: Intrinsic, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     for number, result in enumerate(call.results):
         whole = (*shape, result.registers)
         inputs = [x for node, slot in nodes for x in _registers(node, slot, whole)]
-        inputs.append(build.expand(build.arange(result.registers), whole))
+        register = build.arange(result.registers) if result.registers > 1 else build.const(0, "int64")
+        inputs.append(build.expand(register, whole))
         attrs = Opaque(intrinsic.name, call.giving(number)), result.held
         value = first._new(
             build.reshape(build.make("intrinsic", *inputs, attrs=attrs), (*shape, *result.axes))

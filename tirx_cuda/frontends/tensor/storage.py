@@ -122,9 +122,10 @@ def prepare(
     wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = ()
 ) -> tuple[list[Storage], Executable, list[Node]]:
     """The storages to realise so as to have these, how, and from what. Those `waiting` need these first."""
-    devices = {storage.device for storage in wanted}
+    devices = {storage.device.place: storage.device for storage in wanted}
     if len(devices) != 1:
-        raise GraphError(f"tensors realised together need one device, not {' and '.join(map(str, devices))}")
+        names = " and ".join(f"{device} ({device.arch})" for device in devices.values())
+        raise GraphError(f"tensors realised together need one device, not {names}")
     storages = [storage for storage in dict.fromkeys(wanted) if storage.node and not storage.is_realised]
     while True:
         structure, arguments = structure_of([storage.node for storage in storages])
@@ -134,8 +135,8 @@ def prepare(
         affected = _affected([node.data for node in written if node.op == "input"], storages)
         if not affected:
             return storages, executable_for(structure, arguments, wanted[0].device, fuse), arguments
-        storages += [storage for storage in affected if storage.device in devices]
-        if foreign := [storage for storage in affected if storage.device not in devices]:
+        storages += [storage for storage in affected if storage.device.place in devices]
+        if foreign := [storage for storage in affected if storage.device.place not in devices]:
             if foreign[0] in waiting:
                 raise GraphError(
                     f"tensors on {wanted[0].device} and {foreign[0].device} each write memory that the other "
