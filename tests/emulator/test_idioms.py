@@ -119,3 +119,11 @@ def test_one_thread_may_free_what_its_warp_has_moved_to_tensor_memory():
     read, overwrite = "@%p5 ld.shared.u32 %r9, [s];", "@%p0 st.shared.u32 [s], 7;"
     tensor.launch(f"{read} {tensor.ST} {tensor.WAIT_ST} {overwrite}")
     fault("race", tensor.launch, f"{tensor.ST} {tensor.WAIT_ST} {read} {overwrite}")
+
+
+def test_a_relaxed_barrier_orders_tensor_memory_and_no_other():
+    relaxed = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+    tensor.launch(f"{tensor.ST} {tensor.WAIT_ST} {relaxed} {tensor.MMA} {tensor.DONE}")
+    fault("race", tensor.launch, f"{tensor.ST} {relaxed} {tensor.MMA} {tensor.DONE}")
+    handed_over = f"@%p0 st.shared.u32 [s], 7; {relaxed} @%p1 ld.shared.u32 %r9, [s];"
+    fault("race", tensor.launch, f"{tensor.ST} {tensor.WAIT_ST} {handed_over}")

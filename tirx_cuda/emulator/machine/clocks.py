@@ -17,7 +17,8 @@ SEEN = 0
 ASYNC_SHARED, ASYNC_GLOBAL, TENSOR_MAP = 1, 2, 3  # proxy fences
 RELEASED, ACQUIRED = 4, 5  # the two halves of a memory fence of grid scope
 INITIALIZED = 6  # fence.mbarrier_init
-_ROWS = 7
+EXECUTED = 7  # known to have run through a relaxed arrival, which is enough to order tensor memory
+_ROWS = 8
 _UNITS = 256  # beyond this many, units share a clock, which can only hide a race
 
 
@@ -40,6 +41,7 @@ class Clocks(Unit):
         self.glimpsed: Array | None = None  # all that relaxed waits have seen, for a fence to acquire
         self.has_glimpsed = np.zeros(self.lanes, bool)
         self.has_fenced = False
+        self.has_tensor_memory = False  # without which the row EXECUTED is not kept
         self.unit_agents: dict[Hashable, int] = {}
 
     def tick(self) -> int:
@@ -77,6 +79,8 @@ class Clocks(Unit):
         vector[SEEN, fenced] = np.maximum(vector[SEEN, fenced], self.memory_fenced[scope, fenced])
         if self.has_fenced and len(fenced := lanes[self.fenced[INITIALIZED, lanes] > 0]):
             np.maximum(vector[INITIALIZED], self.release(fenced)[INITIALIZED], out=vector[INITIALIZED])
+        if self.has_tensor_memory:
+            vector[EXECUTED] = self.release(lanes)[[SEEN, EXECUTED]].max(axis=0)
         return vector
 
     def acquire(self, lanes: Array, vector: Array) -> None:

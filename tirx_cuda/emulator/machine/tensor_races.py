@@ -13,7 +13,7 @@ import numpy as np
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.emulator.faults import KernelFault
 from tirx_cuda.emulator.machine.batch import Batch, Unit
-from tirx_cuda.emulator.machine.clocks import SEEN, Clocks
+from tirx_cuda.emulator.machine.clocks import EXECUTED, SEEN, Clocks
 from tirx_cuda.emulator.machine.kernel import Mask, Step
 from tirx_cuda.emulator.numerics.arrays import Array
 
@@ -79,8 +79,13 @@ def pipeline(clocks: Clocks, thread: int) -> int:
     return clocks.agent(("tcgen05", thread))
 
 
+def _knows(clocks: Clocks, threads: Array, agents: Array | int, time: int) -> Array:
+    return np.asarray(clocks.knows(threads, agents, time) | clocks.knows(threads, agents, time, EXECUTED))
+
+
 class TensorRaces(Unit):
     def __init__(self, batch: Batch) -> None:
+        batch.unit(Clocks).has_tensor_memory = True
         self.logs: list[dict[object, _Access]] = [{} for _ in range(batch.geometry.ranks)]
         self.unfinished: dict[User, list[_Access]] = defaultdict(list)  # loads and stores
         self.loaded: dict[int, frozenset[_Access]] = {}  # by slot: the unfinished loads that its value needs
@@ -116,12 +121,12 @@ class TensorRaces(Unit):
         if other.what not in _PIPELINED:
             if other.thread // WARP_SIZE == user.thread // WARP_SIZE:
                 return True
-            return bool(clocks.knows(user.threads[:, None], other.threads, earlier.time).any())
+            return bool(_knows(clocks, user.threads[:, None], other.threads, earlier.time).any())
         if user.what in _PIPELINED and (
             user.thread == other.thread or self.follows[other.thread][user.thread] > earlier.time
         ):
             return True
-        return bool(clocks.knows(user.threads, pipeline(clocks, other.thread), earlier.time).any())
+        return bool(_knows(clocks, user.threads, pipeline(clocks, other.thread), earlier.time).any())
 
     def committed(self, batch: Batch, thread: int) -> Array:
         """What the arrival of a commit tells those who wait for it."""
@@ -141,7 +146,7 @@ class TensorRaces(Unit):
     def fence_after(self, batch: Batch, threads: Array) -> None:
         for other, times in self.fences.items():
             for time in times:
-                self.follows[other][threads[batch.unit(Clocks).knows(threads, other, time)]] = time
+                self.follows[other][threads[_knows(batch.unit(Clocks), threads, other, time)]] = time
 
     def wait(self, batch: Batch, user: User) -> None:
         time = batch.unit(Clocks).tick()
