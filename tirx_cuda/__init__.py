@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tirx_cuda import emulator, kernels, ops
     from tirx_cuda.checking.api import check_intrinsic
     from tirx_cuda.emulation.session import emulate
+    from tirx_cuda.estimation.api import estimate
     from tirx_cuda.frontends.epilogues.epilogue import Epilogue, epilogue
     from tirx_cuda.frontends.tensor.calls import Output, iterate, kernel_call
     from tirx_cuda.frontends.tensor.files import load_safetensors, save_safetensors
@@ -71,15 +72,16 @@ if TYPE_CHECKING:
     from tirx_cuda.runtime.export.tracing import export
     from tirx_cuda.runtime.kernel import Kernel, build
     from tirx_cuda.selection.rules import register_rule
+    from tirx_cuda.timing.estimate import Estimate
 
 __all__ = [
     "CODEGEN_REGISTRY", "Arch", "ArchError", "Artifact", "BuildError", "CheckError", "CompiledFunction",
-    "CudaKernel", "CudaModule", "DeviceError", "Epilogue", "Error", "FileError", "GraphError",
+    "CudaKernel", "CudaModule", "DeviceError", "Epilogue", "Error", "Estimate", "FileError", "GraphError",
     "IndexingError", "Intrinsic", "InvalidPlan", "Kernel", "LaunchError", "OperandError", "Output", "Plan",
     "RegistrationError", "Tensor", "TraceError", "array", "asm", "bf16", "bf16x2", "build", "build_cuda",
     "canonical_name", "check_intrinsic", "compile", "cpp", "device_intrinsic", "e2m1x2", "e4m3", "e4m3x2",
-    "e5m2", "e5m2x2", "e8m0", "emulate", "emulator", "epilogue", "export", "f16", "f16x2", "f32", "f64",
-    "get_codegen", "i8", "i16", "i32", "i64", "inout", "iterate", "kernel_call", "kernels", "load",
+    "e5m2", "e5m2x2", "e8m0", "emulate", "emulator", "epilogue", "estimate", "export", "f16", "f16x2", "f32",
+    "f64", "get_codegen", "i8", "i16", "i32", "i64", "inout", "iterate", "kernel_call", "kernels", "load",
     "load_safetensors", "ops", "out", "override_codegen", "pred", "ptr", "realize", "register_codegen",
     "register_rule", "save_safetensors", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
@@ -95,6 +97,8 @@ _HOMES = {  # every other name is an operand type
     "runtime.kernel": ("Kernel", "build"),
     "runtime.cuda_module": ("CudaKernel", "CudaModule", "build_cuda"),
     "emulation.session": ("emulate",),
+    "estimation.api": ("estimate",),
+    "timing.estimate": ("Estimate",),
     "checking.api": ("check_intrinsic",),
     "runtime.export.tracing": ("export",),
     "loader.artifact": ("Artifact", "load"),

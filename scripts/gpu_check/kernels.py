@@ -66,14 +66,18 @@ class Call:
             words.append(f"{name}={'/'.join(map(str, vars(value).values())) if name == 'config' else value}")
         return " ".join(words)
 
-    def describe(self, store: Store, arch: Arch) -> Check:
-        shapes, case = CASES[self.function].input_shapes(*self.sizes), CASES[self.function]
+    @property
+    def inputs(self) -> list[dict[str, Any]]:
+        shapes = CASES[self.function].input_shapes(*self.sizes)
         if self.cache:
             shapes[1:] = [(self.sizes[0], *self.cache, self.sizes[3])] * 2
-        inputs = [
+        return [
             {"shape": shape, "dtype": self.dtype, "transposed": index in self.transposed}
             for index, shape in enumerate(shapes)
         ]
+
+    def describe(self, store: Store, arch: Arch) -> Check:
+        case, inputs = CASES[self.function], self.inputs
         examples = references.draw(inputs, torch.device("meta"))
         is_generated = self.function in GENERATED
         export = (
@@ -133,7 +137,7 @@ def timings(arch: Arch) -> Source:
     if arch.has("sm_80"):  # what a launch costs, and what a rehearsal can run in full
         for small in (Call("gemm", (128, 128, 128)), Call("attention", (1, 2, 128, 64))):
             yield f"timing {small}", functools.partial(record, small, False)
-    for call in _large(arch):
+    for call in large_calls(arch):
         yield f"timing {call}", functools.partial(record, call, True)
 
 
@@ -178,7 +182,7 @@ def _small(arch: Arch) -> Iterator[Call]:
     yield Call("attention", (1, 8, 1, 128), cache=(2, 700))
 
 
-def _large(arch: Arch) -> Iterator[Call]:
+def large_calls(arch: Arch) -> Iterator[Call]:
     yield from (Call(name, CASES[name].on_gpu) for name in ("rmsnorm", "softmax", "silu_mul", "layer_norm"))
     if not arch.has("sm_80"):
         return

@@ -52,7 +52,7 @@ def _count(compiled: nvrtc.Compiled, branches: int) -> Counter[int]:
         for branch in range(branches)
     ]
     counts: Counter[int] = Counter()
-    for location, code in _LOCATED.findall(toolkit.disassemble(compiled.cubin, with_lines=True)):
+    for location, code in _LOCATED.findall(toolkit.disassemble(compiled.cubin, "--print-line-info-inline")):
         lines = [int(line) for line in _LINE.findall(location)]  # innermost first
         if any(line in source.intrinsics for line in lines):
             opcodes = _OPCODE.findall(code.partition("$__internal")[0])

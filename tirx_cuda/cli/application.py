@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tirx_cuda.errors import CheckError, DeviceError, Error
+from tirx_cuda.errors import ArchError, CheckError, DeviceError, Error
 
 app = typer.Typer(
     help="Add a GPU instruction to TVM with one decorator, and check the kernel with no GPU.",
@@ -19,6 +19,18 @@ app = typer.Typer(
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Arch = Annotated[str | None, typer.Option(help="Such as sm_80. Default: the GPU present, else sm_90a.")]
+Gpu = Annotated[str | None, typer.Option(help="Estimate the time on an A100, H100, H200 or B200.")]
+
+
+def arch_for(gpu: str | None, arch: str | None) -> str | None:
+    """What to build for."""
+    if gpu is None:
+        return arch
+    from tirx_cuda.timing.gpus import get_gpu
+
+    if arch not in (None, (chosen := get_gpu(gpu)).arch.name):
+        raise ArchError(f"{chosen.name} is {chosen.arch}, not {arch}; leave out --arch")
+    return chosen.arch.name
 
 
 def main() -> None:

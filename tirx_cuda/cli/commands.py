@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from tirx_cuda import files
 from tirx_cuda.cli import tables
-from tirx_cuda.cli.application import Arch, Json, app, exit_codes, finish
+from tirx_cuda.cli.application import Arch, Gpu, Json, app, arch_for, exit_codes, finish
 
 
 class Section(enum.StrEnum):
@@ -22,22 +23,38 @@ class Section(enum.StrEnum):
 @app.command()
 def bench(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Kernels to run. Default: all that take the options.")
+        list[str] | None,
+        typer.Argument(
+            help="Kernels of the library, or your own FILE:NAME. Default: all that take the options."
+        ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="float32, float16 or bfloat16.")] = "bfloat16",
     shape: Annotated[str | None, typer.Option(help="Sizes joined by x, such as 256x4096.")] = None,
     arch: Arch = None,
+    gpu: Gpu = None,
+    sizes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=NUMBER", help="For FILE:NAME: a size or scalar."),
+    ] = None,
+    inputs: Annotated[
+        str | None, typer.Option(help="For FILE:NAME: a function of the file that returns the arguments.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Build the library's kernels and check them against torch. Times on a GPU; counts without one."""
     with exit_codes():
         from tirx_cuda.tools import bench as tool
 
-        records = []
-        for name in tool.select(names or [], dtype, shape, arch):
+        arch, records = arch_for(gpu, arch), []
+        own = [name for name in names or [] if ".py" in name]
+        if (sizes or inputs) and not own:
+            raise typer.BadParameter("--set and --inputs are for a FILE:NAME of your own")
+        library = [name for name in names or [] if name not in own]
+        for name in tool.select(library, dtype, shape, arch) if library or not own else []:
             print(f"running {name}", file=sys.stderr)
-            records.append(tool.run(name, dtype, shape, arch))
-    finish(records, as_json, tables.bench, all(record["passed"] for record in records))
+            records.append(tool.run(name, dtype, shape, arch, gpu))
+        records += [tool.run_own(target, arch, inputs, sizes or [], gpu) for target in own]
+    finish(records, as_json, tables.bench, all(record.get("passed", True) for record in records))
 
 
 @app.command()
@@ -94,17 +111,27 @@ def inspect(
     grid: Annotated[str | None, typer.Option(help="For a .cu file: its blocks, such as 8x4.")] = None,
     block: Annotated[str | None, typer.Option(help="For a .cu file: the threads of a block.")] = None,
     shared_bytes: Annotated[int, typer.Option(min=0, help="For a .cu file: dynamic shared memory.")] = 0,
+    gpu: Gpu = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the estimate as an HTML page.")
+    ] = None,
     details: Annotated[
         bool, typer.Option("--details", help="Add the generated C++ and PTX to a profile or an error.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Show a kernel's CUDA, PTX, SASS and resources, or where its instructions and memory traffic go."""
+    if output and not gpu:
+        raise typer.BadParameter("it writes an estimate, so it needs --gpu", param_hint="--output")
     with exit_codes(details):
         from tirx_cuda.tools import cuda_files, user_files
         from tirx_cuda.tools.inspection import inspect_kernel
 
-        request = (target, arch, fast_math, profile, inputs, sizes or [])
+        if output:
+            from tirx_cuda.estimation import page
+
+            files.check_output(output, page.PAGE)
+        request = (target, arch_for(gpu, arch), fast_math, profile, inputs, sizes or [], gpu)
         geometry = cuda_files.Geometry(grid, block, shared_bytes)
         if user_files.split_target(target)[0].suffix in cuda_files.SUFFIXES:
             report = cuda_files.inspect_cuda(*request, geometry)
@@ -112,7 +139,11 @@ def inspect(
             raise user_files.UserFileError("--grid, --block and --shared-bytes are only for a .cu file")
         else:
             report = inspect_kernel(*request)
-    wanted = show or ([Section.resources] if "profile" in report and not as_json else list(Section))
+        if output:
+            page.write(report["estimate"], output)
+    if gpu and as_json:
+        report["estimate"] = report["estimate"].as_dict()
+    wanted = show or ([Section.resources] if (gpu or "profile" in report) and not as_json else list(Section))
     report = {key: value for key, value in report.items() if key in wanted or key not in list(Section)}
     finish(report, as_json, functools.partial(tables.inspection, details=details))
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tirx_cuda.cli.application import Arch, app, exit_codes
+from tirx_cuda.cli.application import Arch, Gpu, app, arch_for, exit_codes
 from tirx_cuda.errors import FileError
 
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
@@ -34,6 +34,7 @@ def run(
         Device | None, typer.Option(help="Default: cuda if there is a GPU, else emulator.")
     ] = None,
     arch: Arch = None,
+    gpu: Gpu = None,
     axes: Annotated[
         list[str] | None, typer.Option("--axis", metavar="NAME=N", help="Set an axis; may be repeated.")
     ] = None,
@@ -82,7 +83,8 @@ def run(
         mine = load_solution(solution) if solution else None
         options = Options(
             device=device and device.value,
-            arch=arch,
+            arch=arch_for(gpu, arch),
+            estimate_for=gpu and gpu.upper(),
             draws=draws,
             time_limit=timeout,
             solution=mine,

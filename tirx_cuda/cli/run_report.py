@@ -98,10 +98,16 @@ class Report(logging.Handler):
         if any(trace.times.latency_ms for trace in traces):
             columns[">time, us"] = lambda t: tables.figure(t.times.latency_ms * 1e3 or None, ",.1f")
             columns[">speed-up\non torch"] = lambda t: tables.figure(t.times.speedup_factor or None, ".2f")
+        if estimates := [trace.facts["estimate"] for trace in traces if "estimate" in trace.facts]:
+            columns[f">estimate for\n{estimates[0]['gpu']}, us"] = lambda t: tables.estimate(
+                t.facts.get("estimate")
+            )
         if baseline:
             columns[">SOL\nscore"] = lambda t: tables.figure(baseline.score(t), ".2f")
         tables.print_table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
         print(*_failures(traces), "", _summary(traces), sep="\n")
+        if estimates:
+            print(printable(tables.about_estimates(estimates)))
         if count := sum(
             t.passed and t.facts.get("verdicts", {}).get("strict", "PASSED") != "PASSED" for t in traces
         ):
@@ -125,7 +131,7 @@ def _failures(traces: Sequence[Trace]) -> list[str]:
     logs = dict.fromkeys(
         (t.definition, t.evaluation.log)
         for t in traces
-        if not t.passed or t.evaluation.log.startswith("not timed")
+        if not t.passed or t.evaluation.log.startswith(("not timed", "not estimated"))
     )
     lines = [line for name, text in logs for line in f"{name}: {text}".split("\n")[:_MOST_LOG_LINES]]
     return [""] * bool(lines) + [printable(line) for line in lines]

@@ -48,6 +48,37 @@ def figure(value: float | None, spec: str) -> str | None:
 
 
 def bench(records: list[Record]) -> None:
+    if library := [record for record in records if "passed" in record]:
+        _library(library)
+    if rows := [record for record in records if "estimate" in record or "passed" not in record]:
+        print(*["\n"] * bool(library), end="")
+        estimates = [record.get("estimate", {}) for record in rows]
+        columns: dict[str, list[Any]] = {"kernel": [record["name"] for record in rows]}
+        if library:
+            columns["shape"] = [
+                "x".join(map(str, each.get("shape", {}).values())) or None for each in estimates
+            ]
+        if any("timing" in record for record in rows):
+            columns[">measured, us"] = [figure(r.get("timing", {}).get("median_us"), ",.1f") for r in rows]
+        if gpu := estimates[0].get("gpu"):
+            columns[f">estimate for {gpu}, us"] = list(map(estimate, estimates))
+            columns["bound by"] = [each["bound"] for each in estimates]
+        print_table(list(columns), zip(*columns.values(), strict=True))
+        if gpu:
+            print(about_estimates(estimates))
+
+
+def estimate(summary: Record | None) -> str | None:
+    return "{microseconds:,.1f} ({low:,.1f} to {high:,.1f})".format(**summary) if summary else None
+
+
+def about_estimates(summaries: Iterable[Record]) -> str:
+    ops = dict.fromkeys(op for each in summaries for op in each["not_counted"])
+    left_out = f" They leave out what torch would run: {', '.join(ops)}." if ops else ""
+    return f"Estimates come from a model, and are not measurements.{left_out}"
+
+
+def _library(records: list[Record]) -> None:
     first = records[0]
     if first["device"] == "emulator":
         print(
@@ -132,7 +163,7 @@ def _call(name: str) -> str:
 
 def inspection(report: Record, details: bool = False) -> None:
     listings = [key for key in ("cuda", "ptx", "sass") if key in report]
-    is_alone = len(listings) == 1 and "resources" not in report and "profile" not in report
+    is_alone = len(listings) == 1 and not report.keys() & {"resources", "profile", "estimate"}
     for key in listings:
         print(report[key] if is_alone else f"==== {key.upper()} ====\n{report[key]}")
     if "resources" in report:
@@ -150,6 +181,25 @@ def inspection(report: Record, details: bool = False) -> None:
             _counts_by_line("the CUDA source", profile["cuda_lines"], profile["totals"])
         if details:
             _counts_by_line("PTX", profile["ptx_lines"], profile["totals"])
+    if "estimate" in report:
+        print(f"\n{report['estimate']}")
+        for launch in report["estimate"].launches:
+            _costs_by_line(launch)
+
+
+def _costs_by_line(launch: Any) -> None:
+    print(f"\nEstimated cost of {launch.name} by line")
+    rows = (
+        [
+            f"{os.path.basename(line.file)}:{line.line}",
+            f"{line.share:.0%}",
+            *(line.warp_instructions, line.global_sectors, line.bank_conflicts),
+            f"{line.memory_wait:.0%}",
+            _quote({"text": line.text}),
+        ]
+        for line in launch.lines
+    )
+    print_table([">line", ">cost", *_COUNTS.values(), ">memory\nwait", "source"], rows)
 
 
 def _counts_by_line(language: str, lines: list[Record], totals: Record) -> None:

@@ -39,8 +39,8 @@ def include_folders() -> list[Path]:
     return list(dict.fromkeys(folders))
 
 
-def disassemble(cubin: bytes, with_lines: bool = False) -> str:
-    options = ["--print-code", *["--print-line-info-inline"] * with_lines]
+def disassemble(cubin: bytes, *more_options: str) -> str:
+    options = ["--print-code", *more_options]
     tool = wheel_path("nvidia-cuda-nvdisasm", "bin/nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")

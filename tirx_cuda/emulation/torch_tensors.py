@@ -8,6 +8,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ _PRODUCTS = (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)  # the CPU has no 
 _ONLY_PARSING = (torch.device, torch._C._nn._parse_to)
 
 _marked: weakref.WeakSet[Any] = weakref.WeakSet()
+_noted: ContextVar[dict[str, None] | None] = ContextVar("torch_ops", default=None)
 
 
 def _storage(tensor: torch.Tensor) -> Any:
@@ -92,6 +94,33 @@ def _in_float32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()}).to(dtype)
 
 
+@contextlib.contextmanager
+def noting_ops() -> Iterator[dict[str, None]]:
+    """Its keys are the program's calls of torch for which a GPU would run a kernel."""
+    token = _noted.set(noted := dict[str, None]())
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def _is_work(func: Any, inputs: list[torch.Tensor], result: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if (
+        "empty" in name
+        or name == "requires_grad_"
+        or "tirx_cuda" in str(getattr(func, "_qualified_op_name", func))
+    ):
+        return False
+    storages = [_storage(tensor) for tensor in inputs]
+    is_new = any(all(_storage(tensor) is not old for old in storages) for tensor in _tensors([result]))
+    return (
+        is_new
+        or name.startswith(("__setitem", "__iadd", "__imul"))
+        or (name[-2:] != "__" and name.endswith("_"))
+    )
+
+
 class _Mode(TorchFunctionMode):
     is_in_backward = False  # autograd makes gradients where no mode sees it
 
@@ -119,12 +148,12 @@ class _Mode(TorchFunctionMode):
             return args[0].clone()
         if func is _Tensor.record_stream:
             return None
-        return self._compute(func, types, args, kwargs)
+        return self._compute(func, types, args, kwargs, patches.package_of(sys._getframe(1)) == "tirx_cuda")
 
     def _is_on_gpu(self, tensor: torch.Tensor) -> bool:
         return is_marked(tensor) or (self.is_in_backward and _storage(tensor) is not None)
 
-    def _compute(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _compute(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any], is_ours: bool) -> Any:
         inputs = list(_tensors((*args, *kwargs.values())))
         device = kwargs.get("device")
         if device is None and func in _device._device_constructors() and not (inputs and func in _ALIASING):
@@ -138,6 +167,8 @@ class _Mode(TorchFunctionMode):
             data = args[0] if args else None
             if on_gpu != (isinstance(data, torch.Tensor) and is_marked(data)):
                 result = result.clone()
+        if on_gpu and not is_ours and (noted := _noted.get()) is not None and _is_work(func, inputs, result):
+            noted[func.__name__] = None
         if on_gpu:
             on_host = [_storage(tensor) for tensor in inputs if not is_marked(tensor)]
             for tensor in _tensors([result]):

@@ -49,7 +49,8 @@ class _Launcher:
         if not paths:
             refusal(f"{metadata.name}, a cubin with no PTX,", "unset TRITON_STORE_BINARY_ONLY")()
         self._kernel = TritonKernel.of(Path(paths[0]).read_text(), source.signature, metadata)
-        self._alignment, self._source = metadata.global_scratch_align, _lines_of(source)
+        self._alignment = metadata.global_scratch_align
+        self._code = {"source": _lines_of(source), "cubin": Path(paths[0]).with_suffix(".cubin").read_bytes()}
 
     def __call__(self, x: int, y: int, z: int, stream: int, _: Any, __: Any, *rest: Any) -> None:
         metadata, on_entry, on_exit, *args = rest
@@ -61,7 +62,7 @@ class _Launcher:
             on_entry(metadata)
         if x * y * z > 0:
             reachable = allocations.everything()
-            self._kernel.launch((x, y, z), *args, scratch=scratch, source=self._source, reachable=reachable)
+            self._kernel.launch((x, y, z), *args, scratch=scratch, reachable=reachable, **self._code)
         if on_exit:
             on_exit(metadata)
 

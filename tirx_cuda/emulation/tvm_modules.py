@@ -157,8 +157,8 @@ def _compile(source: str, arch: Arch, fast_math: bool) -> nvrtc.Compiled:
     return program.compile_cached(header.candidates(commented, arch), arch, fast_math)
 
 
-def _ptx_of(source: str) -> tuple[str, str | None]:
-    """With the source that its lines refer to. A program's own compile step is honoured."""
+def _ptx_of(source: str) -> tuple[str, str | None, bytes | None]:
+    """With the source that its lines refer to, and its cubin. A program's own compile step is honoured."""
     results: list[nvrtc.Compiled] = []
     if arch := header.precise_arch(source):
         results.append(_compile(source, arch, fast_math=False))
@@ -173,10 +173,10 @@ def _ptx_of(source: str) -> tuple[str, str | None]:
             _compiled.reset(token)
     for compiled in results:
         if code in (compiled.cubin, compiled.ptx.encode()):
-            return compiled.ptx, compiled.source
+            return compiled.ptx, compiled.source, compiled.cubin
     if not _is_ptx(code):
         refusal("A cubin with no PTX", "have your tvm_callback_cuda_compile return PTX")()
-    return code.rstrip(b"\0").decode(), None
+    return code.rstrip(b"\0").decode(), None, None
 
 
 def _is_ptx(code: bytes) -> bool:
@@ -199,7 +199,7 @@ def find_kernel(module: Any, name: str) -> Any:
 def _launch(
     compiled: Callable[[Arch], Any], variables: Any, name: str, kernel: _Kernel, *values: Any
 ) -> None:
-    ptx, source = compiled(present := _gpu())
+    ptx, source, cubin = compiled(present := _gpu())
     target = re.search(r"^\.target (\w+)", ptx, re.M)
     if target and not present.has(target[1]):
         raise ArchError(
@@ -216,6 +216,7 @@ def _launch(
         sizes,
         names=names,
         source=source,
+        cubin=cubin,
         variables=variables,
         reachable=allocations.everything(),
     )

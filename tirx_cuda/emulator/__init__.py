@@ -11,6 +11,7 @@ decode.py      PTX text to a decoded kernel, cached
 ptx/           parser, linker and control-flow analyses
 isa/           what each instruction means, by family
 machine/       threads, memory, scheduling and the sanitizers
+sampling/      follows a few blocks of a launch, for an estimate
 numerics/      rounding, formats and tensor-core sums
 """
 

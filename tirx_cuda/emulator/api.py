@@ -1,7 +1,8 @@
 """`launch`: checks the request, runs the grid and totals the counters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Unpack
 
 import numpy as np
@@ -20,6 +21,10 @@ from tirx_cuda.inlining import lines_behind
 from tirx_cuda.source_map import SourceMap, traceback
 
 _variables: dict[str, dict[str, Array]] = {}  # of each module, by its text
+# While it is set, it is given each launch and its cubin, and the grid does not run.
+interceptor: ContextVar[Callable[[Launch, bytes | None], None] | None] = ContextVar(
+    "interceptor", default=None
+)
 
 
 def launch(
@@ -35,6 +40,7 @@ def launch(
     source: str | None = None,
     reachable: Sequence[Any] = (),
     variables: dict[str, Array] | None = None,
+    cubin: bytes | None = None,
     **options: Unpack[settings.Overrides],
 ) -> Profile:
     """Run one kernel on the CPU, in place on its arguments.
@@ -51,6 +57,7 @@ def launch(
         reachable: Tensors that the kernel reaches through host addresses in a struct or a table.
         variables: Holds the bytes of the module's `__device__` variables by name, from launch to launch.
             By default all launches of the same PTX text share them; pass `{}` for a fresh module.
+        cubin: The PTX as assembled with line information, which only `tc.estimate` reads.
         options: `checks`, `exact`, `seed`, `blocks`, `max_steps` and `max_threads`; see `emulator.options`.
 
     Raises:
@@ -76,18 +83,20 @@ def launch(
     random = None if chosen.seed is None else np.random.default_rng(chosen.seed)
     with np.errstate(all="ignore"):
         memory = arguments.bind(kernel, args, names, reachable, variables)
-        if chosen.checks:
+        intercept = interceptor.get()
+        if chosen.checks and not intercept:
             memory.shadow_targets(kernel.write_origins, kernel.flag_origins)
         places, counters = Places(kernel, lines), Counters(len(kernel.steps))
         state = Launch(kernel, shape, chosen, memory, int(shared_bytes), places, counters, random)
         try:
             with _naming_python(ptx, lines):
-                blocks = grid_runner.run(state)
+                blocks = (intercept(state, cubin) or 0) if intercept else grid_runner.run(state)
         finally:
             if state.output:
                 print("".join(state.output), end="", flush=True)
     profile = _profile(state, ptx, blocks)
-    publish(profile)
+    if not intercept:
+        publish(profile)
     return profile
 
 

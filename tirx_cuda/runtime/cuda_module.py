@@ -188,6 +188,7 @@ class CudaKernel:
                     *launch,
                     names=names,
                     source=self.cuda_source,
+                    cubin=self.cubin,
                     variables=self._variables,
                     reachable=allocations.everything(),
                 )

@@ -102,7 +102,8 @@ class _Call:
         if shared_bytes := fixed.get(DYNAMIC_SHARED):  # without what only opts in
             sizes[DYNAMIC_SHARED] = shared_bytes
         bound = [self._argument(value) for value in arguments]
-        launch(self.program.ptx, entry, bound, sizes, names=names, source=self.program.cuda_source)
+        program = self.program
+        launch(program.ptx, entry, bound, sizes, names=names, source=program.cuda_source, cubin=program.cubin)
 
     def encode_tensor_map(self, where: ctypes.c_void_p, dtype: Any, rank: int, data: Any, *rest: int) -> None:
         self.tensor_maps[where.value or 0] = tensor_map(self._argument(data), dtype, rank, *rest)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tirx_cuda.arch import Arch
+from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.compiler import modules, toolkit
 from tirx_cuda.compiler.program import Program, Resources, compile_function
 from tirx_cuda.errors import ArchError, BuildError, Error, LaunchError
@@ -180,6 +180,10 @@ class Kernel:
             )
         index = next(arg for arg in args if is_tensor(arg)).__dlpack_device__()[1]
         return time_on_gpu(lambda: self(*args), torch.device("cuda", index), repeats)
+
+    def built_for(self, arch: str | Arch) -> Kernel:
+        """The same function, built for another architecture."""
+        return Kernel(self._program_for(get_arch(arch)), self._compile_for, None, self._checks_overlap)
 
     def _program_for(self, arch: Arch) -> Program:
         if arch.name == self.arch:

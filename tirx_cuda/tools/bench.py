@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 import torch
+from tvm import ir
 
+import tirx_cuda
 from tirx_cuda import emulator
 from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import name_of
@@ -12,9 +14,12 @@ from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels.launching import kernels_used
 from tirx_cuda.kernels.rowwise.dispatch import DTYPES
 from tirx_cuda.runtime.gpu import target_arch
+from tirx_cuda.runtime.kernel import build
 from tirx_cuda.runtime.timing import time_on_gpu
+from tirx_cuda.tools import inspection, user_files
 from tirx_cuda.tools.cases import CASES, Case, Shape
 from tirx_cuda.tools.roofline import reference_gpu
+from tirx_cuda.tools.user_files import UserFile, UserFileError
 
 _DTYPES = {name_of(dtype): dtype for dtype in DTYPES} | {
     "f32": torch.float32,
@@ -43,16 +48,22 @@ def select(names: list[str], dtype_name: str, shape: str | None, arch: str | Non
     return names or fitting or list(CASES)  # if none fits, running the first says why
 
 
-def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) -> dict[str, Any]:
+def run(
+    name: str, dtype_name: str, shape: str | None, arch_name: str | None, gpu: str | None = None
+) -> dict[str, Any]:
+    """The estimate for `gpu` is of the full size, even where the check must be of a smaller one."""
     if dtype_name not in _DTYPES:
         raise LaunchError(f"unknown dtype {dtype_name!r}; choose from {', '.join(_DTYPES)}")
     case, dtype, has_gpu = CASES[name], _DTYPES[dtype_name], torch.cuda.is_available()
     arch = target_arch(arch_name)
     sizes = _sizes(name, shape) if shape else case.on_gpu if has_gpu else case.in_emulator
-    shapes = case.input_shapes(*sizes)
-    work = sum(map(math.prod, shapes)) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
+    estimated = sizes if shape else case.on_gpu
+    work = sum(map(math.prod, case.input_shapes(*sizes))) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
     if not has_gpu and work > _MOST_EMULATED_ELEMENTS:
-        raise LaunchError(f"{name}: {shape} is too large to emulate; choose a smaller --shape")
+        if not gpu:
+            raise LaunchError(f"{name}: {shape} is too large to emulate; choose a smaller --shape")
+        sizes = case.in_emulator
+    shapes = case.input_shapes(*sizes)
     generator = torch.Generator("cuda" if has_gpu else "cpu").manual_seed(0)
     inputs = [torch.randn(s, generator=generator, device=generator.device).to(dtype) for s in shapes]
 
@@ -76,9 +87,45 @@ def run(name: str, dtype_name: str, shape: str | None, arch_name: str | None) ->
         "bytes": sum(tensor.nbytes for tensor in (*inputs, out)),
         "flops": case.flops(*sizes),
     }
+    if gpu:
+        blanks = [torch.empty(each, dtype=dtype, device="meta") for each in case.input_shapes(*estimated)]
+        summary = tirx_cuda.estimate(case.ours, *blanks, gpu=gpu).summary()
+        record["estimate"] = summary | {"shape": dict(zip(case.axes, estimated, strict=True))}
     if not has_gpu:
         return record | _counts(profiles, arch, record)
     return record | (_times(case, inputs, out, arch, record) if record["passed"] else {})
+
+
+def run_own(
+    target: str, arch: str | None, inputs: str | None, sizes: list[str], gpu: str | None
+) -> dict[str, Any]:
+    """A kernel in a user's file, or with `inputs` any function of it. Nothing checks its results."""
+    path, name = user_files.split_target(target)
+    if not (gpu or torch.cuda.is_available()):
+        raise UserFileError(f"there is no GPU to time {target} on; pass --gpu for an estimate")
+    if inputs and sizes:
+        raise UserFileError("pass --set or --inputs, not both")
+    file = UserFile(path)
+    is_function = (
+        bool(inputs) and callable(file.names.get(name)) and not isinstance(file.names[name], ir.Node)
+    )
+    found = file.function(name) if is_function else inspection.find_kernel(file, name)
+    function = build(found, arch) if isinstance(found, ir.Node) else found
+    if inputs:
+        args = file.positional_arguments(inputs)
+    else:
+        args = inspection.made_up_arguments(
+            found, inspection.parse_sizes(sizes), not torch.cuda.is_available()
+        )
+    record: dict[str, Any] = {"name": target}
+    with user_files.running(path):
+        if gpu:
+            record["estimate"] = tirx_cuda.estimate(function, *args, gpu=gpu).summary()
+        if torch.cuda.is_available():
+            moved = [each.cuda() if isinstance(each, torch.Tensor) else each for each in args]
+            timing = time_on_gpu(lambda: function(*moved), torch.device("cuda", torch.cuda.current_device()))
+            record |= {"device": torch.cuda.get_device_name(), "timing": {"median_us": timing.median_us}}
+    return record
 
 
 def error_of(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> float:

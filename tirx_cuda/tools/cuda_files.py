@@ -1,5 +1,6 @@
 """One kernel in a file of CUDA C++: its code, its resources, and where its work goes."""
 
+import functools
 import math
 import re
 from dataclasses import asdict, dataclass
@@ -8,12 +9,11 @@ from typing import Any
 
 import torch
 
-from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.runtime.cuda_module import SUFFIXES as SUFFIXES
 from tirx_cuda.runtime.cuda_module import CudaKernel, CudaModule, build_cuda
 from tirx_cuda.runtime.signatures import Parameter
-from tirx_cuda.tools.inspection import MOST_ELEMENTS, by_line, parse_sizes
+from tirx_cuda.tools.inspection import MOST_ELEMENTS, examined, made_up_tensor, on_cpu, parse_sizes
 from tirx_cuda.tools.user_files import UserFile, UserFileError, split_target
 
 
@@ -33,6 +33,7 @@ def inspect_cuda(
     profile: bool,
     inputs: str | None,
     sizes: list[str],
+    gpu: str | None,
     geometry: Geometry,
 ) -> dict[str, Any]:
     """`target` is `FILE` or `FILE:NAME`. `inputs` is `FILE.py:FUNCTION`, which makes the arguments."""
@@ -53,7 +54,7 @@ def inspect_cuda(
         "ptx": kernel.ptx,
         "sass": kernel.sass,
     }
-    if not (profile or inputs or sizes):
+    if not (profile or inputs or sizes or gpu):
         return report
     if block is None:
         raise UserFileError(
@@ -63,10 +64,10 @@ def inspect_cuda(
     if inputs:
         args = _given_arguments(inputs)
     else:
-        args = _made_up_arguments(kernel._parameters, parse_sizes(sizes), math.prod(grid) * math.prod(block))
-    with emulator.record() as counts:
-        kernel.launch(grid, block, *args, shared_bytes=geometry.shared_bytes)
-    return report | {"profile": by_line(counts, str(path))}
+        count, is_sampled = math.prod(grid) * math.prod(block), bool(gpu) and not profile
+        args = _made_up_arguments(kernel._parameters, parse_sizes(sizes), count, is_sampled)
+    launch = functools.partial(kernel.launch, grid, block, shared_bytes=geometry.shared_bytes)
+    return report | examined(launch, args, profile, gpu, str(path))
 
 
 def _chosen(module: CudaModule, path: Path, name: str) -> CudaKernel:
@@ -91,11 +92,13 @@ def _given_arguments(inputs: str) -> list[Any]:
     path, maker = split_target(inputs)
     if not maker:
         raise UserFileError(f"for a CUDA file, --inputs takes FILE.py:FUNCTION, not {inputs!r}")
-    return [a.cpu() if isinstance(a, torch.Tensor) else a for a in UserFile(path).positional_arguments(maker)]
+    return on_cpu(UserFile(path).positional_arguments(maker))
 
 
-def _made_up_arguments(parameters: list[Parameter], given: dict[str, float], threads: int) -> list[Any]:
-    """Random floats and zero integers. Unless it is given, an array's length is the number of threads."""
+def _made_up_arguments(
+    parameters: list[Parameter], given: dict[str, float], threads: int, is_sampled: bool
+) -> list[Any]:
+    """Unless it is given, an array's length is the number of threads."""
     if unknown := given.keys() - {parameter.name for parameter in parameters}:
         raise UserFileError(f"--set names {', '.join(sorted(unknown))}, which the kernel does not take")
     generator = torch.Generator().manual_seed(0)
@@ -111,7 +114,7 @@ def _made_up_arguments(parameters: list[Parameter], given: dict[str, float], thr
         if not parameter.is_pointer:
             args.append(value if dtype.is_floating_point or not value.is_integer() else int(value))
         elif value.is_integer() and 0 <= value <= MOST_ELEMENTS:
-            args.append((torch.randn(int(value), generator=generator) * dtype.is_floating_point).to(dtype))
+            args.append(made_up_tensor([int(value)], dtype, generator, is_sampled))
         else:
             raise UserFileError(f"{name} cannot have {value:g} elements; the most is {MOST_ELEMENTS:,}")
     return args

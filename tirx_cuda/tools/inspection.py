@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+import tirx_cuda
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler.lower import as_module, entry_of
@@ -23,10 +24,17 @@ from tirx_cuda.tools.user_files import UserFile, UserFileError
 
 COUNTERS = ("warp_instructions", "global_sectors", "shared_bank_conflicts")
 MOST_ELEMENTS = 1 << 30
+_MOST_SAMPLED = 1 << 24  # elements; an estimate is given a meta tensor for more
 
 
 def inspect_kernel(
-    target: str, arch: str | None, fast_math: bool, profile: bool, inputs: str | None, sizes: list[str]
+    target: str,
+    arch: str | None,
+    fast_math: bool,
+    profile: bool,
+    inputs: str | None,
+    sizes: list[str],
+    gpu: str | None = None,
 ) -> dict[str, Any]:
     """`target` is `FILE` or `FILE:NAME`. `inputs` names a function of the file that makes the arguments."""
     path, name = user_files.split_target(target)
@@ -50,15 +58,38 @@ def inspect_kernel(
         "ptx": kernel.ptx,
         "sass": kernel.sass,
     }
-    if not (profile or inputs or sizes):
+    if not (profile or inputs or sizes or gpu):
         return report
     if inputs is None:
-        args = _made_up_arguments(found, parse_sizes(sizes))
+        args = made_up_arguments(found, parse_sizes(sizes), is_sampled=bool(gpu) and not profile)
     else:
-        args = [a.cpu() if isinstance(a, torch.Tensor) else a for a in file.positional_arguments(inputs)]
-    with emulator.record() as profiles:
-        kernel(*args)
-    return report | {"profile": by_line(profiles)}
+        args = on_cpu(file.positional_arguments(inputs))
+    return report | examined(kernel, args, profile, gpu)
+
+
+def on_cpu(args: list[Any]) -> list[Any]:
+    return [a.cpu() if isinstance(a, torch.Tensor) and a.is_cuda else a for a in args]
+
+
+def examined(
+    launch: Callable[..., Any], args: list[Any], profile: bool, gpu: str | None, file: str = FILE_NAME
+) -> dict[str, Any]:
+    """Its estimate for `gpu`; and its profile, if that is asked for or there is no `gpu`."""
+    found: dict[str, Any] = {"estimate": tirx_cuda.estimate(launch, *args, gpu=gpu)} if gpu else {}
+    if profile or not gpu:
+        with emulator.record() as profiles:
+            launch(*args)
+        found["profile"] = by_line(profiles, file)
+    return found
+
+
+def made_up_tensor(shape: list[int], dtype: torch.dtype, generator: torch.Generator, is_sampled: bool) -> Any:
+    """Random floats and zero integers, which are valid as indices too. An estimate needs no large data."""
+    if is_sampled and math.prod(shape) > _MOST_SAMPLED:
+        return torch.empty(shape, dtype=dtype, device="meta")
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise UserFileError(f"a tensor of shape {shape} is too large to emulate; choose smaller sizes")
+    return (torch.randn(shape, generator=generator) * dtype.is_floating_point).to(dtype)
 
 
 def by_line(profiles: list[emulator.Profile], file: str = FILE_NAME) -> dict[str, Any]:
@@ -117,8 +148,7 @@ def parse_sizes(sizes: list[str]) -> dict[str, float]:
         raise UserFileError(f"--set takes NAME=NUMBER, not {' '.join(sizes)!r}") from None
 
 
-def _made_up_arguments(found: Any, given: dict[str, float]) -> list[Any]:
-    """Random floats and zero integers, which are valid as indices too."""
+def made_up_arguments(found: Any, given: dict[str, float], is_sampled: bool) -> list[Any]:
     if isinstance(found, Kernel):
         raise UserFileError(
             "to profile a built Kernel, name a function that returns its arguments with --inputs"
@@ -152,9 +182,7 @@ def _made_up_arguments(found: Any, given: dict[str, float]) -> list[Any]:
         shape, dtype = [extent(e) for e in parameter.ty.shape], getattr(torch, str(parameter.ty.dtype), None)
         if dtype is None:
             raise UserFileError(f"cannot make up a {parameter.ty.dtype} tensor; use --inputs")
-        if math.prod(shape) > MOST_ELEMENTS:
-            raise UserFileError(f"a tensor of shape {shape} is too large to emulate; choose smaller sizes")
-        args.append((torch.randn(shape, generator=generator) * dtype.is_floating_point).to(dtype))
+        args.append(made_up_tensor(shape, dtype, generator, is_sampled))
     if unused:
         raise UserFileError(f"--set names {', '.join(sorted(unused))}, which the kernel does not take")
     return args

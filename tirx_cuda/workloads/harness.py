@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+import tirx_cuda
 from tirx_cuda import emulator
 from tirx_cuda.errors import Error, TraceError
 from tirx_cuda.frontends.tracing.function import compile
@@ -64,6 +65,8 @@ class _Harness:
         for draw in range(self.job.draws):
             if not self.verdict.complaints:  # a fault by our rule alone leaves the format's verdict open
                 self._check(draw)
+        if options.estimate_for and self._passes(options.rule):
+            self._estimate_time(options.estimate_for)
         performance = Performance.untimed(case.dialect)
         if self._passes(options.rule) and options.device in ("cpu", "cuda") and self.hardware != EMULATOR:
             try:
@@ -102,6 +105,19 @@ class _Harness:
         if seconds > self.options.time_limit and not self.options.solution:  # a solution may not emulate
             raise Failure(Status.TIMEOUT, f"not run: {estimate}; raise --timeout, or {WAY_OUT}")
         self.note(f"{self.job.label}: {estimate}; to save time, {WAY_OUT}")
+
+    def _estimate_time(self, gpu: str) -> None:
+        """It goes among the facts, and never into the trace's `performance`."""
+        candidate = self.candidate
+        if not self.options.solution:
+            candidate = dataclasses.replace(
+                candidate, call=compile(self.reference.call, "emulator", self.arch.name)
+            )
+        try:
+            found = tirx_cuda.estimate(candidate, self._draw(0), self._destinations(), gpu=gpu)
+            self.facts["estimate"] = found.summary()
+        except (Error, Failure) as error:
+            self.remarks.append(f"not estimated: {error.log if isinstance(error, Failure) else error}")
 
     def _draw(self, draw: int) -> Values:
         costs.check_memory(self.case, self.device)

@@ -150,13 +150,13 @@ class GlobalMemory:
 
     def shadow_targets(self, writes: Iterable[frozenset[Symbol]], flags: Iterable[frozenset[Symbol]]) -> None:
         """Reads are recorded only in the buffers that addresses of these origins may write."""
-        for buffer in self._reached(writes):
+        for buffer in self.reached(writes):
             self.shadow(buffer)
-        for buffer in self._reached(flags):
+        for buffer in self.reached(flags):
             if buffer.ledger is not None:
                 buffer.ledger.is_observed = True
 
-    def _reached(self, addresses: Iterable[frozenset[Symbol]]) -> set[Buffer]:
+    def reached(self, addresses: Iterable[frozenset[Symbol]]) -> set[Buffer]:
         reached: set[Buffer | None] = set()
         for origins in addresses:
             found = {self.pointers[origin] for origin in origins if origin in self.pointers}

@@ -19,13 +19,13 @@ class Lines(NamedTuple):
 
 class Places:
     def __init__(self, kernel: Kernel, source: SourceMap) -> None:
-        self._kernel, self._source = kernel, source
+        self._kernel, self.source = kernel, source
         self._lines: dict[Location, Lines] = {}
 
     def lines(self, pc: int) -> Lines:
         location = self._kernel.steps[pc].instruction.location
         if location not in self._lines:
-            files, source = self._kernel.module.files, self._source
+            files, source = self._kernel.module.files, self.source
             own = location[-1][0] if location else None  # the given source is not that of inlined headers
             cuda = [SourceLine(files.get(f, "?"), n, source.text(n) if f == own else "") for f, n in location]
             numbers = [n for file, n in location if file == own]
@@ -33,6 +33,11 @@ class Places:
             intrinsic = next(filter(None, map(source.intrinsics.get, reversed(numbers))), None)
             self._lines[location] = Lines(tuple(cuda), tuple(python), intrinsic)
         return self._lines[location]
+
+    def authored(self, pc: int) -> SourceLine | None:
+        """The innermost Python line, or for a kernel written in C++ the outermost line."""
+        lines = self._nearest(pc)
+        return lines.python[0] if lines.python else lines.cuda[-1] if lines.cuda else None
 
     def fault(
         self, kind: FaultKind, problem: str, pc: int, also: Sequence[tuple[str, int]], advice: str
@@ -47,7 +52,7 @@ class Places:
 
     def _nearest(self, pc: int) -> Lines:
         """NVRTC gives no line to an instruction that it has merged from several."""
-        steps = (*range(pc, -1, -1), *range(pc, len(self._kernel.steps))) if self._source.stacks else ()
+        steps = (*range(pc, -1, -1), *range(pc, len(self._kernel.steps))) if self.source.stacks else ()
         return next((lines for lines in map(self.lines, steps) if lines.python), self.lines(pc))
 
     def _python(self, pc: int) -> str:
