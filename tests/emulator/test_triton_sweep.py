@@ -226,6 +226,7 @@ def functions(x, y, N: tl.constexpr):
     at = tl.arange(0, N)
     v = tl.load(x + at)
     positive = tl.abs(v)
+    ratio = libdevice.div_rn(positive, positive + 1)  # Triton's own `/` is approximate
     results = (
         libdevice.sin(v),
         libdevice.tan(v),
@@ -234,9 +235,9 @@ def functions(x, y, N: tl.constexpr):
         libdevice.erf(v),
         libdevice.expm1(v),
         libdevice.log1p(positive),
-        libdevice.pow(positive, positive / (positive + 1)),
+        libdevice.pow(positive, ratio),
         libdevice.lgamma(positive + 3),
-        libdevice.fmod(v, positive / (positive + 1) + 1),
+        libdevice.fmod(v, ratio + 1),
         libdevice.rsqrt(positive),
         libdevice.asinh(v),
         libdevice.rint(v),
