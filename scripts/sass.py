@@ -23,8 +23,18 @@ class Loop:
                 total += 2 * 16 * 8 * int(shape[1])
         return total
 
+    @property
+    def multiplies(self) -> bool:
+        """On tensor cores of any kind, or as a float32 GEMM does."""
+        return bool(self.flops) or self.has("UTC") or sum("FFMA" in text for text in self.instructions) > 255
+
     def has(self, opcode: str) -> bool:
         return any(text.startswith(opcode) for text in self.instructions)
+
+
+def instructions(sass: str) -> list[str]:
+    lines = (line for line in _LINE.finditer(sass) if line["text"] not in (None, "NOP"))
+    return [(line["guard"] or "") + line["text"] for line in lines]
 
 
 def loops(sass: str) -> list[Loop]:
