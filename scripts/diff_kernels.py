@@ -2,9 +2,9 @@
 
     python -m scripts.diff_kernels COMMIT [--only REGEX] [--estimate] [--keep FOLDER]
 
-Each call is made in both trees, through the public functions, and its kernels are built but not run. Only what
-differs is listed. With --estimate, calls for sm_80, sm_90a and sm_100a also get the time that `tc.estimate` gives
-for an A100, an H100 and a B200. --keep leaves both listings of each kernel there, for `diff`.
+Each call is made in both trees, through the public functions, and its kernels are built but not run. Only
+what differs is listed. With --estimate, calls for sm_80, sm_90a and sm_100a also get the time that
+`tc.estimate` gives for an A100, an H100 and a B200. --keep leaves both listings of each kernel, for `diff`.
 Exits with 1 if a main loop is longer, or a kernel takes more registers or spills more.
 """
 
@@ -39,7 +39,12 @@ def calls():
     def blank(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
 
-    for dtype, width in (torch.bfloat16, 4096), (torch.float32, 4096), (torch.half, 1001), (torch.half, 2**16):
+    for dtype, width in (
+        (torch.bfloat16, 4096),
+        (torch.float32, 4096),
+        (torch.half, 1001),
+        (torch.half, 2**16),
+    ):
         x, name = blank(2**24 // width, width, dtype=dtype), f"{str(dtype)[6:]} {width}"
         yield f"rmsnorm {name}", ["sm_90a"], k.rmsnorm, (x, blank(width, dtype=dtype)), {}
         yield f"softmax {name}", ["sm_90a"], k.softmax, (x,), {}
@@ -83,7 +88,9 @@ def describe(options):
             with mock.patch.object(tc.Kernel, "__call__", autospec=True) as launch:
                 call()
             has_time = options.estimate and arch in GPUS
-            times = [each.microseconds for each in tc.estimate(call, gpu=GPUS[arch]).launches] if has_time else []
+            times = (
+                [each.microseconds for each in tc.estimate(call, gpu=GPUS[arch]).launches] if has_time else []
+            )
             for number, kernel in enumerate(each.args[0] for each in launch.call_args_list):
                 listing = sass.instructions(kernel.sass)
                 main = next((loop for loop in sass.loops(kernel.sass) if loop.multiplies), None)
@@ -125,7 +132,9 @@ def compare(options):
         is_worse = any(new[key] > old[key] for key in LIMITS)
         same, worse = same + (old == new), worse or is_worse
         if old != new:
-            print(f"{name:40}{', '.join(changes) or 'another order, or other registers'}{'  WORSE' * is_worse}")
+            print(
+                f"{name:40}{', '.join(changes) or 'another order, or other registers'}{'  WORSE' * is_worse}"
+            )
     print(f"{same} of {len(after)} kernels are as they were.")
     sys.exit(worse)
 

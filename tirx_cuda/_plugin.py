@@ -23,8 +23,8 @@ def load() -> None:
     from tirx_cuda import intrinsics
     from tirx_cuda.compiler import hook
     from tirx_cuda.registry import packs
-    from tirx_cuda.registry.compat import spans
     from tirx_cuda.registry.intrinsic import Intrinsic
+    from tirx_cuda.tvm_compat import spans
 
     Intrinsic._on_tensors = _apply_to_tensors
     hook.install()

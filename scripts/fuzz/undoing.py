@@ -8,8 +8,8 @@ from unittest import mock
 from scripts.fuzz import judge
 from scripts.fuzz.syntax import Program
 from tirx_cuda.compiler import prepare
-from tirx_cuda.compiler.parsing import inlining, operators, statements
 from tirx_cuda.compiler.semantics import arithmetic, effects, lanes, loops, printing, vector_loops
+from tirx_cuda.tvm_compat.parsing import inlining, operators, statements
 
 
 def _never(*_: Any, **__: Any) -> bool:

@@ -70,7 +70,7 @@ def test_any_import_order_gives_the_same_source(tmp_path):
         "import tvm",
         "import tirx_cuda as tc; tc.register_codegen",
         "from tirx_cuda.kernels import softmax",
-        "import tirx_cuda.registry.compat",
+        "import tirx_cuda.tvm_compat.nodes",
         "import tirx_cuda.intrinsics.warp",
         WITHOUT_PLUGIN + "import tirx_cuda as tc; tc.build",
     ]

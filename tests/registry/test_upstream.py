@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from tests.support import run_map
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.ops import TVM_CODEGENS
 
 X = torch.arange(32.0)
 IMPORTS = {
@@ -45,7 +45,7 @@ def test_every_one_of_tvms_builtins_is_ported(ported):
         assert isinstance(getattr(T.cuda, f"ported_{name}"), tc.Intrinsic)
         args = arguments.get(name, [])
         ours, our_tags = tc.CODEGEN_REGISTRY[f"tirx.cuda_ported_{name}"](args)
-        theirs, their_tags = compat.TVM_CODEGENS[f"tirx.cuda_{name}"](args)
+        theirs, their_tags = TVM_CODEGENS[f"tirx.cuda_{name}"](args)
         assert ours.args[-1].value.replace("ported_", "") == theirs.args[-1].value
         assert (ours.ty, our_tags) == (theirs.ty, their_tags)
 

@@ -2,8 +2,7 @@
 
 hook.py         what stock `tvm.compile` gains: our first pass, our pipeline and the wrapped codegen
 prepare.py      that pass: checks every call of an intrinsic before lowering
-parsing/        mends the meanings that TVM's parser loses
-semantics/      mends those that its passes and its printer lose
+semantics/      mends the meanings that TVM's passes and its printer lose
 narrow_types.py bf16 and fp8 on targets that lack them
 lower.py        a function to CUDA source and a host function
 lines.py        the Python line of each line of that source

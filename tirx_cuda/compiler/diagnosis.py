@@ -16,9 +16,9 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.compiler.lines import Author
 from tirx_cuda.errors import BuildError
 from tirx_cuda.inlining import lines_behind
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.table import CODEGEN_REGISTRY
 from tirx_cuda.source_map import SourceMap, Stack, python_lines, traceback
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
 
 _LONGEST_LINE = 240
 _MOST_LINES = 6
@@ -79,7 +79,7 @@ def _start_of(module: ir.IRModule, count: int | None) -> tuple[ir.IRModule, list
 
     start = module.clone()
     for name, function in list(module.functions.items()):
-        body = tvm_ffi.structural_map(function.body, (tirx.Stmt, compat.crosses_ffi(keep)), order="pre")
+        body = tvm_ffi.structural_map(function.body, (tirx.Stmt, crosses_ffi(keep)), order="pre")
         start[name] = function.with_body(body)
     return start, kept
 

@@ -12,10 +12,12 @@ from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import includes, nvrtc, toolkit
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.names import LIBRARY
 from tirx_cuda.registry.table import CODEGEN_REGISTRY, codegen_of
 from tirx_cuda.registry.unit import Unit
+from tirx_cuda.tvm_compat.backend import cuda_target
+from tirx_cuda.tvm_compat.nodes import nodes_in
+from tirx_cuda.tvm_compat.ops import BUILTIN_OPS, stock_codegens_changed
 
 _PACKAGE = Path(__file__).parent.parent
 _WHEELS = ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl", "nvidia-cuda-crt")
@@ -52,16 +54,16 @@ def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
     `module` is the result of instruction selection, so the key need not know the rules. Refused if
     lowering would run other people's Python, whose results only the final source shows.
     """
-    nodes = compat.nodes_in(module, ir.Call, tirx.TilePrimitiveCall)
+    nodes = nodes_in(module, ir.Call, tirx.TilePrimitiveCall)
     if _lowering_is_customised() or any(isinstance(node, tirx.TilePrimitiveCall) for node in nodes):
         return None
     unit, functions = Unit(arch), []
-    with ThreadPoolExecutor(1) as background, compat.cuda_target(arch):
+    with ThreadPoolExecutor(1) as background, cuda_target(arch):
         saving = background.submit(ir.save_json, module)  # which lets go of the GIL
         for call in nodes:
             if codegen := codegen_of(call):
                 functions.append(codegen.check(call, unit)[1].function)
-            elif isinstance(call.op, ir.Op) and call.op.name not in compat.BUILTIN_OPS:
+            elif isinstance(call.op, ir.Op) and call.op.name not in BUILTIN_OPS:
                 return None
     text = saving.result()
     if None in functions or includes.may_name_user_file(f"{text}{functions}"):
@@ -88,5 +90,5 @@ def _lowering_is_customised() -> bool:
     has_settings = context.config or context.disabled_pass or context.required_pass or context.instruments
     postprocessor = tvm_ffi.get_global_func("tvm_callback_cuda_postproc", allow_missing=True)
     # Lowering may introduce calls of built-ins that the module does not show.
-    overrides = not compat.BUILTIN_OPS.isdisjoint(CODEGEN_REGISTRY) or compat.stock_codegens_changed()
+    overrides = not BUILTIN_OPS.isdisjoint(CODEGEN_REGISTRY) or stock_codegens_changed()
     return bool(has_settings or context.opt_level != 2 or postprocessor or overrides)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tirx_cuda.arch import Arch, parse_arch
 from tirx_cuda.compiler import narrow_types
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.backend import stock_header
 
 _END = "// end of TVM's header for:"
 _PRECISE = "; no fast math, on "
@@ -95,7 +95,7 @@ def candidates(source: str, arch: Arch) -> list[str]:
     is_plain = tags <= _HALF_TAGS | _TAGS_WITHOUT_HALVES and not _INCLUDE.search(bare)
     may_only_store = not any(word in bare for word in _MORE_THAN_STORAGE)
     if uses_halves and is_plain and may_only_store and arch.has("sm_80"):
-        versions.insert(0, (compat.stock_header(tags - _HALF_TAGS) + _storage_types(arch), bare))
+        versions.insert(0, (stock_header(tags - _HALF_TAGS) + _storage_types(arch), bare))
     from_host = "".join(text for name, text in _FROM_HOST.items() if name in body)
     return [from_host + _without_libcudacxx(header, body) + body for header, body in versions]
 

@@ -6,24 +6,27 @@ from typing import Any
 import tvm
 from tvm import ir
 
-from tirx_cuda.compiler import header, narrow_types, parsing
+from tirx_cuda.compiler import header, narrow_types
 from tirx_cuda.compiler.prepare import intrinsic_calls, prepare, refuse_on_host
 from tirx_cuda.compiler.semantics import pipeline as semantics
-from tirx_cuda.registry import compat, table
+from tirx_cuda.registry import table
 from tirx_cuda.registry.unit import Unit
+from tirx_cuda.tvm_compat import parsing
+from tirx_cuda.tvm_compat.backend import PIPELINES, arch_of
+from tirx_cuda.tvm_compat.ffi import crosses_ffi, wrap_global
 
 
 def install() -> None:
     table.take_over_ffi_global()
-    compat.wrap_global("target.build.cuda", _generate)
-    compat.wrap_global("tirx.intrinsics.cuda.header_generator", _header)
-    compat.wrap_global("tvm_callback_cuda_compile", _compile)
+    wrap_global("target.build.cuda", _generate)
+    wrap_global("tirx.intrinsics.cuda.header_generator", _header)
+    wrap_global("tvm_callback_cuda_compile", _compile)
     narrow_types.install()
-    parsing.install()
+    parsing.install(table.stamp_calls)
     semantics.install()
     for name in ("tirx", "s_tir"):
-        compat.PIPELINES[name] = _with_our_pass(compat.PIPELINES[name])
-    compat.PIPELINES["tirx_cuda"] = _selecting_pipeline
+        PIPELINES[name] = _with_our_pass(PIPELINES[name])
+    PIPELINES["tirx_cuda"] = _selecting_pipeline
 
 
 def _selecting_pipeline() -> tuple[Any, ...]:
@@ -33,9 +36,9 @@ def _selecting_pipeline() -> tuple[Any, ...]:
 
     def run(module: ir.IRModule, context: Any) -> ir.IRModule:
         module, _ = select(table.as_written(module), bool(context.config.get("tirx.enable_fast_math", False)))
-        return compat.PIPELINES[pipeline_for(module)]()[0](narrow_types.mark(module))
+        return PIPELINES[pipeline_for(module)]()[0](narrow_types.mark(module))
 
-    _, *finalisers = compat.PIPELINES["tirx"]()  # `s_tir` has the same
+    _, *finalisers = PIPELINES["tirx"]()  # `s_tir` has the same
     return _as_pass(run, "tirx_cuda.select"), *finalisers
 
 
@@ -57,11 +60,11 @@ def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_pass(run: Callable[[ir.IRModule, Any], ir.IRModule], name: str) -> Any:
-    return tvm.transform.module_pass(compat.crosses_ffi(run), opt_level=0, name=name)
+    return tvm.transform.module_pass(crosses_ffi(run), opt_level=0, name=name)
 
 
 def _generate(stock: Callable[..., Any], module: ir.IRModule, target: tvm.target.Target) -> Any:
-    arch = compat.arch_of(target) if narrow_types.is_marked(module) or intrinsic_calls(module) else None
+    arch = arch_of(target) if narrow_types.is_marked(module) or intrinsic_calls(module) else None
     if arch is None:
         return stock(module, target)
     module, unit = semantics.finish(module), Unit(arch)

@@ -16,7 +16,8 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.target import Target
 
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.backend import codegen_build
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
 
 # TVM's calls for global memory that the host code allocates. Each is a variable that points to a function.
 ALLOCATE, FREE = "__TVMBackendAllocWorkspace", "__TVMBackendFreeWorkspace"
@@ -59,8 +60,8 @@ def assembled(host: ir.IRModule, name: str) -> str:
     Optimising would take twice as long, to save about 40 nanoseconds in a call.
     """
     _, finalise, _ = tirx.get_tir_pipeline("tirx")
-    host = finalise()(tvm_ffi.structural_map(host, (tirx.AssertStmt, compat.crosses_ffi(_with_one_message))))
-    text = compat.codegen_build(host, Target({"kind": "llvm", "opt-level": 0})).inspect_source("ll")
+    host = finalise()(tvm_ffi.structural_map(host, (tirx.AssertStmt, crosses_ffi(_with_one_message))))
+    text = codegen_build(host, Target({"kind": "llvm", "opt-level": 0})).inspect_source("ll")
     for pattern in _UNWANTED:
         text = re.sub(pattern, "", text)
     text = re.sub(rf"call i64 (@{_BLANK}\w+)\(\)", r"load i64, ptr \1", text)

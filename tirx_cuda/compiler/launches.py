@@ -17,9 +17,10 @@ from tirx_cuda.arch import KIB, Arch
 from tirx_cuda.compiler import host
 from tirx_cuda.compiler.lower import DYNAMIC_SHARED, KernelSignature
 from tirx_cuda.compiler.origins import Origins
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.arguments import constant
-from tirx_cuda.registry.compat import packed
+from tirx_cuda.tvm_compat import packed
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import dtype_of, effects_in, identity, nodes_in, op_name
 
 # (i32 kernel) -> i64: the most shared memory that a block may have, until the kernel's first launch on this
 # GPU; then 0. And (i32 kernel), which says that this launch has been made.
@@ -67,7 +68,7 @@ class Launches:
         guarded = functions.clone()
         for name, function in functions.functions.items():
             if "global_symbol" in function.attrs:
-                body = tvm_ffi.structural_map(function.body, (tirx.AttrStmt, compat.crosses_ffi(rewrite)))
+                body = tvm_ffi.structural_map(function.body, (tirx.AttrStmt, crosses_ffi(rewrite)))
             else:  # it takes its arguments as they are, so all of it is like a `compute_scope`
                 body = self._guard(function.body)
             guarded[name] = function.with_body(body)
@@ -75,7 +76,7 @@ class Launches:
 
     def _guard(self, body: tirx.Stmt) -> tirx.Stmt:
         scope = _Scope(body)
-        calls = [statement.value for statement in compat.nodes_in(body, tirx.Evaluate)]
+        calls = [statement.value for statement in nodes_in(body, tirx.Evaluate)]
         launches = [call for call in calls if packed.callee_of(call) in self._kernels]
         is_idle = scope.at_start(tirx.all(tirx.const(True), *map(self._is_empty, launches)))
 
@@ -88,7 +89,7 @@ class Launches:
                 )
             return statement
 
-        body = tvm_ffi.structural_map(body, (tirx.Evaluate, compat.crosses_ffi(rewrite)))
+        body = tvm_ffi.structural_map(body, (tirx.Evaluate, crosses_ffi(rewrite)))
         return _sequence([*scope.checks, body])
 
     def _sizes(self, launch: ir.Call) -> dict[str, ir.Expr]:
@@ -165,12 +166,12 @@ class _Scope:
 
     def __init__(self, body: tirx.Stmt) -> None:
         self.checks: list[tirx.Stmt] = []
-        self._is_straight = not compat.nodes_in(body, tirx.IfThenElse, tirx.For, tirx.While)
+        self._is_straight = not nodes_in(body, tirx.IfThenElse, tirx.For, tirx.While)
         self._definitions: dict[int, ir.Expr | None] = {}
-        for node in compat.nodes_in(body, tirx.Bind, tirx.DeclBuffer, tirx.AllocBuffer, tirx.For):
+        for node in nodes_in(body, tirx.Bind, tirx.DeclBuffer, tirx.AllocBuffer, tirx.For):
             var = node.var if isinstance(node, tirx.Bind) else getattr(node, "buffer", None)
             value = node.value if isinstance(node, tirx.Bind) else getattr(node, "data", None)
-            self._definitions[compat.identity(node.loop_var if var is None else var)] = value
+            self._definitions[identity(node.loop_var if var is None else var)] = value
 
     def at_start(self, value: ir.Expr) -> ir.Expr | None:
         """The same value in terms of what is known at the start, if it can be had by then."""
@@ -178,20 +179,18 @@ class _Scope:
 
         def inline(node: Any, mutator: Any) -> Any:
             nonlocal is_known
-            is_data = compat.op_name(node) == "tirx.buffer_data"
-            key = compat.identity(node.args[0] if is_data else node)
+            is_data = op_name(node) == "tirx.buffer_data"
+            key = identity(node.args[0] if is_data else node)
             if key not in self._definitions:
                 is_known &= not isinstance(node, ir.TensorLoad)
                 return node if is_data or isinstance(node, ir.Var) else mutator.default_mutate(node)
             definition = self._definitions[key]
-            is_pure = definition is not None and not compat.effects_in(definition)
+            is_pure = definition is not None and not effects_in(definition)
             inlined = self.at_start(definition) if is_pure else None
             is_known &= inlined is not None
             return node if inlined is None else inlined
 
-        value = tvm_ffi.structural_mutate(
-            value, ((ir.Var, ir.Call, ir.TensorLoad), compat.crosses_ffi(inline))
-        )
+        value = tvm_ffi.structural_mutate(value, ((ir.Var, ir.Call, ir.TensorLoad), crosses_ffi(inline)))
         return value if is_known else None
 
     def require(self, condition: ir.Expr, message: str) -> list[tirx.Stmt]:
@@ -205,15 +204,13 @@ class _Scope:
 
 
 def _before_narrowing(size: ir.Expr) -> ir.Expr:
-    return size.value if isinstance(size, tirx.Cast) and compat.dtype_of(size.value) == "int64" else size
+    return size.value if isinstance(size, tirx.Cast) and dtype_of(size.value) == "int64" else size
 
 
 def _is_zero(value: ir.Expr) -> ir.Expr:
     known = constant(value)
     return (
-        tirx.const(known == 0)
-        if isinstance(known, int)
-        else tirx.EQ(value, tirx.const(0, compat.dtype_of(value)))
+        tirx.const(known == 0) if isinstance(known, int) else tirx.EQ(value, tirx.const(0, dtype_of(value)))
     )
 
 

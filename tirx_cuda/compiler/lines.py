@@ -13,9 +13,10 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda import source_map
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat.spans import stack_of
 from tirx_cuda.source_map import Stack
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import nodes_in, spans_of
+from tirx_cuda.tvm_compat.spans import stack_of
 
 _COMPOUND = (tirx.For, tirx.While, tirx.IfThenElse)
 _PRINTED = (*_COMPOUND, tirx.BufferStore, tirx.Evaluate, tirx.Bind, tirx.AllocBuffer, tirx.AssertStmt)
@@ -56,7 +57,7 @@ class Author:
         if isinstance(statement, tirx.For):
             heads = self._heads.get(statement.loop_var.name, [])
         else:
-            parts = set(map(stack_of, compat.nodes_in(statement.condition, ir.TensorLoad, ir.Call)))
+            parts = set(map(stack_of, nodes_in(statement.condition, ir.TensorLoad, ir.Call)))
             parts.add(stack_of(statement.condition))
             heads = [(stack, last_line) for stack, last_line in self._heads.get("if", []) if stack in parts]
         for stack, last_line in heads:
@@ -73,7 +74,7 @@ class Author:
         stores, loads = self._accesses
         if store.buffer.name in stores:
             return stores[store.buffer.name]
-        read = compat.nodes_in(store.value, ir.TensorLoad)
+        read = nodes_in(store.value, ir.TensorLoad)
         known = (stack_of(load) or loads.get(load.source.name) for load in read if load.source.name in loads)
         return next(filter(None, known), ())
 
@@ -81,10 +82,10 @@ class Author:
     def _heads(self) -> dict[str, list[tuple[Stack, int]]]:
         """Each loop by its variable's name, and each `if`, with its last line. Inner ones come first."""
         heads: dict[str, list[tuple[Stack, int]]] = {}
-        for head in compat.nodes_in(self._module, tirx.For, tirx.IfThenElse):
+        for head in nodes_in(self._module, tirx.For, tirx.IfThenElse):
             if stack := stack_of(head):
                 name = head.loop_var.name if isinstance(head, tirx.For) else "if"
-                heads.setdefault(name, []).append((stack, compat.spans_of(head)[-1].end_line))
+                heads.setdefault(name, []).append((stack, spans_of(head)[-1].end_line))
         return heads
 
     @functools.cached_property
@@ -93,11 +94,11 @@ class Author:
         stores: dict[str, Stack] = {}
         loads: dict[str, Stack] = {}
         scheduled = [function for function in self._module.functions.values() if function.attrs.get("s_tir")]
-        for store in compat.nodes_in(scheduled, tirx.BufferStore):
+        for store in nodes_in(scheduled, tirx.BufferStore):
             if stack := stack_of(store):
                 written = store.buffer.name
                 stores[written] = stores[_CACHE.sub("", written)] = stack
-                for load in compat.nodes_in(store.value, ir.TensorLoad):
+                for load in nodes_in(store.value, ir.TensorLoad):
                     read = load.source.name
                     loads.setdefault(read, stack)
                     loads.setdefault(_CACHE.sub("", read), stack)
@@ -114,7 +115,7 @@ class Markers:
     def insert(self, device: ir.IRModule) -> ir.IRModule:
         if not self._author.first():  # it was traced, as the library's kernels are
             return device
-        device, mark = device.clone(), compat.crosses_ffi(self._marked)
+        device, mark = device.clone(), crosses_ffi(self._marked)
         for name, function in list(device.functions.items()):
             device[name] = function.with_body(tvm_ffi.structural_map(function.body, (_PRINTED, mark)))
         return device

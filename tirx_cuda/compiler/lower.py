@@ -1,9 +1,7 @@
 """A module of TVMScript to CUDA source, and to the host code that launches it."""
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,16 +12,23 @@ from tirx_cuda.arch import Arch
 from tirx_cuda.compiler import diagnosis, narrow_types
 from tirx_cuda.compiler.lines import Author, Markers
 from tirx_cuda.errors import BuildError, Error
-from tirx_cuda.registry import compat, table
+from tirx_cuda.registry import table
 from tirx_cuda.source_map import python_lines, traceback
+from tirx_cuda.tvm_compat.backend import (
+    arch_of,
+    codegen_build,
+    compiled_by,
+    cuda_target,
+    split_host_device_mods,
+)
+from tirx_cuda.tvm_compat.ffi import deferring_ctrl_c
+from tirx_cuda.tvm_compat.nodes import dtype_of, nodes_in, op_name
 
 Result = TypeVar("Result")
 
 DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 
 _LAUNCH_TAGS = "tirx.kernel_launch_params"
-_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
-_callback_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ def kernel_signatures(launcher: ir.IRModule) -> dict[str, KernelSignature]:
     return {
         str(f.attrs["global_symbol"]): KernelSignature(list(f.params), list(map(str, f.attrs[_LAUNCH_TAGS])))
         for f in launcher.functions.values()
-        if _LAUNCH_TAGS in f.attrs and compat.arch_of(f.attrs["target"])  # a host function may have them too
+        if _LAUNCH_TAGS in f.attrs and arch_of(f.attrs["target"])  # a host function may have them too
     }
 
 
@@ -78,7 +83,7 @@ def bind_target(module: ir.IRModule, arch: Arch) -> ir.IRModule:
 
 @functools.cache
 def _target(arch: Arch) -> Any:
-    return compat.cuda_target(arch).with_host("llvm")
+    return cuda_target(arch).with_host("llvm")
 
 
 def pipeline_for(module: ir.IRModule) -> str:
@@ -94,10 +99,10 @@ def lower(module: ir.IRModule, arch: Arch) -> Lowered:
 def _lower(module: ir.IRModule, arch: Arch) -> Lowered:
     entry = entry_of(module)
     pipeline, _, finalise_device = tirx.get_tir_pipeline(pipeline_for(module))
-    with compat.deferring_ctrl_c():
-        host, devices = compat.split_host_device_mods(pipeline(narrow_types.mark(module)))
-        if [compat.arch_of(bound) for bound in devices] != [arch]:
-            found = ", ".join(str(compat.arch_of(bound) or bound.kind.name) for bound in devices)
+    with deferring_ctrl_c():
+        host, devices = split_host_device_mods(pipeline(narrow_types.mark(module)))
+        if [arch_of(bound) for bound in devices] != [arch]:
+            found = ", ".join(str(arch_of(bound) or bound.kind.name) for bound in devices)
             reason = (
                 f"its own target is {found}" if found else f"it has no device code; {_how_to_enter(module)}"
             )
@@ -106,7 +111,7 @@ def _lower(module: ir.IRModule, arch: Arch) -> Lowered:
         ((target, device),) = devices.items()
         device, markers = finalise_device()(device), Markers(Author(module))
         with compiled_by(lambda _: b"\0"):  # with a driver present, TVM would compile it a second time
-            source = compat.codegen_build(markers.insert(device), target).inspect_source("cuda")
+            source = codegen_build(markers.insert(device), target).inspect_source("cuda")
     _check_host_code(host, module)
     for name, function in device.functions.items():
         if _LAUNCH_TAGS in function.attrs:
@@ -124,18 +129,18 @@ def _how_to_enter(module: ir.IRModule) -> str:
 def _check_host_code(host: ir.IRModule, module: ir.IRModule) -> None:
     """Code outside the threads runs on the CPU, which would crash on a GPU's memory."""
     tensors = {var.name for var in entry_of(module).params if tirx.is_buffer_var(var)}
-    tensors -= {made.buffer.name for made in compat.nodes_in(host, tirx.AllocBuffer)}
+    tensors -= {made.buffer.name for made in nodes_in(host, tirx.AllocBuffer)}
     found = []
 
     def visit(node: Any) -> Any:
-        if compat.op_name(node) == "tirx.address_of":
+        if op_name(node) == "tirx.address_of":
             return tvm_ffi.WalkResult.SKIP
         buffer = node.buffer if isinstance(node, tirx.BufferStore) else getattr(node, "source", None)
         if buffer is not None and buffer.name in tensors:
             found.append((buffer.name, node))
         return None
 
-    if compat.nodes_in(host, tirx.BufferStore, ir.TensorLoad):
+    if nodes_in(host, tirx.BufferStore, ir.TensorLoad):
         tvm_ffi.structural_walk(host, ((ir.Call, tirx.BufferStore, ir.TensorLoad), visit), order="pre")
     for name, node in found[:1]:
         where = traceback(python_lines(Author(module).of(node))) or diagnosis.at_definition(entry_of(module))
@@ -146,7 +151,7 @@ def _check_host_code(host: ir.IRModule, module: ir.IRModule) -> None:
 
 def _check_parameters(kernel: tirx.PrimFunc, entry: tirx.PrimFunc) -> None:
     for var in kernel.params:
-        dtype = compat.dtype_of(var) if isinstance(var.ty, ir.PrimType) else ""
+        dtype = dtype_of(var) if isinstance(var.ty, ir.PrimType) else ""
         if "float" in dtype and dtype not in ("float32", "float64"):
             raise BuildError(
                 f"{entry.attrs['global_symbol']}: TVM's runtime cannot pass {var.name}, a {dtype}, to a GPU; "
@@ -162,22 +167,3 @@ def _explained(step: Callable[[ir.IRModule], Result], module: ir.IRModule, arch:
         raise
     except Exception as error:
         raise diagnosis.lowering_error(subject, error, module, step) from None
-
-
-@contextlib.contextmanager
-def compiled_by(compile_source: Callable[[str], bytes]) -> Iterator[None]:
-    """Answer TVM's request for a cubin ourselves, in this thread alone.
-
-    Programs set this global too, so we take it only for the moment and then give it back.
-    """
-    thread = threading.get_ident()
-
-    def answer(stock: Callable[..., Any], source: str, *rest: Any) -> Any:
-        return compile_source(source) if threading.get_ident() == thread else stock(source, *rest)
-
-    with _callback_lock:
-        stock = compat.wrap_global(_COMPILE_CALLBACK, answer)
-        try:
-            yield
-        finally:
-            tvm_ffi.register_global_func(_COMPILE_CALLBACK, stock, override=True)

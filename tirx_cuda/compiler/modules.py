@@ -5,7 +5,7 @@ from typing import Any
 from tvm import ir
 
 from tirx_cuda.compiler.lower import as_module
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.nodes import calls_in
 
 
 def split(func: Any) -> dict[str, ir.IRModule]:
@@ -33,5 +33,5 @@ def _rooted_at(module: ir.IRModule, root: ir.GlobalVar) -> ir.IRModule:
         if (var := waiting.pop()) not in functions:
             function = module[var]
             functions[var] = function if var.same_as(root) else function.without_attr("global_symbol")
-            waiting += [call.op for call in compat.calls_in(function) if isinstance(call.op, ir.GlobalVar)]
+            waiting += [call.op for call in calls_in(function) if isinstance(call.op, ir.GlobalVar)]
     return ir.IRModule(functions, attrs=module.attrs)

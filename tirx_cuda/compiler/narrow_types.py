@@ -12,7 +12,7 @@ from contextvars import ContextVar
 
 from tvm import ir
 
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.ffi import wrap_global
 
 _MARK = "tirx_cuda.narrow_types"
 _GUARD = re.compile(r"#if !defined\(__CUDA_ARCH__\) \|\| .*\n(?=#include <cuda_(?:bf16|fp8)\.h>)")
@@ -22,7 +22,7 @@ _active = ContextVar("tirx_cuda_narrow_types", default=False)
 
 def install() -> None:
     for question in ("tvm.support.nvcc.supports_bf16", "tvm.support.nvcc.supports_fp8"):
-        compat.wrap_global(question, lambda stock, version: _active.get() or stock(version))
+        wrap_global(question, lambda stock, version: _active.get() or stock(version))
 
 
 def mark(module: ir.IRModule) -> ir.IRModule:

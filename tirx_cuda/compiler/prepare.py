@@ -7,22 +7,24 @@ from tvm import ir, tirx
 
 from tirx_cuda.compiler.semantics.effects import sequence_effects
 from tirx_cuda.errors import BuildError
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.table import codegen_of
 from tirx_cuda.registry.unit import Unit
+from tirx_cuda.tvm_compat.backend import cuda_functions
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import calls_in, has_side_effect, identity
 
 
 def intrinsic_calls(node: Any) -> list[ir.Call]:
     """The calls of registered intrinsics under an IR node."""
-    return [call for call in compat.calls_in(node) if codegen_of(call)]
+    return [call for call in calls_in(node) if codegen_of(call)]
 
 
 def prepare(module: ir.IRModule) -> ir.IRModule:
     """Check each call against its intrinsic and the target, and pin down those with side effects."""
     prepared = module.clone()
-    for name, function, arch in compat.cuda_functions(module):
+    for name, function, arch in cuda_functions(module):
         with function.attrs["target"]:
             prepared[name] = _prepare_function(function, Unit(arch))
     return prepared
@@ -35,20 +37,20 @@ def _prepare_function(function: tirx.PrimFunc, unit: Unit) -> tirx.PrimFunc:
     def check(call: ir.Call, codegen: Codegen) -> ir.Expr:
         call, expansion = codegen.check(call, unit)
         if expansion.effect > Effect.PURE or codegen.signature.writes:
-            effectful[compat.identity(call)] = call
+            effectful[identity(call)] = call
         return call
 
     def visit(call: ir.Call, mutator: Any) -> ir.Expr:
-        if (key := compat.identity(call)) not in checked:
+        if (key := identity(call)) not in checked:
             codegen, rebuilt = codegen_of(call), mutator.default_mutate(call)
             checked[key] = check(rebuilt, codegen) if codegen else rebuilt
-            if not codegen and compat.has_side_effect(rebuilt):
-                effectful[compat.identity(rebuilt)] = rebuilt
+            if not codegen and has_side_effect(rebuilt):
+                effectful[identity(rebuilt)] = rebuilt
         return checked[key]
 
     # Inner calls come first, so that each finds its operands done, however deep they nest.
-    parts = [*compat.calls_in(function.body), function.body]
-    body = tvm_ffi.structural_mutate(parts, (ir.Call, compat.crosses_ffi(visit)))[-1]
+    parts = [*calls_in(function.body), function.body]
+    body = tvm_ffi.structural_mutate(parts, (ir.Call, crosses_ffi(visit)))[-1]
     return function.with_body(sequence_effects(body, set(effectful)), function.span)
 
 

@@ -23,18 +23,25 @@ from tirx_cuda.compiler.lower import (
     KernelSignature,
     as_module,
     bind_target,
-    compiled_by,
     entry_of,
     kernel_signatures,
     lower,
 )
 from tirx_cuda.compiler.origins import Origins
 from tirx_cuda.errors import BuildError, Error
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.arguments import constant
-from tirx_cuda.registry.compat import packed
 from tirx_cuda.selection import rewrite
 from tirx_cuda.source_map import without_python
+from tirx_cuda.tvm_compat import packed
+from tirx_cuda.tvm_compat.backend import (
+    codegen_build,
+    compiled_by,
+    kernel_table,
+    serialised_cuda_module,
+    split_host_device_mods,
+)
+from tirx_cuda.tvm_compat.ffi import deferring_ctrl_c
+from tirx_cuda.tvm_compat.nodes import calls_in, dtype_of
 
 Entry = TypeVar("Entry", "Program", nvrtc.Compiled)
 
@@ -96,7 +103,7 @@ class Program:
     @property
     def cuda_module(self) -> bytes:
         """The cubin as TVM's runtime loads it."""
-        return compat.serialised_cuda_module(base64.b64decode(self.kernel_table), self.cubin)
+        return serialised_cuda_module(base64.b64decode(self.kernel_table), self.cubin)
 
     def for_overlapping_tensors(self) -> Program:
         """TVM promises NVRTC that no two tensors overlap, so that it may reorder their loads and stores."""
@@ -128,9 +135,9 @@ def compile_recipe(recipe: str, trace: Callable[[], tirx.PrimFunc], arch: Arch) 
 def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
     entry, lowered = entry_of(module), lower(module, arch)
     name, sources = str(entry.attrs["global_symbol"]), header.candidates(lowered.source, arch)
-    functions, devices = compat.split_host_device_mods(lowered.launcher)
+    functions, devices = split_host_device_mods(lowered.launcher)
     kernels = kernel_signatures(lowered.launcher)
-    with compat.deferring_ctrl_c():
+    with deferring_ctrl_c():
         table = _kernel_table(devices)
 
     def compile_host() -> tuple[str, dict[str, Signature], Origins, Launches]:
@@ -188,7 +195,7 @@ def _static_shared_bytes(log: str, kernel: str) -> int:
 
 def _signatures(functions: ir.IRModule, kernels: dict[str, KernelSignature]) -> dict[str, Signature]:
     signatures = {}
-    for call in compat.calls_in(functions):
+    for call in calls_in(functions):
         if kernel := kernels.get(name := packed.callee_of(call)):
             _, sizes = kernel.split([constant(arg) for arg in call.args[1:]])
             signatures[name] = Signature(
@@ -202,14 +209,14 @@ def _kernel_table(devices: dict[Any, ir.IRModule]) -> bytes:
     """TVM derives it from the kernels' signatures, and then asks for code."""
 
     def passable(var: tirx.Var) -> tirx.Var:
-        wider = isinstance(var.ty, ir.PrimType) and _PASSED_AS.get(compat.dtype_of(var))
+        wider = isinstance(var.ty, ir.PrimType) and _PASSED_AS.get(dtype_of(var))
         return tirx.Var(var.name, wider) if wider else var
 
     ((target, signatures),) = devices.items()
     for name, f in signatures.functions.items():
         signatures[name] = tirx.PrimFunc([*map(passable, f.params)], f.body, f.ret_type, f.attrs)
     with compiled_by(str.encode):
-        return compat.kernel_table(compat.codegen_build(signatures, target))
+        return kernel_table(codegen_build(signatures, target))
 
 
 def _cached(kind: type[Entry], key: str | None, make: Callable[[], Entry]) -> Entry:

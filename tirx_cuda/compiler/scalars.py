@@ -6,8 +6,9 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import packed
+from tirx_cuda.tvm_compat import packed
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import IF_THEN_ELSE, dtype_of, narrowed_size, nodes_in, op_name
 
 
 def checked(host: ir.IRModule) -> ir.IRModule:
@@ -17,21 +18,19 @@ def checked(host: ir.IRModule) -> ir.IRModule:
         read = _uncast(bind.value)
         if (place := packed.place_of(read, packed.TYPE)) is not None and place in integers:
             return tirx.Bind(bind.var, tirx.Select(read == packed.BIG_INT, packed.INT, read))
-        if packed.place_of(read, packed.VALUE) is not None and compat.dtype_of(read) == "int64":
+        if packed.place_of(read, packed.VALUE) is not None and dtype_of(read) == "int64":
             return _integer(bind, read)
-        if isinstance(read, tirx.Select) and compat.dtype_of(bind.var) == "float32":
+        if isinstance(read, tirx.Select) and dtype_of(bind.var) == "float32":
             return _float(bind, _uncast(read.true_value))
         return _size(bind)
 
     return tvm_ffi.structural_map(
-        host, [(tirx.Bind, compat.crosses_ffi(check)), (tirx.AssertStmt, compat.crosses_ffi(_in_full))]
+        host, [(tirx.Bind, crosses_ffi(check)), (tirx.AssertStmt, crosses_ffi(_in_full))]
     )
 
 
 def _integer_binds(host: ir.IRModule) -> list[tirx.Bind]:
-    return [
-        bind for bind in compat.nodes_in(host, tirx.Bind) if compat.dtype_of(_uncast(bind.value)) == "int64"
-    ]
+    return [bind for bind in nodes_in(host, tirx.Bind) if dtype_of(_uncast(bind.value)) == "int64"]
 
 
 def _uncast(value: Any) -> Any:
@@ -39,13 +38,13 @@ def _uncast(value: Any) -> Any:
 
 
 def _unless(fits: ir.Expr, bind: tirx.Bind) -> tirx.Stmt:
-    message = f"the value of {bind.var.name} does not fit in {compat.dtype_of(bind.var)}"
+    message = f"the value of {bind.var.name} does not fit in {dtype_of(bind.var)}"
     return tirx.SeqStmt([packed.require(fits, message), bind])
 
 
 def _integer(bind: tirx.Bind, read: ir.Call) -> tirx.Stmt:
     dtype, is_small = (
-        compat.dtype_of(bind.var),
+        dtype_of(bind.var),
         packed.field_beside(read, packed.TYPE, "int32") != packed.BIG_INT,
     )
     if dtype != "uint64":
@@ -68,12 +67,12 @@ def _float(bind: tirx.Bind, read: ir.Expr) -> tirx.Stmt:
 def _size(bind: tirx.Bind) -> tirx.Stmt:
     """An entry of a shape; or one of the strides, if the tensor has any."""
     value, is_absent = bind.value, tirx.const(False)
-    if compat.op_name(value) == compat.IF_THEN_ELSE:
+    if op_name(value) == IF_THEN_ELSE:
         is_absent, _, value = value.args
-    if (size := compat.narrowed_size(value)) is None:
+    if (size := narrowed_size(value)) is None:
         return bind
     message = (
-        f"the size {bind.var.name} does not fit in {compat.dtype_of(bind.var)}; "
+        f"the size {bind.var.name} does not fit in {dtype_of(bind.var)}; "
         'declare it as T.int64(), and give T.cta_id the number of blocks as T.Cast("int32", ...)'
     )
     fits = tirx.if_then_else(is_absent, True, tirx.EQ(tirx.Cast("int64", value), size))
@@ -86,7 +85,7 @@ def _in_full(check: tirx.AssertStmt) -> tirx.Stmt:
         return check
     sides = check.condition.a, check.condition.b
     for found, wanted in (sides, sides[::-1]):
-        if (size := compat.narrowed_size(found)) is not None and size.args[0].name.endswith("shape"):
+        if (size := narrowed_size(found)) is not None and size.args[0].name.endswith("shape"):
             return tirx.AssertStmt(
                 tirx.EQ(tirx.Cast("int64", wanted), size), check.error_kind, check.message_parts
             )

@@ -7,7 +7,8 @@ patches.py         changes to other libraries that end with the block
 tvm_runtime.py     TVM: the globals of its CUDA runtime, and its timers
 tvm_device.py      its C++ device API and module class
 tvm_modules.py     compiling and launching the kernels of such a module
-torch_tensors.py   torch: which CPU tensors count as the GPU's
+marks.py           torch: which CPU tensors count as the GPU's
+torch_tensors.py   its functions on those
 torch_cuda.py      `torch.cuda`
 cuda_bindings.py   tensor maps that a program makes with `cuda.bindings`
 dlpack.py          tensors that pass between torch and TVM

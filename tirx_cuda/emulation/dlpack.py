@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils import dlpack
 
-from tirx_cuda.emulation import patches, torch_tensors
+from tirx_cuda.emulation import marks, patches
 from tirx_cuda.loader.dlpack import DL_CPU, DL_CUDA, DLTensor
 from tirx_cuda.runtime import allocations
 
@@ -30,8 +30,8 @@ _stock_from_dlpack, _stock_to_dlpack = dlpack.from_dlpack, torch._C._to_dlpack
 
 
 def _to_gpu(tensor: torch.Tensor, described: DLTensor) -> None:
-    if torch_tensors.is_marked(tensor):
-        torch_tensors.expose(tensor)
+    if marks.is_marked(tensor):
+        marks.expose(tensor)
         described.device_type = DL_CUDA
 
 
@@ -59,10 +59,10 @@ def from_dlpack(value: Any, *, device: Any = None, copy: bool | None = None) -> 
     is_moved = _to_host(DLTensor.from_address(managed + _VERSIONED_HEADER * is_versioned))
     tensor = _stock_from_dlpack(capsule)
     if is_moved:
-        torch_tensors.mark(tensor)
-    if device is not None and torch_tensors.is_cuda(device) != is_moved:
+        marks.mark(tensor)
+    if device is not None and marks.is_cuda(device) != is_moved:
         with torch._C.DisableTorchFunction():
-            return tensor.clone() if is_moved else torch_tensors.mark(tensor.clone())
+            return tensor.clone() if is_moved else marks.mark(tensor.clone())
     return tensor.clone() if copy else tensor
 
 
@@ -94,7 +94,7 @@ def _exchange() -> dict[int, Any]:
             traceback.print_exc(limit=0)
             return -1
         if is_moved:
-            torch_tensors.mark(ctypes.cast(result, _Objects)[0])
+            marks.mark(ctypes.cast(result, _Objects)[0])
         return 0
 
     def stream(_type: int, _index: int, result: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
 
 _MISSING = object()
 _FORWARDING = ("torch.overrides", "torch._tensor")  # between a tensor's method and a mode
@@ -75,7 +75,7 @@ def registered(functions: Mapping[str, Any]) -> Iterator[None]:
     before = {name: tvm_ffi.get_global_func(name, allow_missing=True) for name in functions}
     try:
         for name, function in functions.items():
-            tvm_ffi.register_global_func(name, compat.crosses_ffi(function), override=True)
+            tvm_ffi.register_global_func(name, crosses_ffi(function), override=True)
         yield
     finally:
         for name, function in before.items():

@@ -10,7 +10,7 @@ import torch
 from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE
 from tirx_cuda.emulation import patches
 from tirx_cuda.emulation.gpus import DEFAULT_SHARED_BYTES, Gpu, check_index, no_time, refusal
-from tirx_cuda.emulation.torch_tensors import CUDA, is_cuda
+from tirx_cuda.emulation.marks import CUDA, is_cuda
 
 _Generator, _stock_fork_rng = torch.Generator, torch.random.fork_rng
 

@@ -1,12 +1,11 @@
-"""torch: tensors that are "on the GPU" are CPU tensors whose storage is marked.
+"""torch's functions on marked tensors. The mark passes from an op's inputs to its results.
 
-The mark passes from an op's inputs to its results. So `.cuda()` and `.cpu()` copy exactly when they would
-with a GPU, and the program is told the device that it expects.
+So `.cuda()` and `.cpu()` copy exactly when they would with a GPU, and the program is told the device that it
+expects.
 """
 
 import contextlib
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -16,10 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
 from tirx_cuda.emulation import patches
-from tirx_cuda.emulation.gpus import check_index
+from tirx_cuda.emulation.dlpack import to_dlpack
+from tirx_cuda.emulation.marks import CUDA, expose, is_cuda, is_marked, mark, marked, storage_of
 from tirx_cuda.runtime import allocations
-
-CUDA = torch.device("cuda", 0)
 
 _Tensor = torch.Tensor
 _ANSWERS: dict[Any, Any] = {
@@ -36,43 +34,7 @@ _NARROW_SUMS = (torch.layer_norm, torch.nn.functional.layer_norm)  # the CPU sum
 _PRODUCTS = (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)  # the CPU has no `out_dtype` for them
 _ONLY_PARSING = (torch.device, torch._C._nn._parse_to)
 
-_marked: weakref.WeakSet[Any] = weakref.WeakSet()
 _noted: ContextVar[dict[str, None] | None] = ContextVar("torch_ops", default=None)
-
-
-def _storage(tensor: torch.Tensor) -> Any:
-    """None for a sparse, a meta or a fake tensor, or one that a transform has wrapped."""
-    with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
-        if tensor.is_cpu and (storage := tensor.untyped_storage()).device.type == "cpu":
-            return storage
-    return None
-
-
-def is_marked(tensor: torch.Tensor) -> bool:
-    return (storage := _storage(tensor)) is not None and storage in _marked
-
-
-def mark(tensor: torch.Tensor) -> torch.Tensor:
-    if (storage := _storage(tensor)) is not None:
-        _marked.add(storage)
-    return tensor
-
-
-def expose(tensor: torch.Tensor) -> None:
-    if (storage := _storage(tensor)) is not None:
-        allocations.expose(storage)
-
-
-def is_cuda(device: Any) -> bool:
-    """Of anything that torch takes for a device."""
-    if device is allocations.DEVICE:
-        return True
-    if isinstance(device, bool) or not isinstance(device, int | str | torch.device):
-        return False
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if device.type == "cuda":
-        check_index(device.index)
-    return bool(device.type == "cuda")
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:
@@ -112,8 +74,8 @@ def _is_work(func: Any, inputs: list[torch.Tensor], result: Any) -> bool:
         or "tirx_cuda" in str(getattr(func, "_qualified_op_name", func))
     ):
         return False
-    storages = [_storage(tensor) for tensor in inputs]
-    is_new = any(all(_storage(tensor) is not old for old in storages) for tensor in _tensors([result]))
+    storages = [storage_of(tensor) for tensor in inputs]
+    is_new = any(all(storage_of(tensor) is not old for old in storages) for tensor in _tensors([result]))
     return (
         is_new
         or name.startswith(("__setitem", "__iadd", "__imul"))
@@ -137,8 +99,6 @@ class _Mode(TorchFunctionMode):
                 return _ANSWERS[func]
             return allocations.DEVICE if _ANSWERS[func] is CUDA else func(*args, **kwargs)
         if func is _Tensor.__dlpack__ and self._is_on_gpu(args[0]) and patches.is_program(sys._getframe(1)):
-            from tirx_cuda.emulation.dlpack import to_dlpack
-
             return to_dlpack(args[0])
         if func in _MOVES:
             return self._move(func, args, kwargs, patches.package_of(sys._getframe(1)) == "tirx_cuda")
@@ -151,7 +111,7 @@ class _Mode(TorchFunctionMode):
         return self._compute(func, types, args, kwargs, patches.package_of(sys._getframe(1)) == "tirx_cuda")
 
     def _is_on_gpu(self, tensor: torch.Tensor) -> bool:
-        return is_marked(tensor) or (self.is_in_backward and _storage(tensor) is not None)
+        return is_marked(tensor) or (self.is_in_backward and storage_of(tensor) is not None)
 
     def _compute(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any], is_ours: bool) -> Any:
         inputs = list(_tensors((*args, *kwargs.values())))
@@ -170,9 +130,9 @@ class _Mode(TorchFunctionMode):
         if on_gpu and not is_ours and (noted := _noted.get()) is not None and _is_work(func, inputs, result):
             noted[func.__name__] = None
         if on_gpu:
-            on_host = [_storage(tensor) for tensor in inputs if not is_marked(tensor)]
+            on_host = [storage_of(tensor) for tensor in inputs if not is_marked(tensor)]
             for tensor in _tensors([result]):
-                if not any(_storage(tensor) is storage for storage in on_host):  # as for `host.copy_(x)`
+                if not any(storage_of(tensor) is storage for storage in on_host):  # as for `host.copy_(x)`
                     mark(tensor)
         return result
 
@@ -218,7 +178,7 @@ def _restore(storage: Any, location: str) -> Any:
     """For `torch.load`."""
     if not (location.startswith("cuda") and is_cuda(location)):
         return None
-    _marked.add(storage)
+    marked.add(storage)
     return storage
 
 

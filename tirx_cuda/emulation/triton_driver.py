@@ -26,7 +26,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from tirx_cuda import source_map
 from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE
-from tirx_cuda.emulation import patches, torch_tensors
+from tirx_cuda.emulation import marks, patches
 from tirx_cuda.emulation.gpus import Gpu, no_time, refusal
 from tirx_cuda.emulation.triton_kernels import TritonKernel
 from tirx_cuda.errors import DeviceError
@@ -114,12 +114,12 @@ class _Driver(CudaDriver):  # type: ignore[misc]
         index.capability = emulated.arch.capability
         self.utils, self.launcher_cls = _Utilities(emulated), _Launcher
         self.get_current_device = lambda: index
-        self.set_current_device = torch_tensors.is_cuda
+        self.set_current_device = marks.is_cuda
         self.get_current_stream = lambda _=None: 0
         self.get_device_capability = lambda _=None: emulated.capability
 
     def get_active_torch_device(self) -> torch.device:
-        return torch_tensors.CUDA
+        return marks.CUDA
 
     # A `do_bench` that was imported before the block asks for this first.
     get_empty_cache_for_benchmark = refusal("A GPU's timer", "the emulator's time says nothing of a GPU's")

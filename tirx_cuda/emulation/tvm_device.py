@@ -20,9 +20,11 @@ from tirx_cuda.compiler import host
 from tirx_cuda.emulation import patches, tvm_modules
 from tirx_cuda.emulation.patches import address_of, pointer_at
 from tirx_cuda.loader.dlpack import DL_CUDA
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import packed
 from tirx_cuda.runtime import allocations
+from tirx_cuda.tvm_compat import packed
+from tirx_cuda.tvm_compat.backend import codegen_build
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import identity
 
 Attributes = Mapping[int, int | str]  # by DeviceAttrKind
 
@@ -100,7 +102,7 @@ class _Runtime:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self.attributes: Attributes = {}
         self._problem = ctypes.create_string_buffer(256)
-        self._find = tvm_ffi.convert(compat.crosses_ffi(tvm_modules.find_kernel))
+        self._find = tvm_ffi.convert(crosses_ffi(tvm_modules.find_kernel))
         self._callbacks = {
             "allocate": ctypes.CFUNCTYPE(_Pointer, _Word, _Word)(self._allocate),
             "release": ctypes.CFUNCTYPE(None, _Word, _Word)(self._release),
@@ -108,7 +110,7 @@ class _Runtime:
             "copy": _Copy(self._copy),
         }
         empty = tvm_modules.empty()
-        self.get_function_slot = pointer_at(compat.identity(empty) - _WORD) + _GET_FUNCTION * _WORD
+        self.get_function_slot = pointer_at(identity(empty) - _WORD) + _GET_FUNCTION * _WORD
         allocate, release, self.get_function = self._compile(_type_index(empty))
 
         real = tvm_ffi.get_global_func("device_api.cuda", allow_missing=True)
@@ -137,11 +139,11 @@ class _Runtime:
             "throw": address_of(ctypes.CDLL("libstdc++.so.6")["_ZSt21__throw_runtime_errorPKc"]),
             "TVMFFIFunctionCall": address_of(tvm_ffi.LIB.TVMFFIFunctionCall),
             "problem": ctypes.addressof(self._problem),
-            "find": compat.identity(self._find),
+            "find": identity(self._find),
             "addresses": ctypes.addressof(addresses),
         }
         text = re.sub(r"\$(\w+)", lambda name: f"inttoptr (i64 {known[name[1]]} to ptr)", _NATIVE)
-        empty = compat.codegen_build(ir.IRModule(), Target("llvm")).inspect_source("ll")
+        empty = codegen_build(ir.IRModule(), Target("llvm")).inspect_source("ll")
         target = re.findall(r"(?m)^target .*\n", empty)
         self._code = host.loaded("".join(target) + text.replace("MODULE", str(module_type)))
         self._code["addresses"]()
@@ -182,7 +184,7 @@ class _Runtime:
 
 def _type_index(value: Any) -> int:
     """It follows the reference counts in an object's header."""
-    return ctypes.c_int32.from_address(compat.identity(value) + _WORD).value
+    return ctypes.c_int32.from_address(identity(value) + _WORD).value
 
 
 def _table_of(instance: int) -> list[int]:

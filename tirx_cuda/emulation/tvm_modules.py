@@ -26,9 +26,11 @@ from tirx_cuda.compiler.lower import DYNAMIC_SHARED, KernelSignature
 from tirx_cuda.emulation import patches
 from tirx_cuda.emulation.gpus import refusal
 from tirx_cuda.errors import ArchError, BuildError, DeviceError, LaunchError
-from tirx_cuda.registry import compat
 from tirx_cuda.runtime import allocations, emulated, gpu, signatures
 from tirx_cuda.source_map import without_python
+from tirx_cuda.tvm_compat.backend import arch_of, codegen_build, cuda_target, current_arch, kernel_table
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import identity
 
 _TENSOR_MAP, _TENSOR_MAP_BYTES = "tensor map", 128
 _HANDLE = 3  # in DLDataTypeCode
@@ -61,12 +63,12 @@ def _with_source_only(generate: Callable[..., Any], module: ir.IRModule, target:
     """With a driver present, TVM would make a module for the real GPU."""
     with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
         built = generate(module, target)
-    _variables.pop(compat.identity(built), None)  # of an earlier module at this address
+    _variables.pop(identity(built), None)  # of an earlier module at this address
     return built
 
 
 def empty() -> Any:
-    return _with_source_only(compat.codegen_build, ir.IRModule(), compat.cuda_target(parse_arch("sm_80")))
+    return _with_source_only(codegen_build, ir.IRModule(), cuda_target(parse_arch("sm_80")))
 
 
 def _is_ours() -> bool:
@@ -99,7 +101,7 @@ def generate(stock: Callable[..., Any], module: ir.IRModule, target: Any) -> Any
         try:
             _ptx_of(source)
         except BuildError as error:
-            if (wanted := compat.arch_of(target)) and not _gpu().has(wanted):
+            if (wanted := arch_of(target)) and not _gpu().has(wanted):
                 error.add_note(f"The target is {wanted}: emulate that GPU, with --arch {wanted} or arch=.")
             raise
     return built
@@ -131,7 +133,7 @@ def compile_cuda(
     if re.search(r"#include <nvshmemx?\.h>", code):
         refusal("NVSHMEM", "one GPU is emulated")()
     named = re.search(r"(?:sm|compute)_(\d+[af]?)", str(arch))
-    chosen = parse_arch(f"sm_{named[1]}") if named else compat.current_arch() or _gpu()
+    chosen = parse_arch(f"sm_{named[1]}") if named else current_arch() or _gpu()
     flags = [options] if isinstance(options, str) else list(map(str, options or ()))
     if unknown := [
         flag for flag in flags if not re.match(r"-O|--?std|--?use_fast_math|-lineinfo|-Xptxas", flag)
@@ -186,14 +188,12 @@ def _is_ptx(code: bytes) -> bool:
 def find_kernel(module: Any, name: str) -> Any:
     """A CUDA module's function of this name, or None. Errors wait for its call, as this cannot raise."""
     source, name = str(module.inspect_source("cuda")), str(name)
-    kernels = _loaded.get(_digest(source)) or _Reader(compat.kernel_table(module)).kernels()
+    kernels = _loaded.get(_digest(source)) or _Reader(kernel_table(module)).kernels()
     if name not in kernels:
         return None
     compiled = functools.cache(lambda _gpu: _ptx_of(source))
-    variables = _variables.setdefault(compat.identity(module), {})
-    return tvm_ffi.convert(
-        compat.crosses_ffi(functools.partial(_launch, compiled, variables, name, kernels[name]))
-    )
+    variables = _variables.setdefault(identity(module), {})
+    return tvm_ffi.convert(crosses_ffi(functools.partial(_launch, compiled, variables, name, kernels[name])))
 
 
 def _launch(

@@ -17,7 +17,7 @@ from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE
 from tirx_cuda.emulation import patches, tvm_device, tvm_modules
 from tirx_cuda.emulation.gpus import DEFAULT_SHARED_BYTES, Gpu, no_time, refusal
 from tirx_cuda.loader.dlpack import DL_CUDA
-from tirx_cuda.registry.compat import packed
+from tirx_cuda.tvm_compat import packed
 
 _LIBRARIES = {  # what a program would first call of each
     "cuBLAS": (

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from tirx_cuda.emulation.torch_tensors import mark
+from tirx_cuda.emulation.marks import mark
 from tirx_cuda.emulator.sampling.sample import Extent
 
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, without which it refuses more than it has

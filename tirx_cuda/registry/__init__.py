@@ -27,7 +27,6 @@ scope.py      those of one call, in order
 sources.py    those of a module: shared where they are the same, and otherwise kept apart
 printf.py     `T.cuda.printf` of types that C's cannot take
 packs.py      intrinsics from other distributions
-compat/       our calls of TVM's internals
 """
 
 from tirx_cuda import _plugin

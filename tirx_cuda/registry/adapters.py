@@ -12,9 +12,10 @@ from tvm import ir, tirx
 from tirx_cuda.dtypes import BY_TVM_NAME, DType
 from tirx_cuda.errors import BuildError
 from tirx_cuda.registry.binding import Binding, registers
-from tirx_cuda.registry.compat import dtype_of, split_lanes, vector_type
 from tirx_cuda.registry.function import BIT_CAST, Function, cuda_type, define, includes
 from tirx_cuda.registry.types import Pointer, Scalar
+from tirx_cuda.tvm_compat.backend import vector_type
+from tirx_cuda.tvm_compat.nodes import dtype_of, split_lanes
 
 _LANES = "template <class T, int N>\nstruct tc_lanes {\n  T at[N];\n};"
 

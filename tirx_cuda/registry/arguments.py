@@ -13,9 +13,9 @@ from tvm import ir, te, tirx
 
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.errors import OperandError
-from tirx_cuda.registry.compat import dtype_of, split_lanes
 from tirx_cuda.registry.signature import Attribute, Parameter, choices_of
 from tirx_cuda.registry.types import Array, Pointer, Scalar, Written
+from tirx_cuda.tvm_compat.nodes import dtype_of, split_lanes
 
 _CONSTANTS = (tirx.IntImm, tirx.FloatImm, ir.StringImm)
 

@@ -12,10 +12,10 @@ from tvm import ir, tirx
 from tirx_cuda.dtypes import DTYPES
 from tirx_cuda.errors import OperandError
 from tirx_cuda.registry.arguments import constant, to_ir
-from tirx_cuda.registry.compat import dtype_of, split_lanes
 from tirx_cuda.registry.signature import Attribute, Signature, choices_of
 from tirx_cuda.registry.syntax import cpp_name
 from tirx_cuda.registry.types import Array, Pointer, Scalar, Written, f32
+from tirx_cuda.tvm_compat.nodes import dtype_of, split_lanes
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tvm import ir, tirx
 
 from tirx_cuda.errors import BuildError
 from tirx_cuda.registry.bodies import Body
-from tirx_cuda.registry.compat import nodes_in
+from tirx_cuda.tvm_compat.nodes import nodes_in
 
 _OF_MODULE = ("__builtins__", "__name__", "__package__", "__spec__", "__file__")
 _MOST_WITNESSES = 4

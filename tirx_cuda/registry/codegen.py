@@ -12,14 +12,12 @@ from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.errors import ArchError, BuildError, Error, RegistrationError
-from tirx_cuda.registry import adapters, compat, effects
+from tirx_cuda.registry import adapters, effects
 from tirx_cuda.registry.adapters import Adapted
 from tirx_cuda.registry.arguments import to_ir
 from tirx_cuda.registry.binding import Binding, bind, example_arguments, registers
 from tirx_cuda.registry.bodies import Body
 from tirx_cuda.registry.capture import Captured, Witnesses
-from tirx_cuda.registry.compat import dtype_of, split_lanes
-from tirx_cuda.registry.compat.spans import stack_of
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.func_call import FuncCall
 from tirx_cuda.registry.function import Function, render, settle_effect
@@ -30,6 +28,9 @@ from tirx_cuda.registry.scope import Scope
 from tirx_cuda.registry.signature import Attribute, Signature
 from tirx_cuda.registry.unit import Unit
 from tirx_cuda.source_map import python_lines, traceback
+from tirx_cuda.tvm_compat.backend import cuda_target, current_arch
+from tirx_cuda.tvm_compat.nodes import calls_in, dtype_of, identity, split_lanes, string_attrs, to_expressions
+from tirx_cuda.tvm_compat.spans import stack_of
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,7 @@ class Codegen:
         self._bodies: dict[tuple[Binding, Arch], Body] = {}
         late = earlier._captured.late if earlier and earlier._captured is not None else ()
         self._captured: Captured | None = None if self.origin.is_ours else Captured(self.definition, late)
-        with (
-            compat.cuda_target(self.example_arch) if self._captured is not None else contextlib.nullcontext()
-        ):
+        with cuda_target(self.example_arch) if self._captured is not None else contextlib.nullcontext():
             self.effect = self._check_definition()
         if self._captured is not None:
             self._captured.is_defining = False
@@ -81,7 +80,7 @@ class Codegen:
 
     def bind(self, args: Sequence[ir.Expr], call: ir.Call | None = None) -> Binding:
         """The specialisation for these arguments, with the types that `check` noted on `call`."""
-        return bind(self.signature, args, compat.string_attrs(call))
+        return bind(self.signature, args, string_attrs(call))
 
     def check(self, call: ir.Call, unit: Unit) -> tuple[ir.Call, Expansion]:
         """Verify a call before lowering, however it was made, and note on it what lowering may lose."""
@@ -104,7 +103,7 @@ class Codegen:
                 values = values if is_whole or signature.results else signature.order(tuple(values), {})
                 if len(values) == len(signature.in_ir) and _lanes(values) == 1:
                     values = to_ir(signature.in_ir, values)
-            func_call = self._expand(values, Unit(compat.current_arch() or self.example_arch), None).func_call
+            func_call = self._expand(values, Unit(current_arch() or self.example_arch), None).func_call
         scope = Scope(self.name, func_call)
         source = "\n".join(item.text for item in (*scope.includes, *scope.items))
         return func_call.to_ir(source if func_call.sources[1:] else func_call.sources[0]), list(
@@ -114,19 +113,19 @@ class Codegen:
     def generate(self, args: Sequence[ir.Expr]) -> tuple[ir.Call, list[str]]:
         """For TVM's C++ codegen. In a build, the source goes to the module and not into the call."""
         if (unit := Unit.current()) is None:
-            return self(compat.to_expressions(args))
-        call = unit.calls.get((self.op, compat.identity(args)))
+            return self(to_expressions(args))
+        call = unit.calls.get((self.op, identity(args)))
         with self.named_in_errors(call):
-            expansion = self._expand(compat.to_expressions(args), unit, call)
+            expansion = self._expand(to_expressions(args), unit, call)
             func_call = expansion.func_call
             if expansion.function is None:
-                unit.expect_generated(compat.calls_in(list(func_call.args)), by=call)
+                unit.expect_generated(calls_in(list(func_call.args)), by=call)
         return replace(func_call, name=unit.sources.add(self.name, func_call)).to_ir(""), list(func_call.tags)
 
     def preview(self, args: list[ir.Expr], arch: Arch | None = None) -> Expansion:
         """A call's expansion outside a build, by default for a target on which the op exists."""
         arch = arch or self.example_arch
-        with compat.cuda_target(arch):
+        with cuda_target(arch):
             return self._expand(args, Unit(arch), None)
 
     def example_source(self, arch: Arch) -> str:
@@ -248,7 +247,7 @@ class Codegen:
         return returned
 
     def _run_again(self, arch: Arch, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with compat.cuda_target(arch):
+        with cuda_target(arch):
             return self._call_definition(args, kwargs)
 
     def _call_definition(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.errors import BuildError
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.backend import HEADER_TAGS
+from tirx_cuda.tvm_compat.nodes import dtype_of_type, op_name
 
 _OP = "tirx.cuda.func_call"
 
@@ -29,13 +30,13 @@ class FuncCall:
         """Check what a codegen returned. TVM itself would crash on anything but a `func_call`."""
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         call, tags = returned if is_pair else (returned, ())
-        args = list(call.args) if compat.op_name(call) == _OP else []
+        args = list(call.args) if op_name(call) == _OP else []
         if len(args) < 2 or not (isinstance(args[0], ir.StringImm) and isinstance(args[-1], ir.StringImm)):
             raise BuildError(
                 f"its codegen returned {call!s:.200}; it must return tc.asm(...), tc.cpp(...), "
                 "T.cuda.func_call(...), or such a call and a list of header tags"
             )
-        valid = sorted(compat.HEADER_TAGS)
+        valid = sorted(HEADER_TAGS)
         is_list = isinstance(tags, list | tuple | set | frozenset | tvm_ffi.Array)
         if not is_list or any(tag not in valid for tag in tags):
             raise BuildError(f"its codegen returned the header tags {tags!r}; valid tags are {valid}")
@@ -43,7 +44,7 @@ class FuncCall:
 
     @property
     def dtype(self) -> str:
-        return compat.dtype_of_type(self.type)
+        return dtype_of_type(self.type)
 
     def substitute(self, old: Sequence[ir.Expr], new: Sequence[ir.Expr]) -> FuncCall:
         """The same call with each variable in `old` replaced by its expression in `new`."""

@@ -9,13 +9,14 @@ from tvm import ir
 from tvm.script.ir_builder import IRBuilder
 
 from tirx_cuda.errors import BuildError, OperandError, RegistrationError
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.arguments import to_ir
 from tirx_cuda.registry.binding import example_arguments
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.reference import Options, Reference, Scenario, describe
 from tirx_cuda.registry.types import Scalar, Written
+from tirx_cuda.tvm_compat.nodes import set_stamp, side_effects_in, to_expressions
+from tirx_cuda.tvm_compat.script import allocate_registers, emit, errors_at_kernel_line, expression_context
 
 SomeFunction = TypeVar("SomeFunction", bound=Callable[..., Any])
 SomeScenario = TypeVar("SomeScenario", bound=Scenario)
@@ -42,11 +43,6 @@ class Intrinsic:
     def __repr__(self) -> str:
         return f"<intrinsic {self.name}{self._codegen.signature}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from tirx_cuda.registry.table import restore
-
-        return restore, (self._codegen.op, self._codegen.backend, self._codegen.origin.module)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         codegen, signature = self._codegen, self._codegen.signature
         has_tensor = any(hasattr(type(arg), "__dlpack__") for arg in (*args, *kwargs.values()))
@@ -54,7 +50,7 @@ class Intrinsic:
             return self._on_tensors(args, kwargs)
         if not signature.is_typed and len(args) == 1 and isinstance(args[0], list | tuple | tvm_ffi.Array):
             return codegen(args[0])  # as what TVM's decorator returns is called
-        with compat.errors_at_kernel_line(), codegen.named_in_errors():
+        with errors_at_kernel_line(), codegen.named_in_errors():
             if codegen.backend != "cuda":
                 raise BuildError(
                     f"is registered for backend {codegen.backend!r}; only CUDA ops can be called"
@@ -63,7 +59,7 @@ class Intrinsic:
                 return self._call(to_ir(signature.in_ir, list(args)))
             values = signature.order(args, kwargs)
             if signature.parameters is None:
-                return self._call(compat.to_expressions(values))
+                return self._call(to_expressions(values))
             inputs = to_ir(signature.parameters, values)
             return self._call_for_results(inputs) if signature.results else self._call(inputs)
 
@@ -135,27 +131,27 @@ class Intrinsic:
             result = value.dtype.tvm if isinstance(value, Scalar) else "void"
         call = ir.Call(codegen.op, args, ret_ty=result)
         if not (codegen.origin.is_ours or IRBuilder.is_in_scope()):  # which stamps what it has built
-            compat.set_stamp(call, codegen.number)
+            set_stamp(call, codegen.number)
         return call
 
     def _call_for_results(self, inputs: list[ir.Expr]) -> Any:
         """Emit the call as a statement that fills fresh registers, and return those."""
         codegen, results = self._codegen, self._codegen.signature.results
-        context = compat.expression_context()
+        context = expression_context()
         if context == "outside":
             raise OperandError("returns several values, so it can be called only inside a TVMScript kernel")
         stand_ins = example_arguments(codegen.signature)[len(inputs) :]
         operands = codegen.bind([*inputs, *stand_ins]).operands[-len(results) :]
-        buffers = [compat.allocate_registers(o.scalar.dtype.tvm, o.length or 1) for o in operands]
+        buffers = [allocate_registers(o.scalar.dtype.tvm, o.length or 1) for o in operands]
         args = [*inputs, *to_ir(results, buffers)]
         # Unless it is indexed at once, the call runs once, before the expression that it stands in.
         if context == "loop test" or (
             context == "conditional"
-            and (compat.side_effects_in(inputs) or codegen.preview(args).effect > Effect.PURE)
+            and (side_effects_in(inputs) or codegen.preview(args).effect > Effect.PURE)
         ):
             raise OperandError(
                 f"returns several values, so it cannot stand in a {context}; assign them first"
             )
-        compat.emit(self._call(args))
+        emit(self._call(args))
         values = [buffer if o.length else buffer[0] for o, buffer in zip(operands, buffers, strict=True)]
         return values[0] if results[0].name == "out" else tuple(values)

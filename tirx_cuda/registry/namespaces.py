@@ -3,8 +3,8 @@
 from typing import Any
 
 from tirx_cuda.errors import RegistrationError
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.names import script_path
+from tirx_cuda.tvm_compat.script import SCRIPT, set_script_attribute
 
 
 class GroupNamespace:
@@ -13,7 +13,7 @@ class GroupNamespace:
 
 def find(name: str) -> Any:
     """What `T` has under a canonical name, or None."""
-    found = compat.SCRIPT
+    found = SCRIPT
     path = script_path(name)
     for depth, part in enumerate(path):
         if depth and not is_namespace(found):
@@ -32,9 +32,9 @@ def is_namespace(value: object) -> bool:
 def place(name: str, value: Any) -> None:
     *groups, last = script_path(name)
     if not groups:
-        compat.set_script_attribute(last, value)
+        set_script_attribute(last, value)
         return
-    owner = compat.SCRIPT
+    owner = SCRIPT
     for group in groups:
         if not hasattr(owner, group):
             setattr(owner, group, GroupNamespace())

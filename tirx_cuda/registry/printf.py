@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tirx_cuda.registry.compat import dtype_of, split_lanes
+from tirx_cuda.tvm_compat.nodes import dtype_of, split_lanes
 
 NAME = "tirx.cuda.printf"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copyreg
 import functools
 import importlib
 import inspect
@@ -16,7 +17,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.errors import Error, RegistrationError
-from tirx_cuda.registry import compat, namespaces, printf
+from tirx_cuda.registry import namespaces, printf
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.intrinsic import Intrinsic
@@ -25,6 +26,9 @@ from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.requirement import Archs, Requirement
 from tirx_cuda.registry.signature import read_signature
 from tirx_cuda.registry.unit import Unit
+from tirx_cuda.tvm_compat.ffi import crosses_ffi, wrap_global
+from tirx_cuda.tvm_compat.nodes import calls_in, identity, op_name, set_stamp, stamp_of
+from tirx_cuda.tvm_compat.ops import BUILTIN_OPS, TVM_CODEGENS, define_op, is_lowered_early
 
 Definition = Callable[..., Any]
 
@@ -122,7 +126,7 @@ def register(
     codegen = _define(name, definition, origin, scope, arch, pure, backend, earlier)
     with _lock:
         _check_free(codegen, override)
-        if earlier and backend == "cuda" and name not in compat.BUILTIN_OPS and not origin.is_ours:
+        if earlier and backend == "cuda" and name not in BUILTIN_OPS and not origin.is_ours:
             earlier.op = _own_op(name, earlier.number)
             _earlier[earlier.op] = earlier
             _define_op(Intrinsic(earlier))
@@ -160,21 +164,21 @@ def get_codegen(name: str, backend: str = "cuda") -> Callable[[Any], Any] | None
     """An op's codegen, ours or else TVM's, or None. It maps a list of arguments to `(func_call, tags)`."""
     name = canonical_name(name)
     ours = _codegens.get(backend, {}).get(name)
-    return ours or (compat.TVM_CODEGENS.get(name) if backend == "cuda" else None)
+    return ours or (TVM_CODEGENS.get(name) if backend == "cuda" else None)
 
 
 def codegen_of(call: Any) -> Codegen | None:
     """Our codegen for an IR call, if it has one."""
-    name = compat.op_name(call)
+    name = op_name(call)
     return _cuda.get(name) or (_of_op(name) if name.startswith("tirx.") else None)
 
 
 def stamp_calls(built: Any) -> None:
     """Tie each call in a new function to the definition that its name has now, even if made by name."""
     if isinstance(built, tirx.PrimFunc | ir.IRModule) and _numbers:
-        for call in compat.calls_in(built):
-            if (codegen := codegen_of(call)) and not codegen.origin.is_ours and compat.stamp_of(call) is None:
-                compat.set_stamp(call, codegen.number)
+        for call in calls_in(built):
+            if (codegen := codegen_of(call)) and not codegen.origin.is_ours and stamp_of(call) is None:
+                set_stamp(call, codegen.number)
 
 
 def as_written(module: ir.IRModule) -> ir.IRModule:
@@ -184,18 +188,18 @@ def as_written(module: ir.IRModule) -> ir.IRModule:
     moved: dict[int, ir.Call] = {}  # one node may stand in several places, and must stay one node
 
     def op_of(call: ir.Call) -> str | None:
-        op = _own_op(compat.op_name(call), compat.stamp_of(call)) if codegen_of(call) else None
+        op = _own_op(op_name(call), stamp_of(call)) if codegen_of(call) else None
         return op if op in _earlier else None
 
     def visit(call: ir.Call, mutator: Any) -> ir.Call:
-        if (key := compat.identity(call)) not in moved:
+        if (key := identity(call)) not in moved:
             new, op = mutator.default_mutate(call), op_of(call)
             moved[key] = ir.Call(op, new.args, attrs=new.attrs, span=call.span, ret_ty=new.ty) if op else new
         return moved[key]
 
     pinned = module.clone()
     for name, function in module.functions.items():
-        if isinstance(function, tirx.PrimFunc) and any(map(op_of, calls := compat.calls_in(function.body))):
+        if isinstance(function, tirx.PrimFunc) and any(map(op_of, calls := calls_in(function.body))):
             body = tvm_ffi.structural_mutate([*calls, function.body], (ir.Call, visit))[-1]
             pinned[name] = function.with_body(body, function.span)
     return pinned
@@ -212,6 +216,14 @@ def _of_op(name: str) -> Codegen | None:
 def on_replacement(callback: Callable[[], None]) -> None:
     """Call this whenever an existing op changes its meaning, so that kernels kept in memory can go."""
     _watchers.append(callback)
+
+
+def _pickled(intrinsic: Intrinsic) -> tuple[Any, ...]:
+    codegen = intrinsic._codegen
+    return restore, (codegen.op, codegen.backend, codegen.origin.module)
+
+
+copyreg.pickle(Intrinsic, _pickled)
 
 
 def restore(name: str, backend: str, module: str) -> Intrinsic:
@@ -235,10 +247,10 @@ def take_over_ffi_global() -> None:
     def lookup(fall_through: Callable[[str], Any], name: str) -> Any:
         codegen = _of_op(str(name))
         if codegen is None and Unit.current() and canonical_name(name) == printf.NAME:
-            return compat.crosses_ffi(functools.partial(printf.promoting, fall_through(name)))
-        return compat.crosses_ffi(codegen.generate) if codegen else fall_through(name)
+            return crosses_ffi(functools.partial(printf.promoting, fall_through(name)))
+        return crosses_ffi(codegen.generate) if codegen else fall_through(name)
 
-    compat.wrap_global("tirx.intrinsics.cuda.get_codegen", lookup)
+    wrap_global("tirx.intrinsics.cuda.get_codegen", lookup)
 
 
 def _define(
@@ -278,7 +290,7 @@ def _check_free(codegen: Codegen, override: bool) -> None:
         raise RegistrationError(
             f"{name} is a group of ops; register a name inside one, such as {inside}.my_op"
         )
-    if codegen.backend == "cuda" and compat.is_lowered_early(name):
+    if codegen.backend == "cuda" and is_lowered_early(name):
         raise RegistrationError(
             f"{name} is already defined by {_describe_builtin(name)}, and again by {codegen.origin}; choose "
             "another name. It cannot be overridden: TVM lowers it before any codegen is asked"
@@ -297,10 +309,10 @@ def _check_free(codegen: Codegen, override: bool) -> None:
 
 def _describe_builtin(name: str) -> str | None:
     """Who holds this name on TVM's side, if anyone does."""
-    if name in compat.TVM_CODEGENS:
-        return f"a built-in of TVM's registry ({Origin.of(compat.TVM_CODEGENS[name])})"
+    if name in TVM_CODEGENS:
+        return f"a built-in of TVM's registry ({Origin.of(TVM_CODEGENS[name])})"
     attribute = namespaces.find(name)
-    if name in compat.BUILTIN_OPS or getattr(attribute, "__module__", "").startswith("tvm."):
+    if name in BUILTIN_OPS or getattr(attribute, "__module__", "").startswith("tvm."):
         return f"TVM's built-in T.{name.removeprefix('tirx.')}"
     return None
 
@@ -308,10 +320,10 @@ def _describe_builtin(name: str) -> str | None:
 def _install(codegen: Codegen) -> Intrinsic:
     name, intrinsic = codegen.name, Intrinsic(codegen)
     table = _codegens.setdefault(codegen.backend, {})
-    replaces = name in table or name in compat.TVM_CODEGENS
+    replaces = name in table or name in TVM_CODEGENS
     table[name] = codegen
     # A built-in keeps TVM's Op and its TVMScript wrapper: only the generated code changes.
-    if codegen.backend == "cuda" and name not in compat.BUILTIN_OPS:
+    if codegen.backend == "cuda" and name not in BUILTIN_OPS:
         _define_op(intrinsic)
     if replaces:
         notify()
@@ -321,7 +333,7 @@ def _install(codegen: Codegen) -> Intrinsic:
 def _define_op(intrinsic: Intrinsic) -> None:
     codegen = intrinsic._codegen
     effect = Effect.OPAQUE if codegen.signature.writes else codegen.effect
-    compat.define_op(
+    define_op(
         codegen.op,
         effect={Effect.PURE: "pure", Effect.READS: "reads"}.get(effect, "opaque"),
         vectorizable=codegen.signature.is_elementwise and (codegen.pure or codegen.signature.is_typed),

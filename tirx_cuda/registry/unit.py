@@ -12,8 +12,8 @@ from tvm import ir
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.errors import BuildError
-from tirx_cuda.registry.compat import identity, op_name
 from tirx_cuda.registry.sources import Sources
+from tirx_cuda.tvm_compat.nodes import identity, op_name
 
 _DEEPEST_EXPANSION = 32
 

@@ -4,10 +4,11 @@ import sys
 from typing import Any
 
 from tirx_cuda.errors import RegistrationError
-from tirx_cuda.registry import compat, table
+from tirx_cuda.registry import table
 from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.requirement import Archs
+from tirx_cuda.tvm_compat.ops import helper_codegen
 
 
 def device_intrinsic(
@@ -25,7 +26,7 @@ def device_intrinsic(
     """
     name, caller = table.checked_name(op_name), sys._getframe(1)
     try:
-        definition = compat.helper_codegen(op_name.removeprefix("tirx.").replace(".", "_"), **helper)
+        definition = helper_codegen(op_name.removeprefix("tirx.").replace(".", "_"), **helper)
     except TypeError as error:
         raise RegistrationError(f"{name}: {error}") from None
     module, code = caller.f_globals.get("__name__", ""), caller.f_code

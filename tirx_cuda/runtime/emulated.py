@@ -16,10 +16,11 @@ from tirx_cuda.compiler import host, launches
 from tirx_cuda.compiler.lower import DYNAMIC_SHARED
 from tirx_cuda.compiler.program import Program
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import packed
 from tirx_cuda.runtime import allocations
 from tirx_cuda.runtime.tensors import HostTensor, is_tensor
+from tirx_cuda.tvm_compat import packed
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import identity
 
 _PREFIX = "tirx_cuda.emulated."
 _TFLOAT32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
@@ -146,7 +147,7 @@ _current: ContextVar[_Call] = ContextVar("tirx_cuda_emulated_call")
 def _global(method: str, *bound: int) -> str:
     """The name of an FFI global that forwards to the call in progress."""
     name = _PREFIX + ".".join([method, *map(str, bound)])
-    forward = compat.crosses_ffi(lambda *args: getattr(_current.get(), method)(*bound, *args))
+    forward = crosses_ffi(lambda *args: getattr(_current.get(), method)(*bound, *args))
     tvm_ffi.register_global_func(name, forward, override=True)
     return name
 
@@ -155,7 +156,7 @@ def launcher(program: Program, dry: bool = False) -> Callable[..., Any]:
     """If `dry`, only the host function runs, and so only checks the arguments."""
     renamed = {name: _global("launch", index) for index, name in enumerate(program.kernels)}
     renamed |= {"__tvm_set_device": _global("ignore"), packed.ENCODE: _global("encode_tensor_map")}
-    allocator = str(compat.identity(tvm_ffi.get_global_func(_global("allocate"))))
+    allocator = str(identity(tvm_ffi.get_global_func(_global("allocate"))))
     routines = {symbol: text.replace("ALLOCATOR", allocator) for symbol, text in _ROUTINES.items()}
     function = host.loaded(host.linked(program.host, routines, renamed))[program.name]
 

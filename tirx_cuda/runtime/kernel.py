@@ -169,7 +169,8 @@ class Kernel:
 
         archs: such as `["sm_80", "sm_90a"]`. The default is this kernel's own.
         """
-        writing.write_kernel(path, self, archs)
+        programs = [self._program_for(arch) for arch in writing.chosen_archs(archs, lambda: self.arch)]
+        writing.write_kernel(path, programs, self._checks_overlap)
 
     def benchmark(self, *args: Any, repeats: int = 50) -> Timing:
         """Time calls on the GPU with CUDA events, each with a cold L2 cache."""

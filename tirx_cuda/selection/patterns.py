@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.registry.compat import dtype_of, effects_in, identity, op_name
 from tirx_cuda.selection.products import Factor, Product
+from tirx_cuda.tvm_compat.nodes import dtype_of, effects_in, identity, op_name
 
 Bound = dict[int, ir.Expr]  # by the identity of a pattern's variable
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tvm import ir, tirx
 
-from tirx_cuda.registry.compat import op_name
+from tirx_cuda.tvm_compat.nodes import op_name
 
 _DIGITS = 1e-4  # constants are the same if they agree to four digits, as 0.7071 and 2**-0.5 do
 _LEAST = 2.0**-14  # the least normal f16; a constant beyond this or its inverse is a factor like any other

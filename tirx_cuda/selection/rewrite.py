@@ -9,10 +9,22 @@ from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.errors import BuildError
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, effects_in, identity
 from tirx_cuda.selection.patterns import Match, Pattern
 from tirx_cuda.selection.rules import Rule, Trigger, rules_for
+from tirx_cuda.tvm_compat.backend import cuda_functions
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import (
+    calls_in,
+    dtype_of,
+    effects_in,
+    identity,
+    location,
+    nodes_in,
+    op_name,
+    rewrite,
+    starts_threads,
+    with_body,
+)
 
 _DECLARATIONS = (tirx.ScopeIdDefStmt, tirx.AllocBuffer, tirx.DeclBuffer)
 
@@ -20,11 +32,10 @@ _DECLARATIONS = (tirx.ScopeIdDefStmt, tirx.AllocBuffer, tirx.DeclBuffer)
 def select(module: ir.IRModule, fast_math: bool) -> tuple[ir.IRModule, dict[str, int]]:
     """Rewrite a module whose functions have their targets. Also says how often each rule fired."""
     selected, fired = module.clone(), Counter[str]()
-    for name, function, arch in compat.cuda_functions(module):
+    for name, function, arch in cuda_functions(module):
         selector = _Selector(function, arch, fast_math)
         has_host_code = function.attrs["target"].host is not None
-        rewrite = selector.in_host_code if has_host_code else selector.in_device_code
-        body = rewrite(function.body)
+        body = (selector.in_host_code if has_host_code else selector.in_device_code)(function.body)
         if selector.fired:
             selected[name] = function.with_body(body, function.span)
             fired += selector.fired
@@ -37,18 +48,18 @@ class _Selector:
     def __init__(self, function: tirx.PrimFunc, arch: Arch, fast_math: bool) -> None:
         self.fired = Counter[str]()
         self._context = {Arch: arch, tirx.PrimFunc: function}
-        self._calls = compat.calls_in(function.body)
-        ops = set(map(compat.op_name, self._calls))
+        self._calls = calls_in(function.body)
+        ops = set(map(op_name, self._calls))
         self._triggers = [(r, t) for r in rules_for(arch, fast_math) for t in r.triggers if t.ops <= ops]
         self._frozen: dict[int, ir.Expr] = {}  # holds each node, so that its identity stays its own
 
     def in_host_code(self, body: tirx.Stmt) -> tirx.Stmt:
         def visit(node: tirx.Stmt, mutator: Any) -> tirx.Stmt:
-            if compat.starts_threads(node):
-                return compat.with_body(node, self.in_device_code(node.body))
+            if starts_threads(node):
+                return with_body(node, self.in_device_code(node.body))
             return mutator.default_mutate(node)
 
-        return tvm_ffi.structural_mutate(body, ((tirx.AttrStmt, tirx.For), compat.crosses_ffi(visit)))
+        return tvm_ffi.structural_mutate(body, ((tirx.AttrStmt, tirx.For), crosses_ffi(visit)))
 
     def in_device_code(self, body: tirx.Stmt) -> tirx.Stmt:
         """Patterns go from the root down, so that the largest wins. Rules for a class then go back up."""
@@ -70,17 +81,17 @@ class _Selector:
 
     def _freeze_sizes(self, body: tirx.Stmt) -> None:
         """The host may compute them, and it has no intrinsics."""
-        for node in compat.nodes_in(body, *_DECLARATIONS, tirx.AttrStmt, tirx.For):
+        for node in nodes_in(body, *_DECLARATIONS, tirx.AttrStmt, tirx.For):
             if isinstance(node, _DECLARATIONS):
                 self._freeze(node)
-            elif compat.starts_threads(node):
+            elif starts_threads(node):
                 self._freeze(node.extent if isinstance(node, tirx.For) else node.value)
 
     def _freeze_shared_effects(self, body: tirx.Stmt) -> None:
         """One node in two places runs its calls once. Rewriting would make it two nodes."""
         counts = Counter(map(identity, self._calls))
         if effects_in([call for call in self._calls if counts[identity(call)] > 1]):
-            exprs = compat.nodes_in(body, ir.Expr)
+            exprs = nodes_in(body, ir.Expr)
             counts = Counter(map(identity, exprs))
             self._freeze([expr for expr in exprs if counts[identity(expr)] > 1 and effects_in(expr)])
 
@@ -122,7 +133,7 @@ class _Selector:
 def _walk(body: tirx.Stmt, triggers: list[Trigger], visit: Callable[[Any], Any], order: str) -> tirx.Stmt:
     """Replace each node at which one of `triggers` could apply by `visit(node)`."""
     classes = tuple({kind for trigger in triggers for kind in trigger.classes})
-    return compat.rewrite(body, classes, visit, order) if classes else body
+    return rewrite(body, classes, visit, order) if classes else body
 
 
 def _keeps_effects(node: ir.Expr, match: Match, replacement: ir.Expr) -> bool:
@@ -140,5 +151,5 @@ def _kind(node: Any) -> str:
 
 
 def _blame(rule: Rule, node: Any, problem: str) -> BuildError:
-    where = compat.location(node)
+    where = location(node)
     return BuildError(f"rule {rule.origin} {problem}" + (f"\n --> {where}" if where else ""))

@@ -14,11 +14,11 @@ from tvm import ir, tirx
 
 from tirx_cuda.arch import Arch, parse_arch
 from tirx_cuda.errors import Error, RegistrationError
-from tirx_cuda.registry.compat import calls_in, nodes_in, op_name
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.signature import annotations_of, choices_of
 from tirx_cuda.registry.types import is_scalar
 from tirx_cuda.selection.patterns import Pattern
+from tirx_cuda.tvm_compat.nodes import calls_in, nodes_in, op_name
 
 _rules: dict[tuple[str, str], Rule] = {}  # by module and name, oldest first
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from tirx_cuda.arch import get_arch
 from tirx_cuda.errors import ArchError, Error
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.names import canonical_name
 from tirx_cuda.registry.origin import Origin
 from tirx_cuda.registry.table import CODEGEN_REGISTRY
+from tirx_cuda.tvm_compat.ops import TVM_CODEGENS
 
 
 class UnknownOp(Error):
@@ -21,7 +21,7 @@ def search(query: str, builtins: bool) -> list[dict[str, Any]]:
     """The ops whose name or description holds `query`."""
     ops = [_describe(CODEGEN_REGISTRY[name]) for name in sorted(CODEGEN_REGISTRY)]
     if builtins:
-        names = {canonical_name(name) for name in compat.TVM_CODEGENS} - set(CODEGEN_REGISTRY)
+        names = {canonical_name(name) for name in TVM_CODEGENS} - set(CODEGEN_REGISTRY)
         ops += [_describe_builtin(name) for name in sorted(names)]
     found = [op for op in ops if query.lower() in f"{op['name']} {op['doc']}".lower()]
     if not found:
@@ -87,7 +87,7 @@ def _describe(codegen: Codegen) -> dict[str, Any]:
 
 
 def _describe_builtin(name: str) -> dict[str, Any]:
-    origin = Origin.of(compat.TVM_CODEGENS[name])
+    origin = Origin.of(TVM_CODEGENS[name])
     where = f"{origin.file}:{origin.line}"
     return {
         "name": name,

@@ -16,11 +16,12 @@ from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler.lower import as_module, entry_of
 from tirx_cuda.compiler.nvrtc import FILE_NAME
-from tirx_cuda.registry.compat import crosses_ffi, dtype_of
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.source_map import SourceLine
 from tirx_cuda.tools import user_files
 from tirx_cuda.tools.user_files import UserFile, UserFileError
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import dtype_of
 
 COUNTERS = ("warp_instructions", "global_sectors", "shared_bank_conflicts")
 MOST_ELEMENTS = 1 << 30

@@ -13,5 +13,4 @@ pointers.py      what a scheduled function's intrinsics do to shared memory
 divergence.py    where a barrier may stand
 reductions.py    reductions across any number of threads
 printing.py      literals, conversions and guards that TVM's printer gets wrong
-nodes.py         what these share
 """

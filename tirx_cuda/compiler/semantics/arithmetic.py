@@ -14,23 +14,23 @@ import operator
 import re
 from typing import Any
 
-import ml_dtypes
 import tvm
 from tvm import ir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import (
+from tirx_cuda.compiler.semantics.opaque import OPERATORS, opaque, operator_of, unknown
+from tirx_cuda.tvm_compat.nodes import calls_in, dtype_of, identity, nodes_in, op_name, rewrite
+from tirx_cuda.tvm_compat.pieces import (
     ADDRESS_OF,
     IN_RANGE,
     Type,
     call_with,
     cast,
     is_local,
+    rounded,
     type_of,
     variables_in,
+    wrapped,
 )
-from tirx_cuda.compiler.semantics.opaque import OPERATORS, opaque, operator_of, unknown
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, identity, nodes_in, op_name, rewrite
 
 _WRAPPING = {
     tirx.Add: operator.add,
@@ -57,24 +57,6 @@ _BOUNDED_CALLS = re.compile(
     r"|cuda\.(__shfl\w+|mov_sreg|thread_rank|cvta_generic_to_shared|tc\.shared_address))"
 )
 _LARGE_FACTOR = 2**16  # from which a product is taken for a hash rather than for an offset
-
-
-def rounded(literal: tirx.FloatImm) -> tirx.FloatImm:
-    """TVM keeps every float literal as a double, and folds it as one."""
-    value, dtype = literal.value, dtype_of(literal)
-    if dtype == "float64" or value == 0 or not math.isfinite(value):
-        return literal
-    limits = ml_dtypes.finfo(dtype)
-    quantum = 2.0 ** (max(math.frexp(value)[1] - 1, limits.minexp) - limits.nmant)
-    nearest = math.copysign(round(value / quantum) * quantum, value)
-    return literal if nearest == value or abs(nearest) > float(limits.max) else tirx.FloatImm(dtype, nearest)
-
-
-def wrapped(value: int, kind: Type) -> tirx.IntImm:
-    if kind.kind == "bool":
-        return tirx.IntImm("bool", value != 0)
-    half = 2 ** (kind.bits - 1) if kind.kind == "int" else 0
-    return tirx.IntImm(kind.element, (value + half) % 2**kind.bits - half)
 
 
 def conceal(function: tirx.PrimFunc) -> tirx.Stmt:
@@ -146,7 +128,7 @@ class _Concealer:
                     definitions.append((identity(target), node.value))
             else:
                 data |= set(map(identity, _written_by(node)))
-        addressed = [call.args[0] for call in compat.calls_in(body) if op_name(call) == ADDRESS_OF]
+        addressed = [call.args[0] for call in calls_in(body) if op_name(call) == ADDRESS_OF]
         data |= {identity(place.source) for place in addressed if isinstance(place, ir.TensorLoad)}
         sources = [(target, _is_arbitrary(value), variables_in(value)) for target, value in definitions]
         sizes = variables_in(self.sizes)

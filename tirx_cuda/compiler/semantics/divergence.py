@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import is_local, type_of, variables_in
 from tirx_cuda.compiler.semantics.opaque import operator_of
-from tirx_cuda.registry.compat import calls_in, identity, nodes_in, op_name
+from tirx_cuda.tvm_compat.nodes import calls_in, identity, nodes_in, op_name
+from tirx_cuda.tvm_compat.pieces import is_local, type_of, variables_in
 
 
 class Divergence:

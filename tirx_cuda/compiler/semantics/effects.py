@@ -13,7 +13,19 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import (
+from tirx_cuda.registry.table import codegen_of
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import (
+    IF_THEN_ELSE,
+    calls_in,
+    dtype_of,
+    identity,
+    nodes_in,
+    op_name,
+    rewrite,
+    split_lanes,
+)
+from tirx_cuda.tvm_compat.pieces import (
     ADDRESS_OF,
     accesses_in,
     call_with,
@@ -24,9 +36,6 @@ from tirx_cuda.compiler.semantics.nodes import (
     substitute,
     variables_in,
 )
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import calls_in, dtype_of, identity, nodes_in, op_name, rewrite
-from tirx_cuda.registry.table import codegen_of
 
 # The fields that a statement evaluates before anything else, in Python's order.
 _OPERANDS = {
@@ -79,7 +88,7 @@ class _Sequencer:
             (tirx.Let, self.let),
             ((tirx.And, tirx.Or, tirx.Select), self.choice),
         ]
-        first, *rest = tvm_ffi.structural_mutate(operands, [(k, compat.crosses_ffi(f)) for k, f in callbacks])
+        first, *rest = tvm_ffi.structural_mutate(operands, [(k, crosses_ffi(f)) for k, f in callbacks])
         if isinstance(stmt, tirx.While):  # its test runs before each trip
             leave = tirx.IfThenElse(tirx.Not(first), tirx.Evaluate(tirx.break_loop()), None, stmt.span)
             return tirx.While(tirx.const(True), sequence([*self.before, leave, stmt.body]), stmt.span)
@@ -159,7 +168,7 @@ class _Sequencer:
 
     def call(self, call: ir.Call, mutator: Any) -> ir.Expr:
         key, name = identity(call), op_name(call)
-        if name == compat.IF_THEN_ELSE:
+        if name == IF_THEN_ELSE:
             return self.choice(call, mutator)
         if name == ADDRESS_OF:
             return call_with(call, [self.place(call.args[0], mutator)])
@@ -217,7 +226,7 @@ class _Sequencer:
 
 
 def _is_scalar(expr: ir.Expr) -> bool:
-    return compat.split_lanes(dtype_of(expr))[1] == 1
+    return split_lanes(dtype_of(expr))[1] == 1
 
 
 def _may_be_result(call: ir.Call, operand: Any) -> bool:

@@ -9,7 +9,17 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import (
+from tirx_cuda.tvm_compat.nodes import (
+    calls_in,
+    dtype_of,
+    identity,
+    nodes_in,
+    rewrite,
+    side_effects_in,
+    starts_threads,
+    with_body,
+)
+from tirx_cuda.tvm_compat.pieces import (
     accesses_in,
     buffer_of,
     is_local,
@@ -18,8 +28,6 @@ from tirx_cuda.compiler.semantics.nodes import (
     sequence,
     variables_in,
 )
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import identity, nodes_in, rewrite
 
 
 def spell_out_launch_sizes(function: tirx.PrimFunc) -> tirx.Stmt:
@@ -30,7 +38,7 @@ def spell_out_launch_sizes(function: tirx.PrimFunc) -> tirx.Stmt:
             raise refusal(
                 launch, f"a launch's size cannot be read from {name}; pass it as a scalar parameter"
             )
-        if len(values) != 1 or key in seen or compat.side_effects_in(values):
+        if len(values) != 1 or key in seen or side_effects_in(values):
             raise refusal(
                 launch, f"{name} sizes a launch, so assign it just once, from parameters and shapes"
             )
@@ -42,7 +50,7 @@ def spell_out_launch_sizes(function: tirx.PrimFunc) -> tirx.Stmt:
 
         if isinstance(launch, tirx.ScopeIdDefStmt):
             return spelled(launch)
-        return loop_with(launch, extent=spelled(launch.extent)) if compat.starts_threads(launch) else launch
+        return loop_with(launch, extent=spelled(launch.extent)) if starts_threads(launch) else launch
 
     return rewrite(function.body, (tirx.ScopeIdDefStmt, tirx.For), visit)
 
@@ -54,18 +62,14 @@ def pass_by_value(function: tirx.PrimFunc) -> tirx.Stmt:
     while isinstance(root := body, s_tir.SBlockRealize):
         body = root.block.body
     statements = list(getattr(body, "seq", [body]))
-    launches = [
-        s for s in statements if any(map(compat.starts_threads, nodes_in(s, tirx.For, tirx.AttrStmt)))
-    ]
+    launches = [s for s in statements if any(map(starts_threads, nodes_in(s, tirx.For, tirx.AttrStmt)))]
     variables = [s.buffer for s in statements if isinstance(s, tirx.AllocBuffer) and is_local(s.buffer)]
     if not variables or not launches:
         return function.body
     changing = set()
     for variable in variables:
         stores = [s for s in nodes_in(statements, tirx.BufferStore) if s.buffer.same_as(variable)]
-        is_handed_on = any(
-            identity(variable) in variables_in(c) for c in compat.calls_in(launches) if _may_write(c)
-        )
+        is_handed_on = any(identity(variable) in variables_in(c) for c in calls_in(launches) if _may_write(c))
         is_scalar = [getattr(size, "value", 0) for size in variable.ty.shape] == [1]
         if is_scalar and not is_handed_on and len(stores) == 1 and any(map(stores[0].same_as, statements)):
             statements = _as_constant(statements, variable)
@@ -76,7 +80,7 @@ def pass_by_value(function: tirx.PrimFunc) -> tirx.Stmt:
 
 
 def _may_write(call: ir.Call) -> bool:
-    return isinstance(call.ty, ir.PointerType) or not compat.dtype_of(call)
+    return isinstance(call.ty, ir.PointerType) or not dtype_of(call)
 
 
 def _as_constant(statements: list[Any], variable: Any) -> list[Any]:
@@ -94,19 +98,14 @@ def _as_constant(statements: list[Any], variable: Any) -> list[Any]:
 def _moved_into_threads(statements: list[Any], changing: set[int]) -> list[Any]:
     *before, launch = statements
     moved = [s for s in before if variables_in(s) & changing]
-    is_launch = isinstance(launch, tirx.For | tirx.AttrStmt) and compat.starts_threads(launch)
+    is_launch = isinstance(launch, tirx.For | tirx.AttrStmt) and starts_threads(launch)
     for statement in moved:
         is_private = all(is_local(buffer_of(access)) for access in accesses_in(statement))
-        if (
-            not is_launch
-            or not is_private
-            or isinstance(statement, tirx.Bind)
-            or compat.side_effects_in(statement)
-        ):
+        if not is_launch or not is_private or isinstance(statement, tirx.Bind) or side_effects_in(statement):
             raise refusal(statement, "a variable that the host uses must be assigned just once")
 
     def inside(node: Any) -> tirx.Stmt:
-        is_nested = isinstance(node.body, tirx.For) and compat.starts_threads(node.body)
-        return compat.with_body(node, inside(node.body) if is_nested else sequence([*moved, node.body]))
+        is_nested = isinstance(node.body, tirx.For) and starts_threads(node.body)
+        return with_body(node, inside(node.body) if is_nested else sequence([*moved, node.body]))
 
     return [*(s for s in before if not variables_in(s) & changing), inside(launch)]

@@ -12,7 +12,9 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import (
+from tirx_cuda.registry.table import codegen_of
+from tirx_cuda.tvm_compat.nodes import IF_THEN_ELSE, dtype_of, identity, nodes_in, op_name, rewrite
+from tirx_cuda.tvm_compat.pieces import (
     ADDRESS_OF,
     Type,
     call_with,
@@ -24,12 +26,9 @@ from tirx_cuda.compiler.semantics.nodes import (
     type_of,
     vector,
 )
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, identity, nodes_in, op_name, rewrite
-from tirx_cuda.registry.table import codegen_of
 
 _WIDEST = 128  # bits in one access
-_LANE_BY_LANE = ("tirx.call_pure_extern", "tirx.isnan", "prim.likely", compat.IF_THEN_ELSE)
+_LANE_BY_LANE = ("tirx.call_pure_extern", "tirx.isnan", "prim.likely", IF_THEN_ELSE)
 _SHUFFLES = "tirx.cuda.__shfl"
 _STATEMENTS = (tirx.BufferStore, tirx.Bind, tirx.Evaluate, tirx.IfThenElse)
 _VECTORS = (tirx.Ramp, tirx.Broadcast, tirx.Shuffle)
@@ -187,7 +186,7 @@ class _Splitter:
         held = registers("lanes", kind.element, kind.lanes, self.before)
         if self.stays_whole(value) and not isinstance(value, ir.TensorLoad):
             self.emit(held, self.whole(value), _span(tirx.const(0), 0, kind.lanes))
-        elif op_name(value) == compat.IF_THEN_ELSE and not self.is_guarded:
+        elif op_name(value) == IF_THEN_ELSE and not self.is_guarded:
             condition, outer, branches = self.whole(value.args[0]), self.before, []
             for branch in list(value.args)[1:]:
                 self.before = []
@@ -257,7 +256,7 @@ class _Splitter:
         if isinstance(value, ir.TensorLoad):
             held = self.load(value)
             return self.compute(value) if held is None else _elements(held)
-        is_branch = op_name(value) == compat.IF_THEN_ELSE and not self.is_guarded
+        is_branch = op_name(value) == IF_THEN_ELSE and not self.is_guarded
         return (
             _elements(self.in_registers(value))
             if is_branch or self.stays_whole(value)
@@ -267,7 +266,7 @@ class _Splitter:
     def compute_from_the_leaves(self, value: Any) -> None:
         """A traced expression may be deeper than Python can recurse."""
         choices = nodes_in(value, tirx.And, tirx.Or, tirx.Let, ir.Call)
-        if all(isinstance(node, ir.Call) and op_name(node) != compat.IF_THEN_ELSE for node in choices):
+        if all(isinstance(node, ir.Call) and op_name(node) != IF_THEN_ELSE for node in choices):
             for node in nodes_in(value, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max):
                 if type_of(node).lanes > 1:
                     self.computed[identity(node)] = self.compute(node)
@@ -315,7 +314,7 @@ class _Splitter:
         if isinstance(value, tirx.And | tirx.Or):
             return each(type(value), self.lanes(value.a), self.guarded(value.b))
         if isinstance(value, ir.Call):
-            is_choice = op_name(value) == compat.IF_THEN_ELSE
+            is_choice = op_name(value) == IF_THEN_ELSE
             if kind.lanes == 1 and not is_choice:
                 return [self.with_whole_operands(value)]
             operands = [

@@ -11,10 +11,10 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import IN_RANGE, loop_with, refusal, sequence, substitute, type_of
 from tirx_cuda.compiler.semantics.opaque import unknown
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import nodes_in, op_name, rewrite
+from tirx_cuda.tvm_compat.nodes import calls_in, nodes_in, op_name, rewrite
+from tirx_cuda.tvm_compat.pieces import IN_RANGE, loop_with, refusal, sequence, substitute, type_of
+from tirx_cuda.tvm_compat.script import SCRIPT
 
 _JUMPS = ("tirx.break_loop", "tirx.continue_loop")
 _EXPANDED = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
@@ -27,7 +27,7 @@ def normalise_loops(function: tirx.PrimFunc) -> tirx.Stmt:
 class _Normaliser:
     def __init__(self, function: tirx.PrimFunc) -> None:
         self.function = function
-        self.has_jumps = any(op_name(call) in _JUMPS for call in compat.calls_in(function.body))
+        self.has_jumps = any(op_name(call) in _JUMPS for call in calls_in(function.body))
 
     def visit(self, loop: tirx.For) -> tirx.Stmt:
         before: list[tirx.Stmt] = []
@@ -93,7 +93,7 @@ def _counting_from_zero(loop: tirx.For, before: list[tirx.Stmt]) -> tirx.For:
         raise refusal(loop, "a loop's step must not be zero")
     _check_reductions(loop)
     if not isinstance(step, tirx.IntImm):  # where Python raises, the kernel traps
-        before.append(tirx.Evaluate(compat.SCRIPT.cuda.trap_when_assert_failed(step != zero), loop.span))
+        before.append(tirx.Evaluate(SCRIPT.cuda.trap_when_assert_failed(step != zero), loop.span))
     if type_of(extent).kind == "uint":  # the extent has wrapped if the range is empty
         stop = start + extent
         is_run = (stop if isinstance(stop, tirx.IntImm) else unknown(stop)) > start

@@ -8,7 +8,18 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx.layout import S, TileLayout
 
-from tirx_cuda.compiler.semantics.nodes import (
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import (
+    IF_THEN_ELSE,
+    calls_in,
+    dtype_of,
+    identity,
+    is_row_major,
+    nodes_in,
+    op_name,
+    rewrite,
+)
+from tirx_cuda.tvm_compat.pieces import (
     IN_RANGE,
     accesses_in,
     buffer_of,
@@ -19,8 +30,6 @@ from tirx_cuda.compiler.semantics.nodes import (
     type_of,
     variables_in,
 )
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, identity, nodes_in, op_name, rewrite
 
 _INT32_OFFSETS = 2**31
 _ACCESSES = (ir.TensorLoad, tirx.BufferStore)
@@ -34,7 +43,7 @@ def follow_strides(function: tirx.PrimFunc) -> tirx.Stmt:
     declared = [node.buffer for node in nodes_in(body, tirx.DeclBuffer, tirx.AllocBuffer)]
     for buffer in [*filter(tirx.is_buffer_var, function.params), *declared]:
         ty = buffer.ty
-        if ty.strides and ty.layout is not None and compat.is_row_major(buffer):
+        if ty.strides and ty.layout is not None and is_row_major(buffer):
             layout = TileLayout(S[tuple(ty.shape) : tuple(ty.strides)])
             view = tirx.decl_buffer(
                 ty.shape, ty.dtype, buffer.name, None, ty.strides, ty.elem_offset, ty.storage_scope,
@@ -177,20 +186,20 @@ def refuse_overruns(function: tirx.PrimFunc) -> None:
 
     if shapes and not function.attrs.get(IN_RANGE):
         kinds = (tirx.For, tirx.IfThenElse, tirx.While, tirx.BufferStore, tirx.Evaluate, tirx.Bind)
-        tvm_ffi.structural_visit(function.body, (kinds, compat.crosses_ffi(visit)))
+        tvm_ffi.structural_visit(function.body, (kinds, crosses_ffi(visit)))
 
 
 def _is_plain_array(buffer: Any) -> bool:
     is_plain = buffer.ty.storage_scope == "local" and not buffer.ty.strides and _size(buffer) > 0
-    return is_plain and (_size(buffer) == 1 or compat.is_row_major(buffer))
+    return is_plain and (_size(buffer) == 1 or is_row_major(buffer))
 
 
 def _is_choice(node: Any) -> bool:
-    return not isinstance(node, ir.Call) or op_name(node) == compat.IF_THEN_ELSE
+    return not isinstance(node, ir.Call) or op_name(node) == IF_THEN_ELSE
 
 
 def _may_leave(loop: Any) -> bool:
-    return any(op_name(call).endswith(("_loop", "thread_return")) for call in compat.calls_in(loop.body))
+    return any(op_name(call).endswith(("_loop", "thread_return")) for call in calls_in(loop.body))
 
 
 def _outside(indices: list[Any], shape: list[int], loops: list[Any]) -> list[int] | None:

@@ -4,7 +4,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.nodes import op_name
+from tirx_cuda.tvm_compat.ops import define_op
 
 _PREFIX = "tirx.opaque."
 
@@ -15,7 +16,7 @@ OPERATORS = (
 _BY_NAME = {_PREFIX + operator.__name__: operator for operator in OPERATORS}
 
 for _name in _BY_NAME:
-    compat.define_op(_name, effect="pure", vectorizable=True)
+    define_op(_name, effect="pure", vectorizable=True)
 
 
 def opaque(operator: type, operands: list[Any], dtype: Any, span: Any = None) -> ir.Call:
@@ -29,4 +30,4 @@ def unknown(value: Any) -> ir.Call:
 
 def operator_of(call: ir.Call) -> Any:
     """The class of node that a call stands for, or None."""
-    return _BY_NAME.get(compat.op_name(call))
+    return _BY_NAME.get(op_name(call))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
@@ -21,7 +20,7 @@ from tirx_cuda.compiler.semantics import (
     reductions,
     vector_loops,
 )
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.backend import arch_of, cuda_functions, replace_pass
 
 Rewrite = Callable[[tirx.PrimFunc], tirx.Stmt]
 
@@ -30,7 +29,7 @@ _active = ContextVar("tirx_cuda_semantics", default=False)
 
 def _apply(module: ir.IRModule, *rewrites: Rewrite) -> ir.IRModule:
     module = module.clone()
-    for name, function, _ in list(compat.cuda_functions(module)):
+    for name, function, _ in list(cuda_functions(module)):
         for rewrite in rewrites:
             function = function.with_body(rewrite(function), function.span)
         module[name] = function
@@ -38,21 +37,7 @@ def _apply(module: ir.IRModule, *rewrites: Rewrite) -> ir.IRModule:
 
 
 def install() -> None:
-    """TVM's pipelines look each pass up as they run, so ours can stand beside one without a copy of them."""
-
-    def replace(namespace: Any, name: str, run: Callable[[Any, ir.IRModule], ir.IRModule]) -> None:
-        make_stock = getattr(namespace, name)
-
-        @functools.wraps(make_stock)
-        def make(*args: Any, **kwargs: Any) -> Any:
-            stock = make_stock(*args, **kwargs)
-            if not _active.get():
-                return stock
-            return tvm.transform.module_pass(
-                compat.crosses_ffi(lambda m, _: run(stock, m)), opt_level=0, name=name
-            )
-
-        setattr(namespace, name, make)
+    replace = functools.partial(replace_pass, when=_active.get)
 
     def surround(namespace: Any, name: str, before: list[Rewrite], after: list[Rewrite]) -> None:
         replace(namespace, name, lambda stock, module: _apply(stock(_apply(module, *before)), *after))
@@ -98,7 +83,7 @@ def _among_stock_passes() -> Iterator[None]:
 
 def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModule]) -> ir.IRModule:
     """`module`'s effects are already sequenced. Its kernels come back still concealed, for `finish`."""
-    for _, function, _ in compat.cuda_functions(module):
+    for _, function, _ in cuda_functions(module):
         offsets.refuse_overruns(function)
     with _among_stock_passes():
         module = stock_pipeline(
@@ -111,7 +96,7 @@ def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModu
             )
         )
     for name, function in list(module.functions.items()):
-        if isinstance(function, tirx.PrimFunc) and not compat.arch_of(function.attrs.get("target")):
+        if isinstance(function, tirx.PrimFunc) and not arch_of(function.attrs.get("target")):
             module[name] = function.with_body(arithmetic.reveal(function), function.span)
     return module
 

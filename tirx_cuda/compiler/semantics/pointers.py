@@ -11,7 +11,19 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.compiler.semantics.divergence import Divergence
-from tirx_cuda.compiler.semantics.nodes import (
+from tirx_cuda.compiler.semantics.opaque import unknown
+from tirx_cuda.registry.table import codegen_of
+from tirx_cuda.tvm_compat.nodes import (
+    calls_in,
+    identity,
+    nodes_in,
+    op_name,
+    rewrite,
+    side_effects_in,
+    with_body,
+)
+from tirx_cuda.tvm_compat.ops import EFFECT_KINDS, define_op
+from tirx_cuda.tvm_compat.pieces import (
     ADDRESS_OF,
     accesses_in,
     buffer_of,
@@ -21,17 +33,12 @@ from tirx_cuda.compiler.semantics.nodes import (
     substitute,
     type_of,
 )
-from tirx_cuda.compiler.semantics.opaque import unknown
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import calls_in, identity, nodes_in, op_name, rewrite, side_effects_in
-from tirx_cuda.registry.compat.ops import EFFECT_KINDS
-from tirx_cuda.registry.table import codegen_of
 
 _MARK = "tirx.opaque.uses"
 _READ, _WRITE = 1, 2  # as in `tvm_access_ptr`
 _WORD = 4  # bytes
 
-compat.define_op(_MARK, effect="opaque", vectorizable=False)
+define_op(_MARK, effect="opaque", vectorizable=False)
 
 Uses = dict[int, tuple[Any, int]]  # by a buffer's identity: the buffer, and how it is used
 
@@ -99,7 +106,7 @@ class _Marker:
         if isinstance(stmt, tirx.SeqStmt):
             return sequence(map(self.statement, stmt.seq))
         if isinstance(stmt, tirx.AttrStmt):
-            return compat.with_body(stmt, self.statement(stmt.body))
+            return with_body(stmt, self.statement(stmt.body))
         if isinstance(stmt, tirx.For) and self.divergence.has_uniform_trips(stmt):
             return loop_with(stmt, body=self.statement(stmt.body))
         is_uniform_while = isinstance(stmt, tirx.While) and self.divergence.has_uniform_trips(stmt)

@@ -8,11 +8,11 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.compiler.semantics.loops import with_named_bounds
-from tirx_cuda.compiler.semantics.nodes import accesses_in, call_with, cast, is_local, type_of
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, nodes_in, op_name, rewrite
+from tirx_cuda.tvm_compat.nodes import IF_THEN_ELSE, dtype_of, nodes_in, op_name, rewrite
+from tirx_cuda.tvm_compat.pieces import accesses_in, call_with, cast, is_local, type_of
+from tirx_cuda.tvm_compat.script import SCRIPT
 
-_PRINTED_AS_STATEMENTS = ("tirx.reinterpret", compat.IF_THEN_ELSE)
+_PRINTED_AS_STATEMENTS = ("tirx.reinterpret", IF_THEN_ELSE)
 _FUNCTIONS = """
     acos acosh asin asinh atan atan2 atanh copysign cos cosh erf exp exp10 exp2 fabs floor fmod hypot log
     log10 log1p nearbyint pow rsqrt sin sinh sqrt tan tanh trunc
@@ -47,7 +47,7 @@ def _printable(node: Any) -> Any:
             else node
         )
     if isinstance(node, tirx.AssertStmt):  # it would be printed as the host's
-        return tirx.Evaluate(compat.SCRIPT.cuda.trap_when_assert_failed(node.condition), node.span)
+        return tirx.Evaluate(SCRIPT.cuda.trap_when_assert_failed(node.condition), node.span)
     if isinstance(node, tirx.For):
         return _loop(node)
     if isinstance(node, tirx.FloatImm):
@@ -116,7 +116,7 @@ def _guard(node: Any) -> Any:
     parts = nodes_in(branches, ir.Call, tirx.Let)
     hoisted = [p for p in parts if isinstance(p, tirx.Let) or op_name(p) in _PRINTED_AS_STATEMENTS]
     if hoisted and (any(map(_may_fault, accesses_in(hoisted))) or _divisors(hoisted) - _divisors(condition)):
-        return ir.Call(compat.IF_THEN_ELSE, [condition, *branches], ret_ty=node.ty)
+        return ir.Call(IF_THEN_ELSE, [condition, *branches], ret_ty=node.ty)
     return node
 
 

@@ -8,10 +8,12 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tirx_cuda.arch import WARP_SIZE
-from tirx_cuda.compiler.semantics.nodes import refusal
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import calls_in, nodes_in, op_name, rewrite
 from tirx_cuda.registry.table import codegen_of
+from tirx_cuda.tvm_compat.backend import cuda_functions
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
+from tirx_cuda.tvm_compat.nodes import calls_in, dtype_of, nodes_in, op_name, rewrite, starts_threads
+from tirx_cuda.tvm_compat.pieces import refusal
+from tirx_cuda.tvm_compat.script import SCRIPT
 
 _COMBINE = {"sum": "a + b", "max": "max(a, b)", "min": "min(a, b)"}
 
@@ -53,9 +55,9 @@ def inside_a_block(function: tirx.PrimFunc) -> tirx.Stmt:
     """With no loop over blocks, a scheduled reduction's buffers would be allocated by the host."""
 
     def visit(stmt: Any, mutator: Any) -> tirx.Stmt:
-        if not compat.starts_threads(stmt):
+        if not starts_threads(stmt):
             return mutator.default_mutate(stmt)
-        loops = [loop for loop in nodes_in(stmt, tirx.For) if compat.starts_threads(loop)]
+        loops = [loop for loop in nodes_in(stmt, tirx.For) if starts_threads(loop)]
         if not isinstance(stmt, tirx.For) or not all(
             "threadIdx" in loop.thread_binding.thread_tag for loop in loops
         ):
@@ -65,7 +67,7 @@ def inside_a_block(function: tirx.PrimFunc) -> tirx.Stmt:
         zero, one = (tirx.IntImm(block.ty, value) for value in (0, 1))
         return tirx.For(block, zero, one, tirx.ForKind.THREAD_BINDING, stmt, axis, span=stmt.span)
 
-    return tvm_ffi.structural_mutate(function.body, ((tirx.For, tirx.AttrStmt), compat.crosses_ffi(visit)))
+    return tvm_ffi.structural_mutate(function.body, ((tirx.For, tirx.AttrStmt), crosses_ffi(visit)))
 
 
 def keep_predicates(function: tirx.PrimFunc) -> tirx.Stmt:
@@ -84,7 +86,7 @@ def lower_allreduce(stock: Any, module: ir.IRModule) -> ir.IRModule:
     """TVM's shuffles need whole warps, and its other way takes a warp's lanes to run in step, which no GPU
     since Volta promises. Told that a warp is one thread, it puts a barrier after every step instead."""
     lowered = stock(module)
-    for name, function, _ in compat.cuda_functions(module):
+    for name, function, _ in cuda_functions(module):
         if _needs_barriers(function, lowered[name]):
             target = function.attrs["target"]
             narrow = tvm.target.Target({**target.export(), "thread_warp_size": 1})
@@ -135,8 +137,6 @@ def replace_builtins(function: tirx.PrimFunc) -> tirx.Stmt:
             f"template <class T> __forceinline__ __device__ T {base}(T a, void* scratch = nullptr) "
             f"{{ return {base}_threads<{threads}, {width}, {warps}>(a, (T*)scratch); }}\n"
         )
-        return compat.SCRIPT.cuda.func_call(
-            base, value, *scratch, source_code=source, return_type=compat.dtype_of(call)
-        )
+        return SCRIPT.cuda.func_call(base, value, *scratch, source_code=source, return_type=dtype_of(call))
 
     return rewrite(function.body, ir.Call, visit)

@@ -11,7 +11,9 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import (
+from tirx_cuda.registry.table import codegen_of
+from tirx_cuda.tvm_compat.nodes import dtype_of, effects_in, identity, nodes_in, op_name, rewrite
+from tirx_cuda.tvm_compat.pieces import (
     ADDRESS_OF,
     accesses_in,
     buffer_of,
@@ -22,9 +24,7 @@ from tirx_cuda.compiler.semantics.nodes import (
     substitute,
     type_of,
 )
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, identity, nodes_in, op_name, rewrite
-from tirx_cuda.registry.table import codegen_of
+from tirx_cuda.tvm_compat.script import SCRIPT
 
 _PLAIN = (tirx.BufferStore, tirx.SeqStmt, tirx.IfThenElse, tirx.Bind, tirx.AllocBuffer, tirx.Evaluate)
 
@@ -56,9 +56,7 @@ def _is_plain(body: tirx.Stmt) -> bool:
     arrays = [stmt.buffer for stmt in statements if isinstance(stmt, tirx.AllocBuffer)]
     names = [stmt.var for stmt in statements if isinstance(stmt, tirx.Bind)]
     # An intrinsic's Op may claim effects that this call lacks. A loop with real ones is unrolled by now.
-    if not all(isinstance(stmt, _PLAIN) for stmt in statements) or not all(
-        map(codegen_of, compat.effects_in(body))
-    ):
+    if not all(isinstance(stmt, _PLAIN) for stmt in statements) or not all(map(codegen_of, effects_in(body))):
         return False
     if not all(map(is_local, arrays)) or not all(type_of(name).kind for name in names):
         return False
@@ -87,7 +85,7 @@ def _expand(declaration: Any, loop: tirx.For, before: list[tirx.Stmt]) -> tirx.S
     held = None if is_formula else registers(variable.name, dtype, size * lanes, before)
 
     def element(index: Any = 0) -> Any:
-        return values[0] if held is None else held[compat.SCRIPT.cast(index, dtype_of(lane)) * lanes + lane]
+        return values[0] if held is None else held[SCRIPT.cast(index, dtype_of(lane)) * lanes + lane]
 
     def replace(node: Any) -> Any:
         if not _names(node, variable):

@@ -9,7 +9,7 @@ from tvm.tirx.script import builder as T
 from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.kernels.fused.casts import cast, number
 from tirx_cuda.kernels.parts.language import Expr, assign, pointing_to
-from tirx_cuda.registry.compat import dtype_of, split_lanes
+from tirx_cuda.tvm_compat.nodes import dtype_of, split_lanes
 
 _STREAM = """
 define linkonce_odr i32 @{name}(i64 %address, {kind} %words) {{

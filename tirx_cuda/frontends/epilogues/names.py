@@ -19,10 +19,10 @@ from tirx_cuda.errors import TraceError
 from tirx_cuda.frontends.epilogues import source as sources
 from tirx_cuda.frontends.epilogues.source import Definition, Source
 from tirx_cuda.frontends.tensor.tensor import Tensor
-from tirx_cuda.registry import compat
+from tirx_cuda.tvm_compat.script import SCRIPT
 
 MISSING: Any = object()
-IN_TEXT = {"torch": torch, "F": torch.nn.functional, "math": math, "tc": tirx_cuda, "T": compat.SCRIPT}
+IN_TEXT = {"torch": torch, "F": torch.nn.functional, "math": math, "tc": tirx_cuda, "T": SCRIPT}
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,12 @@ from tirx_cuda.frontends.tensor.promotion import category, dtype_name, dtype_of
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, limits, numpy_type
 from tirx_cuda.kernels.fused.casts import bitcast, cast, word_of
 from tirx_cuda.kernels.parts.language import Expr, assign, do, registers
-from tirx_cuda.registry import compat
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.signature import Attribute, Parameter, choices_of
 from tirx_cuda.registry.types import Array, Pointer, Written
+from tirx_cuda.tvm_compat import nodes
+from tirx_cuda.tvm_compat.nodes import calls_in, op_name, split_lanes
 
 FP4_VALUES = "float32"  # torch has no dtype for single fp4 values
 
@@ -62,7 +63,7 @@ class Slot(NamedTuple):
     @property
     def held(self) -> str:
         """The dtype of its node."""
-        return "uint8" if self.dtype == _FP4_PAIR else compat.split_lanes(self.dtype)[0]
+        return "uint8" if self.dtype == _FP4_PAIR else split_lanes(self.dtype)[0]
 
     @property
     def tensor_dtype(self) -> str:
@@ -156,7 +157,7 @@ class Application:
         for position, value in self.attributes:
             args.insert(position, value)
         returned = self.intrinsic(*args)
-        if isinstance(returned, ir.Call) and not compat.dtype_of(returned):
+        if isinstance(returned, ir.Call) and not nodes.dtype_of(returned):
             do(returned)
             return written
         return [*map(_result, returned if isinstance(returned, tuple) else [returned]), *written]
@@ -165,7 +166,7 @@ class Application:
 def _result(value: Any) -> tuple[Slot, list[Expr]]:
     length = int(value.ty.shape[0]) if tirx.is_buffer_var(value) else None
     values = [value[i] for i in range(length)] if length else [value]
-    dtype = compat.dtype_of(values[0])
+    dtype = nodes.dtype_of(values[0])
     if dtype not in BY_TVM_NAME:
         raise OperandError(f"gives {dtype}, which a tensor cannot hold")
     is_pair = BY_TVM_NAME[dtype].lanes == 2
@@ -189,7 +190,7 @@ def _results(application: Application) -> list[Slot]:
         )
         for _, values in results:
             do(values[0])
-    calls = [call for call in compat.calls_in(builder.get().body) if compat.op_name(call) == codegen.op]
+    calls = [call for call in calls_in(builder.get().body) if op_name(call) == codegen.op]
     with codegen.named_in_errors():
         if not results or any(codegen.preview(list(call.args)).effect > Effect.PURE for call in calls):
             raise OperandError(
@@ -237,10 +238,10 @@ def _settled(variable: TypeVar, values: list[Any]) -> str:
     own = [dtype_name(x.dtype) for x in values if _is_tensor(x)]
     choices = sorted((choice.dtype for choice in choices_of(variable)), key=lambda dtype: dtype.lanes)
     fitting = [c for c in choices if all(_holds(Slot(c.tvm).tensor_dtype, x) for x in values)]
-    exact = [c for c in fitting if compat.split_lanes(c.tvm)[0] in own or not own]
+    exact = [c for c in fitting if split_lanes(c.tvm)[0] in own or not own]
     wider = sorted(fitting, key=lambda dtype: (dtype.lanes, dtype.bits)) if len(set(own)) > 1 else []
     if not (found := exact or wider):
-        names = " or ".join(dict.fromkeys(compat.split_lanes(c.tvm)[0] for c in choices))
+        names = " or ".join(dict.fromkeys(split_lanes(c.tvm)[0] for c in choices))
         raise _narrowing(names, *values)
     return found[0].tvm
 

@@ -11,10 +11,9 @@ from tvm import ir, tirx
 from tirx_cuda.compiler.lower import as_module, entry_of
 from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends.tensor.arguments import integer, integers
-from tirx_cuda.frontends.tensor.core import storages_of
 from tirx_cuda.frontends.tensor.promotion import DTypeLike, dtype_name, dtype_of
 from tirx_cuda.frontends.tensor.storage import Storage, loop_body
-from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.frontends.tensor.tensor import Tensor, storages_of
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
 from tirx_cuda.graph.node import Node, Shape

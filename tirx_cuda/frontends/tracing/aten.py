@@ -11,9 +11,7 @@ from typing import Any
 import torch
 
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.elementwise import Operand
-from tirx_cuda.frontends.tensor.maths import ONE, ZERO
-from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.frontends.tensor.tensor import ONE, ZERO, Operand, Tensor
 from tirx_cuda.frontends.tracing import compat, windows
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import computed_in

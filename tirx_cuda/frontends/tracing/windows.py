@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tirx_cuda.frontends.tensor.maths import ZERO
 from tirx_cuda.frontends.tensor.promotion import Fixed
-from tirx_cuda.frontends.tensor.tensor import Tensor
+from tirx_cuda.frontends.tensor.tensor import ZERO, Tensor
 from tirx_cuda.graph.elements import computed_in
 from tirx_cuda.graph.layout import Layout
 

@@ -7,7 +7,7 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda.graph.elements import ELEMENTS
 from tirx_cuda.kernels.parts.language import Expr, constant
-from tirx_cuda.registry.compat import dtype_of, split_lanes
+from tirx_cuda.tvm_compat.nodes import dtype_of, split_lanes
 
 
 def _like(value: Expr, dtype: str) -> str:

@@ -12,7 +12,7 @@ from tirx_cuda.kernels.fused.casts import bitcast, cast, word_of
 from tirx_cuda.kernels.parts.language import Expr, constant
 from tirx_cuda.plan.loop import Loop, Step
 from tirx_cuda.plan.precision import rough_steps
-from tirx_cuda.registry.compat import dtype_of
+from tirx_cuda.tvm_compat.nodes import dtype_of
 
 _E5M2_OVERFLOW = 61440.0  # halfway from its largest number to the next power of two
 # log2(erfc(t)) / t, highest power first: a minimax fit that keeps erfc within 6e-8 for every t >= 0.

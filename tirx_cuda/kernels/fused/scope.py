@@ -15,7 +15,7 @@ from tirx_cuda.kernels.fused.casts import cast
 from tirx_cuda.kernels.fused.registers import repeated
 from tirx_cuda.kernels.parts.language import Expr, assign, constant, keep, registers
 from tirx_cuda.plan.loop import Step
-from tirx_cuda.registry.compat import dtype_of
+from tirx_cuda.tvm_compat.nodes import dtype_of
 
 
 class Scope(Accesses):

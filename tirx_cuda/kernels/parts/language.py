@@ -15,8 +15,8 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.arch import WARP_SIZE
-from tirx_cuda.compiler.semantics.nodes import IN_RANGE
 from tirx_cuda.intrinsics.mma import shared_address
+from tirx_cuda.tvm_compat.pieces import IN_RANGE
 
 Expr = Any
 Spec = TypeVar("Spec")

@@ -12,8 +12,8 @@ from tirx_cuda.compiler.program import Program
 from tirx_cuda.errors import BuildError
 from tirx_cuda.files import reporting
 from tirx_cuda.loader.manifest import Library
-from tirx_cuda.registry import compat
 from tirx_cuda.runtime import gpu
+from tirx_cuda.tvm_compat.backend import packed_imports
 
 _LINKERS = ("ld", "ld.lld", "cc")
 _OVERHEAD = 1 << 15  # bytes; more than the headers and padding of an object file or a library
@@ -27,7 +27,7 @@ def link(program: Program, for_overlaps: bool = False) -> Library:
 
 
 def _shared_library(program: Program) -> bytes:
-    linker, imports = _linker(), compat.packed_imports(program.cuda_module)
+    linker, imports = _linker(), packed_imports(program.cuda_module)
     escaped = imports.hex("\\")
     exports = f"""
 @__tvm_ffi__library_bin = constant [{len(imports)} x i8] c"\\{escaped}", align 8

@@ -7,9 +7,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tirx_cuda.arch import Arch, get_arch
+from tirx_cuda.compiler.program import Program
 from tirx_cuda.errors import ArchError, FileError, LaunchError
 from tirx_cuda.files import Kind, writing
 from tirx_cuda.loader import manifest
@@ -18,9 +19,6 @@ from tirx_cuda.loader.driver import ARGUMENT_ERRORS
 from tirx_cuda.loader.routine import Launch, Routine, View, map_views
 from tirx_cuda.runtime import emulated
 from tirx_cuda.runtime.export.library import link
-
-if TYPE_CHECKING:
-    from tirx_cuda.runtime.kernel import Kernel
 
 Archs = Iterable[str] | str | None
 Location = str | os.PathLike[str]
@@ -39,17 +37,16 @@ def chosen_archs(archs: Archs, default: Callable[[], str | Arch]) -> list[Arch]:
     return chosen
 
 
-def write_kernel(path: Location, kernel: Kernel, archs: Archs = None) -> None:
-    programs = [kernel._program_for(arch) for arch in chosen_archs(archs, lambda: kernel.arch)]
-    libraries = {program.arch: link(program, kernel._checks_overlap) for program in programs}
-    _write(path, manifest.Contents(kernel.name, {**libraries}))
+def write_kernel(path: Location, programs: list[Program], checks_overlap: bool) -> None:
+    libraries = {program.arch: link(program, checks_overlap) for program in programs}
+    _write(path, manifest.Contents(programs[0].name, {**libraries}))
 
 
 def write_function(path: Location, name: str, routines: Mapping[str, Routine]) -> None:
     """`routines` has one for each architecture, whose launches name `Kernel`s."""
 
     @functools.cache
-    def prepared(kernel: Kernel, arch: str, may_overlap: bool) -> tuple[manifest.Library, Callable[..., Any]]:
+    def prepared(kernel: Any, arch: str, may_overlap: bool) -> tuple[manifest.Library, Callable[..., Any]]:
         program = kernel._program_for(get_arch(arch))
         program = program.for_overlapping_tensors() if may_overlap else program
         return link(program), emulated.launcher(program, dry=True)

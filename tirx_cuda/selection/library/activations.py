@@ -7,7 +7,7 @@ from tvm import tirx
 
 import tirx_cuda as tc
 from tirx_cuda.intrinsics.activations import gelu_approx, silu_approx, tanh_approx
-from tirx_cuda.registry.compat import dtype_of
+from tirx_cuda.tvm_compat.nodes import dtype_of
 
 Float = TypeVar("Float", tc.f32, tc.f16, tc.bf16)
 Half = TypeVar("Half", tc.f16, tc.bf16)

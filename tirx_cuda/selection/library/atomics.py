@@ -8,10 +8,9 @@ from tvm import ir, tirx
 import tirx_cuda as tc
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.intrinsics.atomics import atomic_add
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, op_name
 from tirx_cuda.selection.library.indices import is_multiple, offset_of, value_of
 from tirx_cuda.selection.library.runs import merge_runs
+from tirx_cuda.tvm_compat.nodes import dtype_of, effects_in, is_row_major, nodes_in, op_name
 
 _WIDEST = 16  # bytes
 
@@ -49,15 +48,15 @@ def _can_move_ahead(exprs: list[Any], target: Any, function: tirx.PrimFunc) -> b
             return bool(buffer.same_as(target))
         return bool(buffer.ty.storage_scope == "global")  # a view, perhaps of the target
 
-    loads = compat.nodes_in(exprs, ir.TensorLoad)
-    return not compat.effects_in(exprs) and not any(may_overlap(load.source) for load in loads)
+    loads = nodes_in(exprs, ir.TensorLoad)
+    return not effects_in(exprs) and not any(may_overlap(load.source) for load in loads)
 
 
 def _merge(function: tirx.PrimFunc, steps: list[Any]) -> tuple[int, Any] | None:
     pointers, values = zip(*(step.value.args for step in steps), strict=True)
     cells = [pointer.args[0] for pointer in pointers]
     buffer = cells[0].source
-    if buffer.ty.storage_scope != "global" or not compat.is_row_major(buffer):
+    if buffer.ty.storage_scope != "global" or not is_row_major(buffer):
         return None
     start = offset_of(cells[0])
 

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.registry.arguments import constant
-from tirx_cuda.registry.compat import effects_in, identity, nodes_in, op_name
+from tirx_cuda.tvm_compat.nodes import effects_in, identity, nodes_in, op_name
 
 
 def value_of(expr: Any) -> int | None:

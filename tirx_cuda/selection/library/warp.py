@@ -8,9 +8,9 @@ from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from tirx_cuda.intrinsics import warp
-from tirx_cuda.registry.compat import dtype_of, effects_in, op_name
 from tirx_cuda.selection.library.indices import value_of
 from tirx_cuda.selection.library.runs import merge_runs
+from tirx_cuda.tvm_compat.nodes import dtype_of, effects_in, op_name
 
 Integer = TypeVar("Integer", tc.i32, tc.u32)
 

@@ -1,6 +1,6 @@
 """Mends the meanings that TVM's parser loses before any pass can see them.
 
-These apply to every kernel, so each leaves alone what TVM parses rightly. Written against TVM 0.27's parser.
+These apply to every kernel, so each leaves alone what TVM parses rightly.
 
 operators.py   folding, chained comparisons and a loop's bounds
 statements.py  assignments, loops and `return`
@@ -20,15 +20,15 @@ from tvm.script.parser.core.evaluator import ExprEvaluator
 from tvm.script.parser.core.parser import Parser
 from tvm.tirx.script.parser.entry import TIRInline
 
-from tirx_cuda.compiler.parsing import attempts, blocks, inlining, operators, statements
-from tirx_cuda.compiler.parsing.operators import as_stock_parses
-from tirx_cuda.registry import table
-from tirx_cuda.registry.compat.script import with_pending_call
+from tirx_cuda.tvm_compat.parsing import attempts, blocks, inlining, operators, statements
+from tirx_cuda.tvm_compat.parsing.operators import as_stock_parses
+from tirx_cuda.tvm_compat.script import with_pending_call
 
 __all__ = ["as_stock_parses", "install"]
 
 
-def install() -> None:
+def install(on_built: Callable[[Any], None]) -> None:
+    """`on_built` sees each function or module that a builder finishes."""
     operators.install()
     for owner, name, wrapper in (
         (Parser, "parse", attempts.parse_until_settled),
@@ -48,12 +48,12 @@ def install() -> None:
         ("Return", statements.visit_return),
     ):
         ParseVTable["tirx", syntax] = functools.partial(visit, ParseVTable["tirx", syntax], *others)
-    IRBuilder.get = _as_method(functools.partial(_finish, IRBuilder.get))
+    IRBuilder.get = _as_method(functools.partial(_finish, IRBuilder.get, on_built))
 
 
-def _finish(stock: Callable[..., Any], builder: IRBuilder) -> Any:
+def _finish(stock: Callable[..., Any], on_built: Callable[[Any], None], builder: IRBuilder) -> Any:
     built = blocks.without_own_variables(stock, builder)
-    table.stamp_calls(built)
+    on_built(built)
     return built
 
 

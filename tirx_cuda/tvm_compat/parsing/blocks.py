@@ -9,8 +9,8 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from tirx_cuda.compiler.semantics.nodes import variables_in
-from tirx_cuda.registry.compat import identity, nodes_in, rewrite
+from tirx_cuda.tvm_compat.nodes import identity, nodes_in, rewrite
+from tirx_cuda.tvm_compat.pieces import variables_in
 
 
 def without_own_variables(stock: Callable[..., Any], builder: Any) -> Any:

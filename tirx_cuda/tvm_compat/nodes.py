@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tirx_cuda.errors import OperandError
-from tirx_cuda.registry.compat.ops import BUILTIN_OPS, EFFECT_KINDS
+from tirx_cuda.tvm_compat.ops import BUILTIN_OPS, EFFECT_KINDS
 
 IF_THEN_ELSE = "prim.if_then_else"
 

@@ -19,10 +19,9 @@ from tvm.script.parser.core.evaluator import _eval_op
 from tvm.tirx import _ffi_api as functions
 from tvm.tirx.script.builder import _ffi_api as builders
 
-from tirx_cuda.compiler.parsing.values import expressions_in, is_computed, map_expressions, snapshot
-from tirx_cuda.compiler.semantics.arithmetic import rounded, wrapped
-from tirx_cuda.compiler.semantics.nodes import accesses_in, type_of
-from tirx_cuda.registry.compat import identity, rewrite, side_effects_in
+from tirx_cuda.tvm_compat.nodes import identity, rewrite, side_effects_in
+from tirx_cuda.tvm_compat.parsing.values import expressions_in, is_computed, map_expressions, snapshot
+from tirx_cuda.tvm_compat.pieces import accesses_in, rounded, type_of, wrapped
 
 _DROPPED = "unused"  # names the result of a call that TVM would have dropped
 _ARITHMETIC = {"_OpAdd": tirx.Add, "_OpSub": tirx.Sub, "_OpMul": tirx.Mul, "_OpDiv": tirx.Div}

@@ -12,6 +12,7 @@ from typing import Any, Literal, cast
 
 import tvm
 from tvm import ir, tirx
+from tvm.script import tirx as script
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.parser.core import doc
 from tvm.script.parser.core.evaluator import ExprEvaluator
@@ -19,7 +20,9 @@ from tvm.script.parser.core.parser import Parser
 from tvm.tirx.script.builder import ir as builder
 
 from tirx_cuda.errors import Error, OperandError
-from tirx_cuda.registry.compat.nodes import calls_in, identity, nodes_in, op_name, side_effects_in
+from tirx_cuda.tvm_compat.nodes import calls_in, identity, nodes_in, op_name, side_effects_in
+
+SCRIPT = script  # what kernels call `T`
 
 _INTERMEDIATE = "__tvm_tmp_value_"  # starts the evaluator's name for each value that it has computed
 _PENDING = "_tirx_cuda_pending_calls"

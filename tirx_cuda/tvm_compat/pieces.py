@@ -1,17 +1,18 @@
 """Small pieces of IR that the passes build and read."""
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import tvm
 from tvm import ir, tirx
 
 from tirx_cuda.errors import BuildError
-from tirx_cuda.registry import compat
-from tirx_cuda.registry.compat import dtype_of, identity, op_name, rewrite
-from tirx_cuda.registry.compat.spans import stack_of
+from tirx_cuda.tvm_compat.nodes import dtype_of, identity, nodes_in, op_name, rewrite, split_lanes
+from tirx_cuda.tvm_compat.spans import stack_of
 
 ADDRESS_OF = "tirx.address_of"
 # A function's promise that its steps are positive, and that TVM may analyse its 32- and 64-bit integers.
@@ -47,8 +48,26 @@ def type_of(expr: Any) -> Type:
 def parse_type(dtype: str) -> Type:
     if dtype in ("", "void", "handle"):
         return Type("", "", 0, 1)
-    (element, lanes), parsed = compat.split_lanes(str(dtype)), tvm.DataType(dtype)
+    (element, lanes), parsed = split_lanes(str(dtype)), tvm.DataType(dtype)
     return Type(element, _KINDS.get(parsed.type_code, "float"), parsed.bits, lanes)
+
+
+def rounded(literal: tirx.FloatImm) -> tirx.FloatImm:
+    """TVM keeps every float literal as a double, and folds it as one."""
+    value, dtype = literal.value, dtype_of(literal)
+    if dtype == "float64" or value == 0 or not math.isfinite(value):
+        return literal
+    limits = ml_dtypes.finfo(dtype)
+    quantum = 2.0 ** (max(math.frexp(value)[1] - 1, limits.minexp) - limits.nmant)
+    nearest = math.copysign(round(value / quantum) * quantum, value)
+    return literal if nearest == value or abs(nearest) > float(limits.max) else tirx.FloatImm(dtype, nearest)
+
+
+def wrapped(value: int, kind: Type) -> tirx.IntImm:
+    if kind.kind == "bool":
+        return tirx.IntImm("bool", value != 0)
+    half = 2 ** (kind.bits - 1) if kind.kind == "int" else 0
+    return tirx.IntImm(kind.element, (value + half) % 2**kind.bits - half)
 
 
 def exists_in_cuda(kind: Type) -> bool:
@@ -68,7 +87,7 @@ def substitute(root: Any, variable: Any, value: Any) -> Any:
 
 def variables_in(root: Any) -> set[int]:
     """The identities of the variables under `root`. A buffer is a variable too."""
-    return set(map(identity, compat.nodes_in(root, tirx.Var)))
+    return set(map(identity, nodes_in(root, tirx.Var)))
 
 
 def sequence(statements: Iterable[Any]) -> Any:
@@ -94,7 +113,7 @@ def call_with(call: Any, args: list[Any], dtype: str | None = None) -> Any:
 
 def accesses_in(root: Any) -> list[Any]:
     """The loads and stores under `root`, apart from the loads that only name an address."""
-    found = compat.nodes_in(root, ir.TensorLoad, tirx.BufferStore, ir.Call)
+    found = nodes_in(root, ir.TensorLoad, tirx.BufferStore, ir.Call)
     named = {identity(node.args[0]) for node in found if op_name(node) == ADDRESS_OF}
     return [node for node in found if not isinstance(node, ir.Call) and identity(node) not in named]
 

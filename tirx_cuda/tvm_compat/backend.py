@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import struct
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,11 +20,14 @@ from tvm.tirx import compilation_pipeline
 from tirx_cuda.arch import Arch, parse_arch
 from tirx_cuda.dtypes import DType
 from tirx_cuda.errors import BuildError
+from tirx_cuda.tvm_compat.ffi import crosses_ffi, wrap_global
 
 HEADER_TAGS: set[str] = header.TAGS
 PIPELINES: dict[str, Callable[..., Any]] = compilation_pipeline.PIPELINE_MAP
 
 _INTEGER_NAMES = {8: "char", 16: "short", 32: "int", 64: "longlong"}  # as CUDA's vector types start
+_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+_callback_lock = threading.RLock()
 _stock_header = header.header_generator
 _build = sys.modules["tvm.tirx.build"]  # `tirx.build` is the function, which hides its module
 split_host_device_mods, codegen_build = _build.split_host_device_mods, _build.codegen_build
@@ -68,6 +74,41 @@ def vector_type(element: DType, lanes: int) -> tuple[str, tuple[str, ...]]:
     if element.kind == "float":
         return f"{element.cuda}{lanes}", ()
     return f"{unsigned}{_INTEGER_NAMES[element.bits]}{lanes}", ()
+
+
+@contextlib.contextmanager
+def compiled_by(compile_source: Callable[[str], bytes]) -> Iterator[None]:
+    """Answer TVM's request for a cubin ourselves, in this thread alone.
+
+    Programs set this global too, so we take it only for the moment and then give it back.
+    """
+    thread = threading.get_ident()
+
+    def answer(stock: Callable[..., Any], source: str, *rest: Any) -> Any:
+        return compile_source(source) if threading.get_ident() == thread else stock(source, *rest)
+
+    with _callback_lock:
+        stock = wrap_global(_COMPILE_CALLBACK, answer)
+        try:
+            yield
+        finally:
+            tvm_ffi.register_global_func(_COMPILE_CALLBACK, stock, override=True)
+
+
+def replace_pass(
+    namespace: Any, name: str, run: Callable[[Any, ir.IRModule], ir.IRModule], when: Callable[[], bool]
+) -> None:
+    """TVM's pipelines look each pass up as they run, so ours can stand beside one without a copy of them."""
+    make_stock = getattr(namespace, name)
+
+    @functools.wraps(make_stock)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        stock = make_stock(*args, **kwargs)
+        if not when():
+            return stock
+        return tvm.transform.module_pass(crosses_ffi(lambda m, _: run(stock, m)), opt_level=0, name=name)
+
+    setattr(namespace, name, make)
 
 
 def kernel_table(device: Any) -> bytes:

@@ -14,9 +14,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.registry.compat.ffi import wrap_global
-from tirx_cuda.registry.compat.nodes import spans_of
 from tirx_cuda.source_map import Stack
+from tirx_cuda.tvm_compat.ffi import wrap_global
+from tirx_cuda.tvm_compat.nodes import spans_of
 
 _TVM = os.path.dirname(tvm.__file__) + os.sep
 _FIELDS = {  # what each constructor takes before its span

@@ -7,8 +7,8 @@ from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.compiler.semantics.nodes import accesses_in, buffer_of, is_local, variables_in
-from tirx_cuda.registry.compat import dtype_of, identity
+from tirx_cuda.tvm_compat.nodes import dtype_of, identity
+from tirx_cuda.tvm_compat.pieces import accesses_in, buffer_of, is_local, variables_in
 
 
 def is_computed(value: Any) -> bool:

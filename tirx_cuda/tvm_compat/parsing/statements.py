@@ -19,10 +19,10 @@ from tvm.script.parser.core.parser import Parser
 from tvm.tirx.script import builder as T
 from tvm.tirx.script.parser.parser import _prim_var_declaration_names, bind_assign_value
 
-from tirx_cuda.compiler.parsing.attempts import attempt_of
-from tirx_cuda.compiler.parsing.values import expressions_in, map_expressions, may_change, snapshot
-from tirx_cuda.compiler.semantics.nodes import parse_type, type_of
-from tirx_cuda.registry.compat import dtype_of, identity, side_effects_in
+from tirx_cuda.tvm_compat.nodes import dtype_of, identity, side_effects_in
+from tirx_cuda.tvm_compat.parsing.attempts import attempt_of
+from tirx_cuda.tvm_compat.parsing.values import expressions_in, map_expressions, may_change, snapshot
+from tirx_cuda.tvm_compat.pieces import parse_type, type_of
 
 Visit = Callable[[Parser, Any], None]
 

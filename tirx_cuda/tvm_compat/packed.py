@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.registry.compat.nodes import op_name
+from tirx_cuda.tvm_compat.nodes import op_name
 
 DATA, TYPE, VALUE, _INT64_ELEMENT = 1, 13, 15, 17  # in TVMStructFieldKind
 INT, BIG_INT = 1, 78  # in TVMFFITypeIndex

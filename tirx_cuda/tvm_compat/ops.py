@@ -23,6 +23,7 @@ def define_op(name: str, *, effect: str, vectorizable: bool) -> None:
         "TCallEffectKind": EFFECT_KINDS[effect],
         "TScriptPrinterName": name.removeprefix("tirx."),
         "TIRxOpCategory": "device_intrin",
+        "TDeviceIntrinsicNamespace": name.split(".")[1] if name.count(".") > 1 else "cuda",
         "TVectorizable": vectorizable,
     }
     if name not in _defined:

@@ -15,10 +15,10 @@ from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.parser.core import doc
 
-from tirx_cuda.compiler.parsing.attempts import attempt_of, current_parser
-from tirx_cuda.compiler.parsing.values import expressions_in, map_expressions, may_change, snapshot
-from tirx_cuda.compiler.semantics.nodes import ADDRESS_OF, accesses_in, is_local, variables_in
-from tirx_cuda.registry.compat import calls_in, identity, nodes_in, op_name, side_effects_in
+from tirx_cuda.tvm_compat.nodes import calls_in, identity, nodes_in, op_name, side_effects_in
+from tirx_cuda.tvm_compat.parsing.attempts import attempt_of, current_parser
+from tirx_cuda.tvm_compat.parsing.values import expressions_in, map_expressions, may_change, snapshot
+from tirx_cuda.tvm_compat.pieces import ADDRESS_OF, accesses_in, is_local, variables_in
 
 
 def call_inline(stock: Callable[..., Any], inline: Any, /, *args: Any, **kwargs: Any) -> Any:
