@@ -24,15 +24,15 @@ from scripts import standin
 from scripts.baselines import triton_kernels
 from scripts.baselines.compiled import compile_triton
 from scripts.baselines.workloads import run_inductor, run_triton
+from scripts.launched import kernels_used
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler import header
-from tirx_cuda.kernels import launching
-from tirx_cuda.kernels.rowwise import api
+from tirx_cuda.kernels import launches
+from tirx_cuda.kernels.op import OPS
 from tirx_cuda.registry.function import render
 from tirx_cuda.runtime import gpu
 from tirx_cuda.tools.bench import error_of
-from tirx_cuda.tools.cases import CASES
 
 ARCH = get_arch("sm_90a")
 ROWS, WIDTH = 4096, 4096  # Inductor's kernels are specialised to this shape
@@ -50,8 +50,8 @@ def empty_caches() -> Iterator[None]:
 def milliseconds(call: Callable[[], object]) -> float:
     """With nothing remembered in memory, as in a process that has yet to meet the kernel."""
     render.cache_clear()
-    launching.built.cache_clear()
-    launching.forget_shortcuts()
+    launches.built.cache_clear()
+    launches.forget()
     gpu._loaded.clear()
     start = time.perf_counter()
     call()
@@ -131,11 +131,11 @@ def instruction_counts() -> None:
     print(f"\nWarp instructions for each bf16 row of {WIDTH}, counted by the emulator")
     torch.manual_seed(0)
     for name in ("rmsnorm", "softmax", "silu_mul"):
-        case = CASES[name]
+        case = OPS[name].benchmark
         inputs = [torch.randn(shape).bfloat16() for shape in case.input_shapes(ROWS, WIDTH)]
         expected = case.reference(*(tensor.double() for tensor in inputs))
-        with emulator.record() as profiles, launching.kernels_used() as used:
-            out = case.ours(*inputs, arch=ARCH.name)
+        with emulator.record() as profiles, kernels_used() as used:
+            out = OPS[name].function(*inputs, arch=ARCH.name)
         runs = {
             "ours": (out, profiles[0]),
             "Triton": run_triton(name, *inputs),
@@ -164,22 +164,33 @@ def on_standin(part: str) -> None:
         subprocess.run(command, env=standin.environment(Path(folder)), check=True)
 
 
+@standin.with_properties
 def launch_cost() -> None:
     x, up, out, w = (standin.as_cuda(torch.zeros(s).bfloat16()) for s in [(8, WIDTH)] * 3 + [(WIDTH,)])
+    a, b, c, q, o = (
+        standin.as_cuda(torch.zeros(s).bfloat16()) for s in [(256, 256)] * 3 + [(1, 2, 256, 64)] * 2
+    )
     calls = {
-        api.RMSNORM: ("rmsnorm(x, w, 1e-6, out=out)", "bare(x, w, out, 1e-6)", [x, w, out]),
-        api.SOFTMAX: ("softmax(x, out=out)", "bare(x, out)", [x, out]),
-        api.SILU_MUL: ("silu_mul(x, up, out=out)", "bare(x, up, out)", [x, up, out]),
+        "rmsnorm": ((x, w), out),
+        "softmax": ((x,), out),
+        "silu_mul": ((x, up), out),
+        "gemm": ((a, b), c),
+        "attention": ((q, q, q), o),
     }
     print("\nA warm call on the stand-in driver, output allocation aside")
-    for operation, (*statements, tensors) in calls.items():
-        names = vars(tc.kernels) | {"x": x, "up": up, "out": out, "w": w}
-        names["bare"] = launching.built(operation, operation.spec_for(tensors), ARCH)._on_gpu
+    for name, (inputs, result) in calls.items():
+        ((kernel, args),) = OPS[name].launches(*inputs, out=result).steps
+        names = {"ours": getattr(tc.kernels, name), "bare": kernel._on_gpu, "out": result}
+        names |= {f"x{n}": x for n, x in enumerate(inputs)} | {f"a{n}": x for n, x in enumerate(args)}
+        statements = [
+            f"ours({', '.join(f'x{n}' for n in range(len(inputs)))}, out=out)",
+            f"bare({', '.join(f'a{n}' for n in range(len(args)))})",
+        ]
         rounds = [
             [timeit.timeit(s, number=5000, globals=names) / 5e-3 for s in statements] for _ in range(40)
         ]
         ours, bare = map(min, zip(*rounds, strict=True))
-        print(f"  {operation.name:9}{ours / bare:.2f}x a bare tvm-ffi call ({ours:.2f} and {bare:.2f} us)")
+        print(f"  {name:10}{ours / bare:.2f}x a bare tvm-ffi call ({ours:.2f} and {bare:.2f} us)")
 
 
 PARTS = {

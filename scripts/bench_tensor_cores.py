@@ -11,12 +11,12 @@ import tirx_cuda as tc
 from scripts import sass
 from scripts.baselines import triton_kernels
 from scripts.baselines.workloads import run_triton
+from scripts.launched import kernels_used
 from tirx_cuda import emulator
 from tirx_cuda.compiler.toolkit import disassemble
-from tirx_cuda.kernels.launching import kernels_used
-from tirx_cuda.kernels.parts.pipeline import CONSUMER_WARPS
 
 ARCHS = {"sm_80": 80, "sm_90a": 90}
+CONSUMER_WARPS = 8
 PEERS = {
     "gemm": {80: ["matmul"], 90: ["matmul", "matmul_tma"]},
     "attention": {80: ["attention"], 90: ["attention"]},

@@ -25,7 +25,7 @@ from tirx_cuda.errors import (
 )
 
 if TYPE_CHECKING:
-    from tirx_cuda import emulator, kernels, ops
+    from tirx_cuda import emulator, kernels, ops, tile
     from tirx_cuda.checking.api import check_intrinsic
     from tirx_cuda.emulation.session import emulate
     from tirx_cuda.estimation.api import estimate
@@ -69,8 +69,8 @@ if TYPE_CHECKING:
     )  # fmt: skip
     from tirx_cuda.registry.upstream import device_intrinsic
     from tirx_cuda.runtime.cuda_module import CudaKernel, CudaModule, build_cuda
-    from tirx_cuda.runtime.export.tracing import export
     from tirx_cuda.runtime.kernel import Kernel, build
+    from tirx_cuda.runtime.recording import export
     from tirx_cuda.selection.rules import register_rule
     from tirx_cuda.timing.estimate import Estimate
 
@@ -83,10 +83,10 @@ __all__ = [
     "e5m2", "e5m2x2", "e8m0", "emulate", "emulator", "epilogue", "estimate", "export", "f16", "f16x2", "f32",
     "f64", "get_codegen", "i8", "i16", "i32", "i64", "inout", "iterate", "kernel_call", "kernels", "load",
     "load_safetensors", "ops", "out", "override_codegen", "pred", "ptr", "realize", "register_codegen",
-    "register_rule", "save_safetensors", "u8", "u16", "u32", "u64",
+    "register_rule", "save_safetensors", "tile", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
-_SUBMODULES = ("emulator", "kernels", "ops")
+_SUBMODULES = ("emulator", "kernels", "ops", "tile")
 _HOMES = {  # every other name is an operand type
     "registry.bodies": ("asm", "cpp"),
     "registry.table": ("CODEGEN_REGISTRY", "get_codegen", "override_codegen", "register_codegen"),
@@ -100,7 +100,7 @@ _HOMES = {  # every other name is an operand type
     "estimation.api": ("estimate",),
     "timing.estimate": ("Estimate",),
     "checking.api": ("check_intrinsic",),
-    "runtime.export.tracing": ("export",),
+    "runtime.recording": ("export",),
     "loader.artifact": ("Artifact", "load"),
     "plan.plan": ("Plan",),
     "frontends.tensor.tensor": ("Tensor", "realize"),

@@ -12,6 +12,7 @@ from tirx_cuda.errors import ArchError
 
 KIB = 1024
 WARP_SIZE = 32
+CHUNK = 16  # bytes: a thread's widest access, and the unit of every asynchronous copy
 MAX_THREADS_PER_BLOCK = 1024
 REGISTERS_PER_SM = 65536
 DEFAULT_ARCH = "sm_90a"

@@ -595,6 +595,134 @@ def pin(value: _Value) -> None:
     `Word` is one of f32, i32, u32. Effect: opaque.
     """
 
+def tmem_alloc(result: _Value, columns: int = 512) -> None:
+    """One warp makes its block's only allocation, and writes its address to the shared address `result`.
+
+        tmem_alloc(result: i32, columns: int = 512)
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tmem_free(address: _Value, columns: int = 512) -> None:
+    """One warp frees the allocation, which a block must do before it exits.
+
+        tmem_free(address: i32, columns: int = 512)
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tmem_load(
+    values: _Registers, address: _Value, shape: Literal["16x256b", "16x128b", "32x32b"] = "16x256b"
+) -> None:
+    """A warp loads from tensor memory, and waits.
+
+    `"16x256b"` is 16 lanes, held as `mma` holds its sums. `"16x128b"` is 16 lanes of pairs of halves, held as
+    `mma` holds A. With `"32x32b"` each thread has neighbouring columns of its own lane.
+
+        tmem_load(values: out[Word[...]], address: i32, shape: '16x256b' | '16x128b' | '32x32b' = '16x256b')
+
+    `Word` is one of f32, i32, u32. Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tmem_store(
+    address: _Value, values: _Registers, shape: Literal["16x256b", "16x128b", "32x32b"] = "16x256b"
+) -> None:
+    """The inverse of `tmem_load`.
+
+        tmem_store(address: i32, values: Word[...], shape: '16x256b' | '16x128b' | '32x32b' = '16x256b')
+
+    `Word` is one of f32, i32, u32. Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tcgen05_descriptor(
+    address: _Value, leading_bytes: int, stride_bytes: int, swizzle: Literal[128, 64, 32, 0] = 128
+) -> _Value:
+    """As `wgmma_descriptor`, for `tcgen05_mma`.
+
+        tcgen05_descriptor(
+            address: i32,
+            leading_bytes: int,
+            stride_bytes: int,
+            swizzle: 128 | 64 | 32 | 0 = 128,
+        ) -> u64
+
+    Needs sm_100f or sm_110f. Effect: pure.
+    """
+
+def tcgen05_mma(
+    sums: _Value,
+    a: _Value,
+    b: _Value,
+    accumulate: _Value,
+    m: int,
+    n: int,
+    a_type: Literal["f16", "bf16", "tf32", "e4m3", "e5m2", "s8"],
+    b_type: Literal["f16", "bf16", "tf32", "e4m3", "e5m2", "s8"],
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> None:
+    """One thread starts `sums = a @ b + sums * accumulate`, for 32 bytes of K. The operands are as `wgmma`'s.
+
+    `sums` is an address in tensor memory, where they are float32, or int32 for `"s8"`.
+
+        tcgen05_mma(
+            sums: i32,
+            a: u64,
+            b: u64,
+            accumulate: pred,
+            m: int,
+            n: int,
+            a_type: 'f16' | 'bf16' | 'tf32' | 'e4m3' | 'e5m2' | 's8',
+            b_type: 'f16' | 'bf16' | 'tf32' | 'e4m3' | 'e5m2' | 's8',
+            transpose_a: bool = False,
+            transpose_b: bool = False,
+        )
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tcgen05_mma_from_tmem(
+    sums: _Value,
+    a: _Value,
+    b: _Value,
+    accumulate: _Value,
+    m: int,
+    n: int,
+    dtype: Literal["f16", "bf16"],
+    transpose_b: bool = False,
+) -> None:
+    """`tcgen05_mma` where `a` is 8 columns of tensor memory, with a row in each lane.
+
+        tcgen05_mma_from_tmem(
+            sums: i32,
+            a: i32,
+            b: u64,
+            accumulate: pred,
+            m: int,
+            n: int,
+            dtype: 'f16' | 'bf16',
+            transpose_b: bool = False,
+        )
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tcgen05_commit(barrier: _Value, multicast: int = 0) -> None:
+    """Arrive at an mbarrier once this thread's products so far are done. `multicast` is as in `tma_load`.
+
+        tcgen05_commit(barrier: i32, multicast: int = 0)
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tcgen05_fence(side: Literal["before", "after"]) -> None:
+    """Stands before and after a barrier that is to order two threads' uses of tensor memory.
+
+        tcgen05_fence(side: 'before' | 'after')
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
 def cp_async(destination: _Value, source: _Pointer, zero: _Value = False) -> None:
     """Start copying 16 aligned bytes to a shared address. If `zero`, write zeros and read nothing.
 
@@ -615,6 +743,14 @@ def cp_async_wait(pending: int = 0) -> None:
     """Waits until at most `pending` of this thread's latest groups are unfinished.
 
         cp_async_wait(pending: int = 0)
+
+    Needs sm_80. Effect: opaque.
+    """
+
+def cp_async_arrive(barrier: _Value) -> None:
+    """Arrive at an mbarrier once this thread's copies so far have landed.
+
+        cp_async_arrive(barrier: i32)
 
     Needs sm_80. Effect: opaque.
     """
@@ -662,7 +798,7 @@ def mbarrier_init(barrier: _Value, arrivals: _Value) -> None:
 
         mbarrier_init(barrier: i32, arrivals: i32)
 
-    Needs sm_90. Effect: opaque.
+    Needs sm_80. Effect: opaque.
     """
 
 def mbarrier_arrive(barrier: _Value) -> None:
@@ -670,7 +806,7 @@ def mbarrier_arrive(barrier: _Value) -> None:
 
         mbarrier_arrive(barrier: i32)
 
-    Needs sm_90. Effect: opaque.
+    Needs sm_80. Effect: opaque.
     """
 
 def mbarrier_arrive_in(barrier: _Value, rank: _Value) -> None:
@@ -697,7 +833,7 @@ def mbarrier_wait(barrier: _Value, parity: _Value) -> None:
 
         mbarrier_wait(barrier: i32, parity: i32)
 
-    Needs sm_90. Effect: opaque.
+    Needs sm_80. Effect: opaque.
     """
 
 def named_barrier(number: _Value, threads: _Value, wait: bool = True) -> None:
@@ -721,9 +857,8 @@ def setmaxnreg(registers: int = 40, grow: bool = False) -> None:
 
     `registers` is each thread's new total. ptxas may ignore the call unless the kernel limits its registers,
     as `tirx.launch_bounds_min_blocks_per_sm` does. Synchronise the warpgroup between two calls.
-    Blackwell's a and f targets have the instruction too; use TVM's own `T.ptx.setmaxnreg` there.
 
         setmaxnreg(registers: int = 40, grow: bool = False)
 
-    Needs sm_90a. Effect: opaque.
+    Needs sm_90a or sm_100f or sm_110f or sm_120f. Effect: opaque.
     """

@@ -4,5 +4,6 @@ syntax.py     a kernel as a tree that can print itself, and the smaller trees ne
 generator.py  seeded kernels
 reference.py  what `T` and the intrinsics mean in plain Python
 judge.py      builds a kernel, runs it both ways, and shrinks a disagreement
+tiles.py      kernels that assign tiles, and their judge
 undoing.py    the compiler without one of its mends
 """

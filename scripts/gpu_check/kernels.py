@@ -15,8 +15,7 @@ from scripts.gpu_check.remote import references
 from tirx_cuda.arch import Arch
 from tirx_cuda.kernels.flash import config as flash
 from tirx_cuda.kernels.matmul import config as matmul
-from tirx_cuda.tools.cases import CASES as LIBRARY
-from tirx_cuda.tools.cases import Case
+from tirx_cuda.kernels.op import OPS, Benchmark
 
 if TYPE_CHECKING:
     from scripts.gpu_check.bundle import Check, Store
@@ -24,18 +23,16 @@ if TYPE_CHECKING:
 Source = Iterator[tuple[str, Callable[["Store"], list["Check"]]]]
 
 _PROCESSORS = 132
+_BY_HAND = ("gemm", "attention")  # whose cases are chosen below; any other op gets its own benchmark's
 _TF32_EPSILONS = 2**16  # tensor cores drop the last 13 bits of each float32 operand
 
 
-def _generated(name: str, input_shapes: Callable[..., list[tuple[int, ...]]], **fields: Any) -> Case:
-    reference = references.FUNCTIONS[name]
-
-    def ours(*inputs: torch.Tensor, arch: str) -> Any:
-        return tc.compile(reference, device="emulator", arch=arch)(*inputs)
-
-    return Case(ours, reference, input_shapes, error_floor=1.0, **fields)
+def _generated(name: str, input_shapes: Callable[..., list[tuple[int, ...]]], **fields: Any) -> Benchmark:
+    return Benchmark(references.FUNCTIONS[name], input_shapes, error_floor=1.0, **fields)
 
 
+LIBRARY = {name: op.benchmark for name, op in OPS.items()}
+references.FUNCTIONS.update({name: case.reference for name, case in LIBRARY.items()})
 GENERATED = {
     "transposed_add": _generated("transposed_add", lambda m, n: [(m, n), (n, m)]),
     "layer_norm": _generated("layer_norm", lambda m, n: [(m, n), (n,), (n,)]),
@@ -101,7 +98,10 @@ class Call:
 
     @property
     def ours(self) -> Callable[..., torch.Tensor]:
-        return functools.partial(CASES[self.function].ours, **self.options)
+        if self.function in OPS:
+            return functools.partial(OPS[self.function].function, **self.options)
+        reference = CASES[self.function].reference
+        return lambda *inputs, arch: tc.compile(reference, device="emulator", arch=arch)(*inputs)
 
 
 def checks(arch: Arch) -> Source:
@@ -156,7 +156,10 @@ def _attention_configs(call: Call, arch: Arch) -> Iterator[Call]:
 
 
 def _small(arch: Arch) -> Iterator[Call]:
-    for function in ("rmsnorm", "softmax", "silu_mul"):
+    for function, case in LIBRARY.items():
+        if case.axes != Benchmark.axes:  # which are those of rows
+            yield from [Call(function, case.in_emulator)] * arch.has(case.oldest) * (function not in _BY_HAND)
+            continue
         for dtype in ("bfloat16", "float16", "float32"):
             yield from (Call(function, sizes, dtype) for sizes in ((8, 4096), (5, 1001)))
         yield from (Call(function, sizes) for sizes in ((70, 64), (1, 131072)))
@@ -183,7 +186,10 @@ def _small(arch: Arch) -> Iterator[Call]:
 
 
 def large_calls(arch: Arch) -> Iterator[Call]:
-    yield from (Call(name, CASES[name].on_gpu) for name in ("rmsnorm", "softmax", "silu_mul", "layer_norm"))
+    names = [
+        name for name in (*LIBRARY, "layer_norm") if name not in _BY_HAND and arch.has(CASES[name].oldest)
+    ]
+    yield from (Call(name, CASES[name].on_gpu) for name in names)
     if not arch.has("sm_80"):
         return
     square, long = Call("gemm", CASES["gemm"].on_gpu), Call("attention", CASES["attention"].on_gpu)

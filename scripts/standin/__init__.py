@@ -6,11 +6,13 @@ with `environment(folder)`. `Driver` only watches; `emulating.EmulatingDriver` a
 
 import contextlib
 import ctypes
+import functools
 import os
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -37,12 +39,30 @@ def as_cuda(tensor: Any, device: int = 0) -> Any:
     """A torch tensor over the same CPU memory that claims to be on a GPU. Only its metadata is usable."""
     import torch
 
+    _cuda_views()
     capsule = torch.utils.dlpack.to_dlpack(tensor)
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     (ctypes.c_int32 * 2).from_address(address + 8)[:] = (2, device)  # DLTensor.device
     with mock.patch.object(torch.cuda, "_lazy_init"):
         return torch._C._from_dlpack(capsule)
+
+
+with_properties = mock.patch(  # a decorator, for calls that choose their tiles by the GPU
+    "torch.cuda.get_device_properties",
+    mock.Mock(return_value=SimpleNamespace(name="stand-in", multi_processor_count=132)),
+)
+
+
+@functools.cache
+def _cuda_views() -> Any:
+    """A CPU build of torch has no views of CUDA tensors. The CPU's kernels serve, as they touch no data."""
+    import torch
+
+    library = torch.library.Library("aten", "IMPL")
+    for op in () if torch.version.cuda else (torch.ops.aten.view.default, torch.ops.aten.as_strided.default):
+        library.impl(op, functools.partial(op._op_dk, torch.DispatchKey.CPU), "CUDA")
+    return library
 
 
 class _Attribute(ctypes.Structure):

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import textwrap
 
@@ -9,9 +8,9 @@ from typer.testing import CliRunner
 from tirx_cuda.arch import get_arch
 from tirx_cuda.cli import tables
 from tirx_cuda.cli.application import app
+from tirx_cuda.kernels.op import OPS
 from tirx_cuda.runtime.timing import Timing
 from tirx_cuda.tools import bench
-from tirx_cuda.tools.cases import CASES
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="checks the report without a GPU")
 
@@ -80,7 +79,7 @@ def test_bench_labels_counts_as_counts():
 @pytest.mark.parametrize(
     ("options", "names"),
     [
-        ("--shape 2x64 --arch sm_75", ["rmsnorm", "softmax", "silu_mul"]),
+        ("--shape 2x64 --arch sm_75", ["rmsnorm", "silu_mul", "softmax"]),
         ("--shape 8x8x4096 --dtype f32", ["gemm"]),
         ("--shape 1x2x70x64", ["attention"]),
     ],
@@ -94,11 +93,11 @@ def test_bench_runs_the_kernels_that_take_its_options(options, names):
 )
 def test_bench_fails_a_wrong_kernel(monkeypatch, wrong):
     def ours(x, **options):
-        real.ours(x)
+        real(x)
         wrong(x, **options)
 
-    real = CASES["softmax"]
-    monkeypatch.setitem(CASES, "softmax", dataclasses.replace(real, ours=ours))
+    real = OPS["softmax"].function
+    monkeypatch.setattr(OPS["softmax"], "function", ours)
     assert "WRONG" in run("bench", "softmax", "--shape", "2x64", code=1)
 
 
@@ -115,7 +114,7 @@ def test_the_gpu_report_from_known_times(monkeypatch, capsys):
         "flops": 0,
     }
     x = torch.ones(2, 8)
-    record |= bench._times(CASES["softmax"], [x], x.clone(), get_arch("sm_80"), record)
+    record |= bench._times(OPS["softmax"], [x], x.clone(), get_arch("sm_80"), record)
     tables.bench([record | {"device": "a GPU", "dtype": "float32"}])
     assert capsys.readouterr().out.splitlines()[-1].split()[4:] == [
         "10.0",
@@ -209,7 +208,7 @@ def test_a_fault_while_profiling_is_a_failed_check(file):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("bench nothing", "choose from rmsnorm"),
+        ("bench nothing", "choose from attention, gemm"),
         ("bench softmax --shape 4", "rows x width"),
         ("bench softmax --shape 0x4", "rows x width"),
         pytest.param(f"bench softmax --shape {10**20}x4", "too large", marks=no_gpu),

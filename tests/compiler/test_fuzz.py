@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 
-from scripts.fuzz import generator, judge, undoing
+from scripts.fuzz import generator, judge, tiles, undoing
 from scripts.fuzz.syntax import Node
+from tirx_cuda.tvm_compat.parsing import statements
 
 # A seed that notices each. After a change to the generator, `python -m scripts.fuzz --undo` prints new ones.
 NOTICED_BY = {
@@ -25,6 +26,16 @@ def test_generated_kernels_agree_with_python(first):
     verdicts = {seed: judge.verdict(generator.program(seed)) for seed in range(first, first + 25)}
     assert {seed: v for seed, v in verdicts.items() if v not in (None, judge.UNSPECIFIED)} == {}
     assert list(verdicts.values()).count(None) >= 20
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 12, 18))])
+def test_generated_assignments_of_tiles_agree_with_python(first):
+    assert [tiles.verdict(seed) for seed in range(first, first + 6)] == [None] * 6
+
+
+def test_they_would_notice_a_tile_that_is_not_copied(monkeypatch):
+    monkeypatch.setattr(statements, "detached", lambda value: value)
+    assert any(map(tiles.verdict, range(6)))
 
 
 @pytest.mark.parametrize("mend", undoing.MENDS)

@@ -1,22 +1,96 @@
-"""The row kernels' warm path, on a stand-in driver. `test_rows.py` runs this."""
+"""The library's warm path, on a stand-in driver. `test_rows.py` runs this."""
 
+import ctypes
+
+import pytest
 import torch
+from torch.autograd import forward_ad
 
 import tirx_cuda as tc
 from scripts import standin
-from tirx_cuda.kernels.rowwise.api import SOFTMAX
+from tirx_cuda.kernels import launches
+from tirx_cuda.kernels.op import Op
 
 
-def test_a_warm_call_counts_its_write_and_leaves_odd_addresses_to_the_checks(monkeypatch):
-    memory = torch.zeros(4096)
-    x, out, overlapping, misaligned = (
-        standin.as_cuda(memory[start : start + 1024].view(4, 256)) for start in (0, 1024, 256, 2049)
-    )
+def halves(*shape, offset=0):
+    return standin.as_cuda(torch.zeros(offset + torch.Size(shape).numel()).half()[offset:].view(shape))
+
+
+@pytest.fixture
+def slow_calls(monkeypatch):
+    """The names of the ops whose calls took no shortcut."""
+    names, call = [], Op.call
+    monkeypatch.setattr(Op, "call", lambda op, *values: names.append(op.name) or call(op, *values))
+    launches.forget()
+    return names
+
+
+def warm(function, slow_calls):
+    for _ in range(3):
+        slow_calls.clear()
+        function()
+    assert not slow_calls
+
+
+def test_a_warm_call_launches_on_its_own_tensors_and_counts_its_write(slow_calls):
     with standin.watching() as driver:
-        tc.kernels.softmax(x, out=out)
-        monkeypatch.setattr(SOFTMAX, "run", lambda *_: "checked")
+        driver.types = [*[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_float]
+        warm(
+            lambda: tc.kernels.rmsnorm(halves(3, 5, 4096), halves(4096), 0.25, out=halves(3, 5, 4096)),
+            slow_calls,
+        )
+        x, weight, out = halves(3, 5, 4096), halves(4096), halves(3, 5, 4096)
         version = out._version
-        assert tc.kernels.softmax(x, out=out) is out
-        assert out._version > version
-        assert tc.kernels.softmax(x, out=overlapping) == tc.kernels.softmax(x, out=misaligned) == "checked"
-        assert len(driver.launches) == 2
+        assert tc.kernels.rmsnorm(x, weight, 0.25, out=out) is out
+    assert not slow_calls
+    assert out._version > version
+    assert driver.launches[-1].grid == (15, 1, 1)
+    assert driver.launches[-1].arguments == [x.data_ptr(), weight.data_ptr(), out.data_ptr(), 15, 0.25]
+
+
+def test_any_other_call_goes_through_the_checks(slow_calls, monkeypatch):
+    memory = torch.zeros(8192).half()
+
+    def part(start, shape=(4, 256)):
+        return standin.as_cuda(memory[start : start + 1024].view(shape))
+
+    usual = {"x": part(0), "weight": halves(256), "eps": 0.0, "arch": "sm_90a", "out": part(1024)}
+    with standin.watching():
+        warm(lambda: tc.kernels.rmsnorm(**usual), slow_calls)
+    monkeypatch.setattr(Op, "call", lambda *_: "checked")
+    for change in (
+        {"out": part(256)},
+        {"out": part(2049)},
+        {"out": part(2048, (256, 4))},
+        {"out": usual["x"]},
+        {"out": None},
+        {"out": torch.zeros(4, 256).half()},
+        {"x": standin.as_cuda(memory[4096:6144].view(4, 512)[:, :256])},
+        {"x": part(0)._neg_view()},
+        {"weight": halves(255)},
+        {"weight": halves(256, offset=1)},
+        {"weight": halves(256).requires_grad_()},
+        {"weight": standin.as_cuda(torch.zeros(256))},
+        {"weight": None},
+        {"eps": -0.0},
+        {"eps": False},
+        {"eps": None},
+        {"arch": "sm_80"},
+    ):
+        assert tc.kernels.rmsnorm(**usual | change) == "checked", change
+    with forward_ad.dual_level():
+        assert tc.kernels.rmsnorm(**usual) == "checked"
+
+
+@standin.with_properties
+def test_one_tensor_twice_and_two_weights_in_turn(slow_calls):
+    x, weights = halves(128, 64), [halves(64, 64), halves(64, 128)]
+    outs = [halves(128, 64), halves(128, 128)]
+    with standin.watching() as driver:
+        warm(lambda: tc.kernels.silu_mul(x, x, out=x), slow_calls)
+        warm(
+            lambda: [tc.kernels.gemm(x, w, out=out) for w, out in zip(weights, outs, strict=True)], slow_calls
+        )
+        driver.types, up = [ctypes.c_void_p] * 3, halves(128, 64)
+        tc.kernels.silu_mul(x, up, out=x)
+    assert driver.launches[-1].arguments == [x.data_ptr(), up.data_ptr(), x.data_ptr()]

@@ -1,7 +1,7 @@
 import contextlib
 
 import tirx_cuda as tc
-from tirx_cuda.kernels.launching import kernels_used
+from scripts.launched import kernels_used
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120"]
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import tirx_cuda as tc
+from scripts.launched import kernels_used
 from tests.kernels.support import ARCHS, held_to_standard
 from tirx_cuda.arch import get_arch
-from tirx_cuda.kernels import AttentionConfig, attention, launching
+from tirx_cuda.kernels import AttentionConfig, attention
 from tirx_cuda.kernels.flash import config
 
 both = pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
@@ -178,6 +179,6 @@ Q = torch.ones(1, 4, 8, 64).half()
     ],
 )
 def test_what_it_cannot_do_is_refused_before_any_launch(args, options, message):
-    with launching.kernels_used() as used, pytest.raises(tc.Error, match=f"^attention: .*{message}"):
+    with kernels_used() as used, pytest.raises(tc.Error, match=f"^attention: .*{message}"):
         attention(*args, **options)
     assert used == []

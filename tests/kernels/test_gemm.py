@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import tirx_cuda as tc
+from scripts.launched import kernels_used
 from tests.kernels.support import ARCHS, held_to_standard
 from tirx_cuda.arch import get_arch
-from tirx_cuda.kernels import GemmConfig, gemm, launching
-from tirx_cuda.kernels.matmul import config, product
+from tirx_cuda.kernels import GemmConfig, gemm, launches
+from tirx_cuda.kernels.matmul import config
 
 DTYPES = {
     "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "tf32": torch.float32,
@@ -54,7 +55,7 @@ def _seed():
 @pytest.fixture
 def small_gpu(monkeypatch):
     """With 4 SMs, a small problem gets the tiles and the persistent loop of a large one."""
-    monkeypatch.setattr(product, "processors", lambda device: 4)
+    monkeypatch.setattr(launches, "_processors", lambda device: 4)
 
 
 @both
@@ -75,8 +76,10 @@ def test_every_type_on_every_architecture(kind, arch):
             arch=arch,
             tf32=kind == "tf32",
         )
-    mnemonic = {"s8": "I", "e4m3": "Q" if arch in ("sm_89", "sm_90a", "sm_120") else "H"}.get(kind, "H")
-    mnemonic += "GMMA" if arch == "sm_90a" else "MMA"
+    letter = {"s8": "I", "e4m3": "Q" if arch in ("sm_89", "sm_90a", "sm_100a", "sm_120") else "H"}.get(
+        kind, "H"
+    )
+    mnemonic = {"sm_90a": "{}GMMA", "sm_100a": "UTC{}MMA"}.get(arch, "{}MMA").format(letter)
     assert ("MMA." not in kernels[-1].sass) if kind == "f32" else (mnemonic in kernels[-1].sass)
 
 
@@ -157,7 +160,7 @@ def test_more_splits_than_tiles_of_k():
 
 @both
 def test_m_n_and_k_do_not_recompile(arch):
-    with launching.kernels_used() as used:
+    with kernels_used() as used:
         for m, n, k in [(65, 264, 64), (300, 512, 8), (129, 264, 136)]:
             check(matrix(m, k), matrix(k, n), arch=arch)
     assert len(set(used)) == 1
@@ -177,9 +180,9 @@ def test_fp8_with_scales(arch, m):
 @pytest.mark.parametrize("shape", [(3, 1, 1), (70, 1), (3, 70, 1), (1, 40)])
 def test_a_broadcast_scale_is_never_expanded(shape):
     scale, spans = torch.rand(shape), []
-    with launching.listening(lambda _, args: spans.extend(a for a in args if torch.is_tensor(a))):
+    with kernels_used(lambda args: spans.extend(a for a in args if torch.is_tensor(a))):
         check(matrix(3, 70, 32), matrix(32, 40), scale_a=scale, arch="sm_80")
-    assert spans[-1].numel() == scale.numel()
+    assert spans[-1].untyped_storage().nbytes() == scale.nbytes
 
 
 def test_fp8_sums_are_kept_in_float32():
@@ -271,6 +274,6 @@ A = torch.ones(8, 8).half()
     ],
 )
 def test_what_it_cannot_do_is_refused_before_any_launch(a, b, options, message):
-    with launching.kernels_used() as used, pytest.raises(tc.Error, match=f"^gemm: .*{message}"):
+    with kernels_used() as used, pytest.raises(tc.Error, match=f"^gemm: .*{message}"):
         gemm(a, b, **options)
     assert used == []

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tirx_cuda as tc
-from tirx_cuda.kernels import checks, launching
+from tirx_cuda.kernels import checks, launches
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def planned(monkeypatch):
     monkeypatch.setattr(
         checks, "target", lambda *args, **options: calls.append(1) or target(*args, **options)
     )
-    launching.forget_shortcuts()
+    launches.forget()
     torch.manual_seed(0)
     return calls
 
@@ -55,7 +55,8 @@ def test_whatever_changes_the_plan_is_in_the_key(planned):
     assert len(planned) == 8
 
 
-def test_a_call_in_which_torch_copies_is_planned_again(planned):
+def test_torchs_copies_are_repeated_too(planned):
     for _ in range(2):
         check_gemm(halves(16, 16), halves(16, 16), out=halves(16, 16).T)
+        check_gemm(halves(2, 1, 8, 16), halves(1, 3, 16, 8))
     assert len(planned) == 2

@@ -12,13 +12,11 @@ import torch.nn.functional as F
 
 import tirx_cuda as tc
 from scripts import standin
+from scripts.launched import kernels_used
 from tests.kernels.support import held_to_standard
 from tests.support import ROOT, dtype_name, global_accesses, is_128_bits
 from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
-from tirx_cuda.kernels.launching import kernels_used
-from tirx_cuda.kernels.rowwise.kernels import RowSpec, kernel_of
-from tirx_cuda.kernels.rowwise.values import Argument, apply
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 REFERENCES = {
@@ -79,7 +77,7 @@ def test_any_rank_and_no_build_for_a_new_row_count(name):
     with kernels_used() as used:
         for shape in [(256,), (1, 256), (9, 256), (2, 3, 256), (2, 1, 2, 256)]:
             check(name, *inputs_for(name, shape, torch.float16))
-    assert used[1] is used[2]
+    assert len(set(used)) == 1
 
 
 @each_kernel
@@ -152,16 +150,29 @@ def test_a_long_softmax_reads_twice_and_takes_masks(dtype):
     assert profiles[0].global_bytes_read == 2 * x.nbytes
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90a"])
-def test_the_templates_row_max_keeps_nan(arch):
-    def row_max(row, x):
-        top = row.max(x)
-        return apply(lambda _: top, x)
+def test_a_compiled_long_softmax_reads_twice_too():
+    (x,) = inputs_for("softmax", (128, 33000), torch.bfloat16)
+    with emulator.record() as profiles, emulator.options(blocks=2):
+        out = tc.compile(lambda x: (2 * x).softmax(-1), device="emulator")(x)
+    assert [profile.global_bytes_read for profile in profiles] == [2 * x[:2].nbytes]
+    torch.testing.assert_close(out[[0, -1]], (2 * x[[0, -1]]).softmax(-1))
 
-    x = torch.tensor([[math.nan, 1, 2], [1, math.nan, 2], [1, 2, math.nan], [-5, -3, -4]])
-    out = torch.zeros_like(x)
-    tc.build(kernel_of("row_max", RowSpec((Argument("x", "full"),), "float32", 3, 1), row_max), arch)(x, out)
-    torch.testing.assert_close(out, x.amax(-1, keepdim=True).expand(4, 3), equal_nan=True)
+
+@each_kernel
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=dtype_name)
+def test_inside_compile_it_issues_no_more_instructions(name, dtype):
+    inputs, function = inputs_for(name, (4, 4096), dtype), getattr(tc.kernels, name)
+    with emulator.record() as profiles:
+        assert torch.equal(function(*inputs), tc.compile(lambda *x: function(*x), device="emulator")(*inputs))
+    direct, compiled = profiles
+    assert compiled.warp_instructions <= direct.warp_instructions
+
+
+def test_the_halves_of_a_few_long_rows_are_spread_over_many_blocks():
+    x = torch.randn(2, 2**16).bfloat16()
+    with emulator.record() as profiles:
+        check("silu_mul", *x.chunk(2, -1))
+    assert profiles[0].grid[0] == 32
 
 
 @each_kernel

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tirx_cuda as tc
-from tirx_cuda.kernels import AttentionConfig, GemmConfig, launching, tuning
+from scripts.launched import kernels_used
+from tirx_cuda.kernels import AttentionConfig, GemmConfig, launches, tuning
 from tirx_cuda.kernels.flash import api as flash
 from tirx_cuda.kernels.matmul import config
 from tirx_cuda.kernels.matmul.product import Product
@@ -19,23 +20,30 @@ A = torch.randn(70, 64, generator=torch.manual_seed(0)).half()
 @pytest.fixture
 def timed(monkeypatch, tmp_path):
     """The configurations that were timed. More stages are faster, and `BROKEN` writes nothing."""
-    seen, launch = [], Product.launch
+    seen, launched = [], []
 
     def time(call, device, repeats):
-        seen.append(call.args[0])
+        seen.append(launched[-1])
         return Timing(1 / getattr(seen[-1], "stages", seen[-1].block_n), 0, 0, repeats)
+
+    def watched(launch):
+        return lambda self, call, c, out: launched.append(c) or c == BROKEN or launch(self, call, c, out)
 
     monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_gpu_name", lambda device: "a GPU")
     monkeypatch.setattr(tuning, "time_on_gpu", time)
     monkeypatch.setattr(config, "candidates", lambda problem: [SLOW, FAST, BROKEN])
-    monkeypatch.setattr(Product, "launch", lambda self, c, out: c == BROKEN or launch(self, c, out))
-    return seen
+    for operands in (Product, flash._Operands):
+        monkeypatch.setattr(operands, "launch", watched(operands.launch))
+    launches.forget()
+    yield seen
+    launches.forget()
 
 
 def stages_used(a=A):
     tuning._load.cache_clear()  # as a new process would
-    with launching.kernels_used() as used:
+    launches.forget()
+    with kernels_used() as used:
         torch.testing.assert_close(tc.kernels.gemm(a, A.T, arch="sm_80"), (a.double() @ A.double().T).half())
     resources = used[-1].resources
     return resources.shared_bytes // (128 * 128) if resources.shared_bytes <= 4 * 128 * 128 else "default"
@@ -98,7 +106,7 @@ def test_attention(timed, monkeypatch):
     shapes = [AttentionConfig("mma", 64, 64), AttentionConfig("mma", 64, 128)]
     monkeypatch.setattr(flash.configs, "candidates", lambda problem: shapes)
     q = A.view(1, 2, 35, 64)
-    with tc.kernels.autotune(), launching.kernels_used() as used:
+    with tc.kernels.autotune(), kernels_used() as used:
         tc.kernels.attention(q, q[:, :1], q[:, :1], True, arch="sm_80")
     assert timed == shapes
     assert used[-1] is used[1] is not used[0]

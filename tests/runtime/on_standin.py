@@ -15,9 +15,6 @@ from scripts.gpu_check.launches import reverse
 from scripts.standin import as_cuda
 from scripts.standin.emulating import EmulatingDriver, torch_on_the_cpu
 from tests.runtime.programs import axpy, chained, double_in_fours, reverse_in_cluster, tma_copy
-from tirx_cuda.arch import get_arch
-from tirx_cuda.kernels import launching
-from tirx_cuda.kernels.rowwise.api import RMSNORM, SOFTMAX
 
 POINTER, INT, FLOAT = ctypes.c_void_p, ctypes.c_int, ctypes.c_float
 MAX_DYNAMIC_SHARED_SIZE = 8
@@ -127,30 +124,6 @@ def halves(*shape, offset=0):
     return as_cuda(torch.zeros(offset + torch.Size(shape).numel(), dtype=torch.float16)[offset:].view(shape))
 
 
-def test_a_warm_library_call_skips_the_checks_but_stays_safe(driver, monkeypatch):
-    x, weight, out = halves(3, 5, 4096), halves(4096).requires_grad_(), halves(3, 5, 4096)
-    driver.types = [POINTER, POINTER, POINTER, ctypes.c_int64, FLOAT]
-    tc.kernels.rmsnorm(x, weight, out=out)
-    with monkeypatch.context() as patch:
-        patch.setattr(RMSNORM, "run", None)
-        assert tc.kernels.rmsnorm(x, weight, 0.25, out=out) is out
-    assert driver.launches[1].grid == (15, 1, 1)
-    assert driver.launches[1].arguments == [out.data_ptr(), weight.data_ptr(), x.data_ptr(), 15, 0.25]
-
-    for bad in (
-        {"weight": halves(4095)},
-        {"out": halves(5, 3, 4096)},
-        {"eps": None},
-        {"weight": torch.ones(4096).half()},
-    ):
-        with pytest.raises(tc.LaunchError, match=f"rmsnorm: {next(iter(bad))}"):
-            tc.kernels.rmsnorm(**{"x": x, "weight": weight, "out": out} | bad)
-    assert len(driver.launches) == 2
-
-    tc.kernels.rmsnorm(x, halves(4096, offset=1), out=out)  # misaligned, so another kernel
-    assert len(driver.images) == 2
-
-
 @pytest.mark.parametrize("name", ["gemm", "attention"])
 def test_tvms_runtime_accepts_the_hopper_kernels_launches(driver, monkeypatch, name):
     call = tc.Kernel.__call__
@@ -170,20 +143,6 @@ def test_tvms_runtime_accepts_the_hopper_kernels_launches(driver, monkeypatch, n
     assert (launch.grid, launch.cluster, [tensor_map["box"] for tensor_map in driver.tensor_maps]) == expected
     assert launch.block == (384, 1, 1)
     assert (MAX_DYNAMIC_SHARED_SIZE, launch.shared_bytes) in driver.attributes
-
-
-def test_a_remembered_strided_launcher_refuses_what_it_cannot_take(driver):
-    rows = torch.zeros(8, 32)
-    spec = SOFTMAX.spec_for([rows[:, :16]] * 2, strided=True)
-    kernel, x = launching.built(SOFTMAX, spec, get_arch("sm_80")), as_cuda(rows[:, :16])
-    kernel(x, x)
-    for out, message in (
-        (rows[:1, :16].expand(8, 16), "overlap"),
-        (torch.zeros(8, 17)[:, :16], "not aligned"),
-    ):
-        with pytest.raises(tc.LaunchError, match=message):
-            kernel(x, as_cuda(out))
-    assert len(driver.launches) == 1
 
 
 def test_more_than_2_31_elements(driver):

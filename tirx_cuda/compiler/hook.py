@@ -14,6 +14,7 @@ from tirx_cuda.registry.unit import Unit
 from tirx_cuda.tvm_compat import parsing
 from tirx_cuda.tvm_compat.backend import PIPELINES, arch_of
 from tirx_cuda.tvm_compat.ffi import crosses_ffi, wrap_global
+from tirx_cuda.tvm_compat.parsing.targets import for_own_targets
 
 
 def install() -> None:
@@ -35,7 +36,10 @@ def _selecting_pipeline() -> tuple[Any, ...]:
     from tirx_cuda.selection.rewrite import select
 
     def run(module: ir.IRModule, context: Any) -> ir.IRModule:
-        module, _ = select(table.as_written(module), bool(context.config.get("tirx.enable_fast_math", False)))
+        module, _ = select(
+            table.as_written(for_own_targets(module)),
+            bool(context.config.get("tirx.enable_fast_math", False)),
+        )
         return PIPELINES[pipeline_for(module)]()[0](narrow_types.mark(module))
 
     _, *finalisers = PIPELINES["tirx"]()  # `s_tir` has the same
@@ -50,7 +54,9 @@ def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
             if not (narrow_types.is_marked(module) or intrinsic_calls(module)):
                 return stock(parsing.as_stock_parses(module))
             with narrow_types.left_to_cuda():
-                module = semantics.lower(narrow_types.mark(prepare(table.as_written(module))), stock)
+                module = semantics.lower(
+                    narrow_types.mark(prepare(table.as_written(for_own_targets(module)))), stock
+                )
             refuse_on_host(module)
             return module
 

@@ -23,6 +23,7 @@ from tirx_cuda.tvm_compat.backend import (
 )
 from tirx_cuda.tvm_compat.ffi import deferring_ctrl_c
 from tirx_cuda.tvm_compat.nodes import dtype_of, nodes_in, op_name
+from tirx_cuda.tvm_compat.parsing.targets import for_own_targets
 
 Result = TypeVar("Result")
 
@@ -78,7 +79,9 @@ def entry_of(module: ir.IRModule) -> tirx.PrimFunc:
 
 
 def bind_target(module: ir.IRModule, arch: Arch) -> ir.IRModule:
-    return _explained(tirx.transform.BindTarget(_target(arch)), table.as_written(module), arch)
+    return table.as_written(
+        for_own_targets(_explained(tirx.transform.BindTarget(_target(arch)), module, arch))
+    )
 
 
 @functools.cache

@@ -143,7 +143,7 @@ def _compile(module: ir.IRModule, arch: Arch, fast_math: bool) -> Program:
     def compile_host() -> tuple[str, dict[str, Signature], Origins, Launches]:
         origins = Origins(functions, kernels)
         launches = Launches(kernels, origins, arch)
-        module = host.assembled(scalars.checked(launches.guarded(functions)), name)
+        module = host.assembled(scalars.checked(launches.guarded(packed.for_any_layout(functions))), name)
         return module, _signatures(functions, kernels), origins, launches
 
     with ThreadPoolExecutor(1) as background:  # NVRTC lets go of the GIL

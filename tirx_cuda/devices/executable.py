@@ -27,7 +27,7 @@ from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.lowering import Flag, Parameter
 from tirx_cuda.plan.planner import make_plan
 from tirx_cuda.registry import table
-from tirx_cuda.runtime.export.tracing import is_exporting, keep_checks, reading_only
+from tirx_cuda.runtime.recording import is_exporting, keep_checks, reading_only
 
 _MOST_CACHED = 256
 _AS_USUAL = contextlib.nullcontext()

@@ -8,25 +8,29 @@ import torch
 from torch import Tensor
 
 from tirx_cuda.arch import Arch
+from tirx_cuda.codegen import loops, scans
 from tirx_cuda.devices.device import Compiled, Device, Flash, Product, Scan, Work
-from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels import checks, launching
+from tirx_cuda.kernels import calls, checks, launches
 from tirx_cuda.kernels.flash.api import attention
-from tirx_cuda.kernels.fused import epilogue, loops, scans
-from tirx_cuda.kernels.matmul.product import KINDS
+from tirx_cuda.kernels.matmul.config import GemmConfig
+from tirx_cuda.kernels.matmul.product import with_loop
 from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.loop import Loop
 from tirx_cuda.runtime import allocations
-from tirx_cuda.runtime.kernel import is_intercepted
+from tirx_cuda.runtime.custom_op import launch_mode
+from tirx_cuda.tile.products import KINDS
 
 
 def abilities_of(arch: Arch) -> Abilities:
     has_templates = arch.has("sm_80")
-    return Abilities(frozenset(map(name_of, KINDS) if has_templates else ()), has_templates, True)
+    return Abilities(frozenset(KINDS if has_templates else ()), has_templates, True)
 
 
 class Gpu(Device):
+    tf32 = False
+    gemm_config: GemmConfig | None = None
+
     def __init__(self, arch: Arch, number: int | None) -> None:
         """With no `number`, it is the emulator."""
         super().__init__(arch)
@@ -40,8 +44,7 @@ class Gpu(Device):
             return functools.partial(self._attend, work)
         if isinstance(work, Scan):
             return functools.partial(self._scan, work)
-        kernel = launching.built(loops.fused, work, self.arch)
-        return lambda *args: launching.launch(kernel, args)
+        return launches.built(loops.fused, work, self.arch)
 
     def _attend(self, work: Flash, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         attention(q, k, v, work.causal, scale=work.scale, arch=self.arch.name, out=out)
@@ -50,10 +53,10 @@ class Gpu(Device):
         if max(rows, width) > checks.MAX_EXTENT:
             raise LaunchError(f"{work.op} takes at most {checks.MAX_EXTENT} rows of as many elements")
         template = scans.cumsum if work.op == "cumsum" else scans.argsort
-        launching.run(template, scans.ScanSpec.of(work.dtype, width), self.arch, x, out, rows, width)
+        launches.built(template, scans.ScanSpec.of(work.dtype, width), self.arch)(x, out, rows, width)
 
     def matmul(self, a: Tensor, b: Tensor, loop: Loop, args: Sequence[Any]) -> None:
-        epilogue.multiply(a, b, loop, self.arch, *args)
+        calls.run(with_loop, (a, b, loop, self.arch, self.tf32, self.gemm_config, *args))
 
     def synchronise(self) -> None:
         if self.memory.type == "cuda":
@@ -66,7 +69,7 @@ class Gpu(Device):
             return torch.cuda.is_current_stream_capturing()
 
     def is_dry(self) -> bool:
-        return is_intercepted()
+        return launch_mode() is not None
 
     def __str__(self) -> str:
         return str(self.memory) if self.name == "cuda" and torch.cuda.device_count() > 1 else self.name

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 import math
 import warnings
 from collections.abc import Sequence
@@ -94,14 +96,21 @@ def _attention(graph: Graph, task: Task, device: Device) -> Step:
     return _step(device.compile(Flash(bool(found.masks), found.scale)), views)
 
 
+def _launcher(function: Any, outputs: Sequence[int], device: Device) -> Compiled:
+    if inspect.isfunction(function):
+        return functools.partial(function, arch=device.arch.name)
+    kernel = function if isinstance(function, Kernel) else build(function, device.arch.name)
+    if stray := sorted(set(kernel._program.written) - set(outputs)):  # others may still need its values
+        name = kernel._program.parameters[stray[0]]
+        raise GraphError(f"{kernel.name} writes {name}, so kernel_call needs a tc.Output in its place")
+    return kernel
+
+
 def _kernel_call(task: Task, device: Device) -> Step:
     call = task.root
     types, opaque, places = call.attrs
     function, operands = opaque.target.function, opaque.target.operands
-    kernel = function if isinstance(function, Kernel) else build(function, device.arch.name)
-    if stray := sorted(set(kernel._program.written) - set(places)):  # others may still need its values
-        name = kernel._program.parameters[stray[0]]
-        raise GraphError(f"{kernel.name} writes {name}, so kernel_call needs a tc.Output in its place")
+    kernel = _launcher(function, places, device)
     wanted = [result.attrs for result in task.writes]
 
     def run(*args: Any) -> None:

@@ -13,6 +13,7 @@ memory.py       global loads and stores, with cache hints
 atomics.py      atomic addition of vectors
 mma.py          warp-wide matrix instructions
 wgmma.py        Hopper's warpgroup matrix instructions
+tcgen05.py      Blackwell's tensor memory and matrix instructions
 copies.py       `cp.async` and TMA
 barriers.py     mbarriers, named barriers and `setmaxnreg`
 snippets.py     PTX that several of these share

@@ -3,16 +3,14 @@
 import tirx_cuda as tc
 
 
-@tc.register_codegen("cuda.tc.mbarrier_init", arch="sm_90")
-def mbarrier_init(barrier: tc.i32, arrivals: tc.i32) -> None:
+@tc.register_codegen("cuda.tc.mbarrier_init", arch="sm_80")
+def mbarrier_init(barrier: tc.i32, arrivals: tc.i32, arch: tc.Arch) -> None:
     """Set up a barrier whose every phase takes this many arrivals. Synchronise before others use it."""
-    return tc.asm("""
-        mbarrier.init.shared::cta.b64 [$barrier], $arrivals;
-        fence.mbarrier_init.release.cluster;
-        fence.proxy.async.shared::cta;""")
+    fences = "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" * arch.has("sm_90")
+    return tc.asm(f"mbarrier.init.shared::cta.b64 [$barrier], $arrivals; {fences}")
 
 
-@tc.register_codegen("cuda.tc.mbarrier_arrive", arch="sm_90")
+@tc.register_codegen("cuda.tc.mbarrier_arrive", arch="sm_80")
 def mbarrier_arrive(barrier: tc.i32) -> None:
     """Arrive, without waiting."""
     return tc.asm("mbarrier.arrive.shared::cta.b64 _, [$barrier];")
@@ -37,13 +35,14 @@ def mbarrier_expect(barrier: tc.i32, size: tc.i32) -> None:
     return tc.asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $size;")
 
 
-@tc.register_codegen("cuda.tc.mbarrier_wait", arch="sm_90")
-def mbarrier_wait(barrier: tc.i32, parity: tc.i32) -> None:
+@tc.register_codegen("cuda.tc.mbarrier_wait", arch="sm_80")
+def mbarrier_wait(barrier: tc.i32, parity: tc.i32, arch: tc.Arch) -> None:
     """Wait until the phase of this parity has ended. On a new barrier, parity 1 counts as ended."""
-    return tc.asm("""
+    test = "try_wait" if arch.has("sm_90") else "test_wait"
+    return tc.asm(f"""
         .reg .pred ended;
     again:
-        mbarrier.try_wait.parity.shared::cta.b64 ended, [$barrier], $parity;
+        mbarrier.{test}.parity.shared::cta.b64 ended, [$barrier], $parity;
         @!ended bra again;""")
 
 
@@ -59,13 +58,12 @@ def cluster_barrier() -> None:
     return tc.asm("barrier.cluster.arrive; barrier.cluster.wait;")
 
 
-@tc.register_codegen("cuda.tc.setmaxnreg", arch="sm_90a")
+@tc.register_codegen("cuda.tc.setmaxnreg", arch=["sm_90a", "sm_100f", "sm_110f", "sm_120f"])
 def setmaxnreg(registers: int = 40, grow: bool = False) -> None:
     """A warpgroup gives registers back to its block or, if `grow`, waits to take more.
 
     `registers` is each thread's new total. ptxas may ignore the call unless the kernel limits its registers,
     as `tirx.launch_bounds_min_blocks_per_sm` does. Synchronise the warpgroup between two calls.
-    Blackwell's a and f targets have the instruction too; use TVM's own `T.ptx.setmaxnreg` there.
     """
     if registers not in range(24, 257, 8):
         raise tc.OperandError(f"a thread has a multiple of 8 registers from 24 to 256, not {registers}")

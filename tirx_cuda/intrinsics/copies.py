@@ -37,6 +37,12 @@ def cp_async_wait(pending: int = 0) -> None:
     return wait_for_groups("cp.async.wait_group", pending)
 
 
+@tc.register_codegen("cuda.tc.cp_async_arrive", arch="sm_80")
+def cp_async_arrive(barrier: tc.i32) -> None:
+    """Arrive at an mbarrier once this thread's copies so far have landed."""
+    return tc.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$barrier];")
+
+
 @tc.register_codegen("cuda.tc.tma_load", arch="sm_90")
 def tma_load(
     destination: tc.i32, tensor_map: tc.u64, coordinates: Coordinates, barrier: tc.i32, multicast: int = 0

@@ -93,3 +93,15 @@ def extremum(arch: tc.Arch, op: Literal["max", "min"], name: str, result: str, a
         setp.nan.{name} nan, {a}, {b};
         {op}.{name} {result}, {a}, {b};
         @nan mov.{name} {result}, {"0f7FFFFFFF" if name == "f32" else "0d7FFFFFFFFFFFFFFF"}; }}"""
+
+
+def matrix_descriptor(leading_bytes: int, stride_bytes: int, swizzle: int, version: int = 0) -> Any:
+    """Of the matrix at `$address`. wgmma's and tcgen05's differ only in their version."""
+    if any(size % 16 or not 0 <= size < 1 << 18 for size in (leading_bytes, stride_bytes)):
+        raise tc.OperandError("its byte offsets are multiples of 16, below 2**18")
+    mode = {0: 0, 128: 1, 64: 2, 32: 3}[swizzle]
+    return tc.asm(f"""
+        .reg .b32 low;
+        bfe.u32 low, $address, 4, 14;
+        or.b32 low, low, {leading_bytes >> 4 << 16};
+        mov.b64 $out, {{low, {stride_bytes >> 4 | version << 14 | mode << 30}}};""")

@@ -8,15 +8,13 @@ from typing import Any, Literal, TypeVar
 
 import tirx_cuda as tc
 from tirx_cuda.intrinsics.mma import DEPTH, FloatInput, FragmentA, input_types
-from tirx_cuda.intrinsics.snippets import wait_for_groups
+from tirx_cuda.intrinsics.snippets import matrix_descriptor, wait_for_groups
 
 Word = TypeVar("Word", tc.f32, tc.i32, tc.u32)
 
 FloatSums: Any = tc.inout[tc.f32[...]]
 IntegerSums: Any = tc.inout[tc.i32[...]]
 Register: Any = tc.inout[Word]
-
-_SWIZZLE_MODES = {0: 0, 128: 1, 64: 2, 32: 3}
 
 
 def _opcode(sums: Any, depth: int) -> str:
@@ -33,13 +31,7 @@ def wgmma_descriptor(
 
     Its base offset is zero, so the swizzle's pattern must start at a multiple of `8 * swizzle` bytes.
     """
-    if any(size % 16 or not 0 <= size < 1 << 18 for size in (leading_bytes, stride_bytes)):
-        raise tc.OperandError("its byte offsets are multiples of 16, below 2**18")
-    return tc.asm(f"""
-        .reg .b32 low;
-        bfe.u32 low, $address, 4, 14;
-        or.b32 low, low, {leading_bytes >> 4 << 16};
-        mov.b64 $out, {{low, {stride_bytes >> 4 | _SWIZZLE_MODES[swizzle] << 30}}};""")
+    return matrix_descriptor(leading_bytes, stride_bytes, swizzle)
 
 
 @tc.register_codegen("cuda.tc.wgmma", arch="sm_90a")

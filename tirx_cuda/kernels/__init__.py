@@ -1,29 +1,27 @@
 """Tuned kernels. CUDA tensors run on their GPU; CPU tensors run the same PTX in the emulator.
 
-rows.py       the template for reductions along the last axis
-pointwise.py  the template for elementwise work on contiguous tensors
-rowwise/      `rmsnorm`, `softmax` and `silu_mul`, on those templates
-fused/        the kernels of a plan, on the same
-matmul/       `gemm`
-flash/        `attention`
-parts/        what the templates are made of
-checks.py     checks of the tensors
-launching.py  builds a specialisation once, and launches it
-replay.py     repeats a call's launches without its checks
-tuning.py     the autotuner
-custom_ops.py the functions as torch ops
+op.py          declares an op, from which its function, its torch op and its benchmark derive
+launches.py    what an op returns; and the caches of kernels and of calls
+calls.py       runs those launches, and repeats them for tensors that look the same
+checks.py      checks of the tensors
+tuning.py      the autotuner
+row_ops.py     an op that is tensor code along rows, compiled as a plan's would be
+norms.py       `rmsnorm`
+activations.py `softmax` and `silu_mul`
+matmul/        `gemm`
+flash/         `attention`
 """
 
 from tirx_cuda import _plugin
 
 _plugin.load()
 
-from tirx_cuda.kernels import custom_ops  # noqa: E402, F401 - importing it registers them
+from tirx_cuda.kernels.activations import silu_mul, softmax  # noqa: E402
 from tirx_cuda.kernels.flash.api import attention  # noqa: E402
 from tirx_cuda.kernels.flash.config import AttentionConfig  # noqa: E402
 from tirx_cuda.kernels.matmul.api import gemm  # noqa: E402
 from tirx_cuda.kernels.matmul.config import GemmConfig  # noqa: E402
-from tirx_cuda.kernels.rowwise.api import rmsnorm, silu_mul, softmax  # noqa: E402
+from tirx_cuda.kernels.norms import rmsnorm  # noqa: E402
 from tirx_cuda.kernels.tuning import autotune  # noqa: E402
 
 __all__ = ["AttentionConfig", "GemmConfig", "attention", "autotune", "gemm", "rmsnorm", "silu_mul", "softmax"]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tirx_cuda.arch import Arch
+from tirx_cuda.arch import CHUNK, Arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import ArchError, LaunchError
 from tirx_cuda.graph.layout import Layout
@@ -65,12 +65,8 @@ def output(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> tor
 
 
 def overlaps(out: torch.Tensor, *inputs: torch.Tensor) -> bool:
-    """Whether `out` might share memory with an input. Two storages can, if they came from NumPy or DLPack."""
-    own = out.untyped_storage()
-    return any(
-        -other.nbytes() < other.data_ptr() - own.data_ptr() < own.nbytes()
-        for other in map(torch.Tensor.untyped_storage, inputs)
-    )
+    """Whether `out` might share memory with an input."""
+    return any(-span(out) < out.data_ptr() - x.data_ptr() < span(x) for x in inputs)
 
 
 def clobbers(out: torch.Tensor, x: torch.Tensor, is_alike: bool) -> bool:
@@ -82,7 +78,7 @@ def clobbers(out: torch.Tensor, x: torch.Tensor, is_alike: bool) -> bool:
         and ((out.is_contiguous() and x.is_contiguous()) or out.stride() == x.stride())
     ):
         return False
-    if not -_span(out) < distance < _span(x):
+    if not overlaps(out, x):
         return False
     if not (out.ndim == x.ndim == 2 and out.itemsize == x.itemsize and out.stride(0) == x.stride(0) > 0):
         return True
@@ -90,18 +86,17 @@ def clobbers(out: torch.Tensor, x: torch.Tensor, is_alike: bool) -> bool:
     return not x.shape[1] * x.itemsize <= distance % pitch <= pitch - out.shape[1] * out.itemsize
 
 
-def _span(tensor: torch.Tensor) -> int:
+def span(tensor: torch.Tensor) -> int:
     """In bytes, from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     return (Layout(tuple(tensor.shape), tensor.stride()).reach[1] + 1) * tensor.itemsize
 
 
-@contextlib.contextmanager
-def writing(out: torch.Tensor, is_direct: bool) -> Iterator[torch.Tensor]:
-    """What a kernel is to write: `out` itself, or contiguous memory that is then copied to it."""
-    written = out if is_direct else out.new_empty(out.shape)
-    yield written
-    if not is_direct:
-        out.detach().copy_(written)
+def is_in_chunks(tensor: torch.Tensor) -> bool:
+    """Whether each row is whole, aligned chunks, as `cp.async` and TMA need."""
+    layout = Layout(tuple(tensor.shape), tensor.stride())
+    return tensor.data_ptr() % CHUNK == 0 and layout.has_rows_in_chunks(CHUNK // tensor.itemsize)
 
 
 def config(given: Any, kind: type[Config], why_not: Callable[[Config], str | None]) -> None:

@@ -19,7 +19,8 @@ import torch
 
 from tirx_cuda.compiler import cache
 from tirx_cuda.errors import BuildError, DeviceError
-from tirx_cuda.kernels import launching
+from tirx_cuda.kernels import launches
+from tirx_cuda.kernels.launches import Launches
 from tirx_cuda.runtime.timing import time_on_gpu
 
 Config = TypeVar("Config")
@@ -36,7 +37,7 @@ class Task(Generic[Config]):
     out: torch.Tensor
     default: Config
     candidates: Callable[[], list[Config]]
-    launch: Callable[[Config, torch.Tensor], None]
+    launch: Callable[[Launches, Config, torch.Tensor], None]  # adds those that write this tensor
     expected: Callable[[], torch.Tensor]
 
 
@@ -47,6 +48,7 @@ def autotune() -> Iterator[None]:
     Winners are kept on disk and used from then on, outside the block too. CPU tensors are never tuned.
     """
     token = _is_tuning.set(True)
+    launches.forget()
     try:
         yield
     finally:
@@ -57,7 +59,8 @@ def is_tuning() -> bool:
     return _is_tuning.get()
 
 
-def choose(task: Task[Config]) -> Config:
+def choose(call: Launches, task: Task[Config]) -> Config:
+    """`call` has the steps that prepare the task's operands."""
     gpu = _gpu_name(task.out.device)
     if gpu is None:
         return task.default
@@ -71,13 +74,14 @@ def choose(task: Task[Config]) -> Config:
         return task.default
     try:
         with torch.no_grad():
-            return _tune(task, gpu)
+            return _tune(call, task, gpu)
     except torch.OutOfMemoryError:
         warnings.warn(f"{task.key} is not tuned: the reference result does not fit in memory", stacklevel=1)
         return task.default
 
 
-def _tune(task: Task[Config], gpu: str) -> Config:
+def _tune(call: Launches, task: Task[Config], gpu: str) -> Config:
+    call.run()
     expected, times = task.expected().to(task.out.dtype).float(), {}
     floor = torch.finfo(task.out.dtype).tiny if task.out.is_floating_point() else 0
     allowed = _TOLERANCE * expected.abs().max().clamp(min=floor)
@@ -88,12 +92,13 @@ def _tune(task: Task[Config], gpu: str) -> Config:
     for config in task.candidates():
         out.fill_(torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).max)
         try:
-            task.launch(config, out)
+            task.launch(trial := call.afresh(), config, out)
+            trial.run()
         except BuildError as error:
             warnings.warn(f"{config} is skipped: {error}", stacklevel=1)
             continue
         if ((out - expected).abs() <= allowed).all():
-            times[config] = time_on_gpu(functools.partial(task.launch, config, out), out.device, 20).median_us
+            times[config] = time_on_gpu(trial.run, out.device, 20).median_us
         else:
             warnings.warn(f"{config} gives a wrong result for {task.key}, and is skipped", stacklevel=1)
     if not times:
@@ -108,7 +113,7 @@ def _tune(task: Task[Config], gpu: str) -> Config:
     }
     cache.write_atomically(_path(cache.folder(), gpu, task.key), json.dumps(record).encode())
     _load.cache_clear()
-    launching.forget_shortcuts()
+    launches.forget()
     return winner
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 # What the attention kernel takes.
 ATTENTION_DTYPES, HEAD_DIMS = ("float16", "bfloat16"), (64, 128)
 LEAST_SCALE, MOST_SCALE = 1e-30, 1e30
-CHUNK = 16  # bytes: the unit of every asynchronous copy
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
+from tirx_cuda.arch import CHUNK
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS, itemsize
 from tirx_cuda.graph.graph import Graph, reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import is_aligned
-from tirx_cuda.plan.abilities import ATTENTION_DTYPES, CHUNK, HEAD_DIMS, LEAST_SCALE, MOST_SCALE
+from tirx_cuda.plan.abilities import ATTENTION_DTYPES, HEAD_DIMS, LEAST_SCALE, MOST_SCALE
 from tirx_cuda.plan.masks import Mismatch, causal_period, hides, known_number
 from tirx_cuda.plan.operands import place_in, strided
 

@@ -115,6 +115,15 @@ class Loop:
         return has
 
     @functools.cached_property
+    def users(self) -> list[list[Step]]:
+        """For each step, those that need it."""
+        users: list[list[Step]] = [[] for _ in self.steps]
+        for step in self.steps:
+            for number in step.needs:
+                users[number].append(step)
+        return users
+
+    @functools.cached_property
     def by_column(self) -> list[bool]:
         """Whether each step varies along a row."""
         return self.following(lambda step: step.moves_with(COLUMN), stops=REDUCTIONS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ Guard = int | None  # a step that is false where an element does not exist
 
 # TVM would fold `x != x` and `x - x`, whatever x is. It does not see through a copy.
 _NOT_REFLEXIVE = ("eq", "ne", "le", "sub", "div")
-_LARGE = 2**31 - 2**20  # leaves room for a tile past the end
+LARGE = 2**31 - 2**20  # leaves room for a tile past the end
 
 
 class Flag(NamedTuple):
@@ -45,8 +46,12 @@ class Call:
     integers: list[int]  # the parameters, the rows and the width
 
 
-def lower(task: Task) -> Call:
-    return _Lowering(task).call()
+def lower(task: Task, buffers: Sequence[Node] = (), scalars: Sequence[Node] = ()) -> Call:
+    """Those of its buffers and scalars that are given come first, in that order."""
+    lowering = _Lowering(task)
+    lowering.buffers |= {node: number for number, node in enumerate(buffers)}
+    lowering.scalars |= {node: number for number, node in enumerate(scalars)}
+    return lowering.call()
 
 
 class _Lowering:
@@ -62,6 +67,7 @@ class _Lowering:
         self.counted: dict[int, Index] = {}  # the steps of `arange`
         self.anchors = set(task.of_kind("dot", "reduce"))  # which it can meet only in order
         self.reach = 0
+        self.has_slices = any(map(_is_slice, reachable(task.writes, self.reads.__contains__)))
 
         sizes = {stored_part(x).size for x in task.writes}
         widths = [x.inputs[0].shape for x in task.of_kind("reduce")] or [x.shape for x in task.of_kind("dot")]
@@ -100,7 +106,7 @@ class _Lowering:
             tuple(self.stores),
             ROW,
             None,
-            max(self.reach, self.count) >= _LARGE,
+            max(self.reach, self.count) >= LARGE,
         )
         if self.width > 1 and not self.suits_lanes_by_row(loop):
             is_any_width = self.is_one_row and loop.grain == 1
@@ -274,6 +280,8 @@ class _Lowering:
 
     def movable(self, index: Index, alignments: tuple[int, ...] = (16, 8, 1)) -> Index:
         """With its constant as a parameter, and only its alignment compiled in."""
+        if not (index.constant or self.has_slices):
+            return _general(index)
         factor = next(f for f in alignments if index.constant % f == 0)
         self.parameters.append(index.constant // factor)
         parameter = Index.variable(f"p{len(self.parameters) - 1}")
@@ -289,6 +297,14 @@ class _Lowering:
             self.steps[step] = len(self.listed)
             self.listed.append(step)
         return self.steps[step]
+
+
+def _is_slice(node: Node) -> bool:
+    """Whether it is a part of its input, which may start elsewhere in the next call."""
+    if node.op != "view":
+        return False
+    shape, strides, _ = node.attrs
+    return math.prod(n for n, stride in zip(shape, strides, strict=True) if stride) < node.inputs[0].size
 
 
 def _general(index: Index) -> Index:

@@ -1,9 +1,30 @@
-"""Which of a loop's steps may be approximate."""
+"""Which of a loop's steps may be approximate, or be computed in another order."""
+
+from typing import NamedTuple
 
 from tirx_cuda.graph.elements import NARROW
 from tirx_cuda.plan.loop import Loop, Step, Store
 
 _SMOOTH = ("add", "sub", "mul", "div", "neg", "sum", "exp", "sigmoid")  # a small error stays small
+
+
+class Softmax(NamedTuple):
+    """The steps of `total = sum(powers)`, where `powers = exp(x - maximum)` and `maximum = max(x)`."""
+
+    maximum: int
+    powers: int
+    total: int  # from 1 to the width, or NaN
+
+
+def softmaxes(loop: Loop) -> list[Softmax]:
+    found, steps = [], loop.steps
+    for number, total in loop.reductions.items():
+        powers = steps[total.args[0]]
+        if (total.op, total.dtype, powers.op) == ("sum", "float32", "exp"):
+            shifted = steps[powers.args[0]]
+            if shifted.op == "sub" and steps[shifted.args[1]] == Step("max", "float32", shifted.args[:1]):
+                found.append(Softmax(shifted.args[1], total.args[0], number))
+    return found
 
 
 def rough_steps(loop: Loop) -> set[Step]:

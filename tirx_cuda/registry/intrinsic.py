@@ -15,8 +15,14 @@ from tirx_cuda.registry.codegen import Codegen
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.reference import Options, Reference, Scenario, describe
 from tirx_cuda.registry.types import Scalar, Written
-from tirx_cuda.tvm_compat.nodes import set_stamp, side_effects_in, to_expressions
-from tirx_cuda.tvm_compat.script import allocate_registers, emit, errors_at_kernel_line, expression_context
+from tirx_cuda.tvm_compat.nodes import calls_in, op_name, set_stamp, side_effects_in, to_expressions
+from tirx_cuda.tvm_compat.parsing.objects import KernelValue, first_of
+from tirx_cuda.tvm_compat.script import (
+    allocate_registers,
+    emit,
+    expression_context,
+    open_frames,
+)
 
 SomeFunction = TypeVar("SomeFunction", bound=Callable[..., Any])
 SomeScenario = TypeVar("SomeScenario", bound=Scenario)
@@ -48,9 +54,11 @@ class Intrinsic:
         has_tensor = any(hasattr(type(arg), "__dlpack__") for arg in (*args, *kwargs.values()))
         if has_tensor and codegen.backend == "cuda":  # so this is no kernel's call, but an op of a graph
             return self._on_tensors(args, kwargs)
+        if (tile := first_of(KernelValue, [*args, *kwargs.values()])) is not None:
+            return tile.lift(self._call_pure, *args, **kwargs)
         if not signature.is_typed and len(args) == 1 and isinstance(args[0], list | tuple | tvm_ffi.Array):
             return codegen(args[0])  # as what TVM's decorator returns is called
-        with errors_at_kernel_line(), codegen.named_in_errors():
+        with codegen.named_in_errors():
             if codegen.backend != "cuda":
                 raise BuildError(
                     f"is registered for backend {codegen.backend!r}; only CUDA ops can be called"
@@ -113,6 +121,19 @@ class Intrinsic:
                 signature.backward_parameters(function)
         self._codegen.backward = function
         return function
+
+    def _call_pure(self, *args: Any, **kwargs: Any) -> Any:
+        """For one element of a tile, which several threads may hold."""
+        codegen, frame = self._codegen, open_frames()[-1]
+        before, result = len(frame.stmts), self(*args, **kwargs)
+        calls = [call for call in calls_in([result, *frame.stmts[before:]]) if op_name(call) == codegen.op]
+        with codegen.named_in_errors():
+            if self._written or any(codegen.preview(list(call.args)).effect > Effect.PURE for call in calls):
+                raise OperandError(
+                    "cannot be applied to tiles: it must be pure, and return its results. If it depends on "
+                    "its operands alone, register it with pure=True"
+                )
+        return result
 
     def _has_destinations(self, args: tuple[Any, ...]) -> bool:
         """Whether the results' registers follow the inputs, as they do in a printed script."""

@@ -7,17 +7,30 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 library = torch.library.Library("tirx_cuda", "DEF")  # type: ignore[no-untyped-call]
 
-_count_modes = torch._C._len_torch_dispatch_stack  # several times cheaper than looking one up
+count_modes = torch._C._len_torch_dispatch_stack  # several times cheaper than looking one up
 
 kernels: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id, which an op can take
 
 
+class LaunchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A dispatch mode that sees each `Kernel` that is called, as it sees torch's ops. None is launched."""
+
+    def launch(self, kernel: Any, args: Sequence[Any]) -> None:
+        call(kernel, args)
+
+
+def launch_mode() -> LaunchMode | None:
+    modes = reversed(_get_current_dispatch_mode_stack()) if count_modes() else ()
+    return next((mode for mode in modes if isinstance(mode, LaunchMode)), None)
+
+
 def is_tracing() -> bool:
     """Whether tensors are stand-ins with no memory. Dynamo does not run a function, so it is not meant."""
-    return _count_modes() > 0 and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return count_modes() > 0 and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,10 +18,6 @@ from tirx_cuda.runtime import custom_op, emulated, gpu, gradients
 from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
 from tirx_cuda.runtime.timing import Timing, time_on_gpu
-
-Interceptor = Callable[["Kernel", Sequence[Any]], None]
-
-_interceptor: ContextVar[Interceptor | None] = ContextVar("tirx_cuda_interceptor", default=None)
 
 
 def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select: bool = True) -> Kernel:
@@ -54,20 +48,6 @@ def build(func: Any, arch: str | None = None, fast_math: bool = False, *, select
         if not modules.is_called(name, parts):
             named(name)
     return _Unchosen(list(parts), named)
-
-
-@contextlib.contextmanager
-def intercepting(interceptor: Interceptor) -> Iterator[None]:
-    """Inside the block, a call of any kernel goes to `interceptor` and launches nothing."""
-    token = _interceptor.set(interceptor)
-    try:
-        yield
-    finally:
-        _interceptor.reset(token)
-
-
-def is_intercepted() -> bool:
-    return _interceptor.get() is not None
 
 
 class Kernel:
@@ -140,8 +120,8 @@ class Kernel:
     def __call__(self, *args: Any) -> None:
         if is_dynamo_compiling():
             return custom_op.call(self, args)
-        if interceptor := _interceptor.get():
-            return interceptor(self, args)
+        if custom_op.count_modes() and (mode := custom_op.launch_mode()):
+            return mode.launch(self, args)
         on_gpu, written = _is_for_gpu(args), self._program.written
         try:
             kernel = self._for_overlaps if self._checks_overlap and arguments.overlap(args, written) else self

@@ -1,7 +1,6 @@
 """The work behind the commands. Each tool returns plain data, which `cli` prints.
 
 bench.py       checks and measures the library's kernels
-cases.py       what it runs, and torch's version of each
 roofline.py    the least time that a reference GPU could take
 catalogue.py   the registered ops
 packs.py       writes a new pack of intrinsics

@@ -11,17 +11,15 @@ from tirx_cuda import emulator
 from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels.launching import kernels_used
-from tirx_cuda.kernels.rowwise.dispatch import DTYPES
+from tirx_cuda.kernels.op import FLOATS, OPS, Op, Shape
 from tirx_cuda.runtime.gpu import target_arch
 from tirx_cuda.runtime.kernel import build
 from tirx_cuda.runtime.timing import time_on_gpu
 from tirx_cuda.tools import inspection, user_files
-from tirx_cuda.tools.cases import CASES, Case, Shape
 from tirx_cuda.tools.roofline import reference_gpu
 from tirx_cuda.tools.user_files import UserFile, UserFileError
 
-_DTYPES = {name_of(dtype): dtype for dtype in DTYPES} | {
+_DTYPES = {name_of(dtype): dtype for dtype in FLOATS} | {
     "f32": torch.float32,
     "f16": torch.float16,
     "bf16": torch.bfloat16,
@@ -35,17 +33,17 @@ _FLOPS_PER_ELEMENT = 256  # that take the emulator about as long
 
 def select(names: list[str], dtype_name: str, shape: str | None, arch: str | None) -> list[str]:
     """The kernels named, or else all that take these options."""
-    if unknown := [name for name in names if name not in CASES]:
-        raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(CASES)}")
+    if unknown := [name for name in names if name not in OPS]:
+        raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(sorted(OPS))}")
     target = target_arch(arch)
     fitting = [
         name
-        for name, case in CASES.items()
-        if _DTYPES.get(dtype_name) in case.dtypes
+        for name, op in sorted(OPS.items())
+        if _DTYPES.get(dtype_name) in (case := op.benchmark).dtypes
         and target.has(case.oldest)
         and (shape is None or len(shape.lower().split("x")) == len(case.axes))
     ]
-    return names or fitting or list(CASES)  # if none fits, running the first says why
+    return names or fitting or sorted(OPS)  # if none fits, running the first says why
 
 
 def run(
@@ -54,7 +52,7 @@ def run(
     """The estimate for `gpu` is of the full size, even where the check must be of a smaller one."""
     if dtype_name not in _DTYPES:
         raise LaunchError(f"unknown dtype {dtype_name!r}; choose from {', '.join(_DTYPES)}")
-    case, dtype, has_gpu = CASES[name], _DTYPES[dtype_name], torch.cuda.is_available()
+    case, dtype, has_gpu = OPS[name].benchmark, _DTYPES[dtype_name], torch.cuda.is_available()
     arch = target_arch(arch_name)
     sizes = _sizes(name, shape) if shape else case.on_gpu if has_gpu else case.in_emulator
     estimated = sizes if shape else case.on_gpu
@@ -69,8 +67,9 @@ def run(
 
     expected = (case.exact or case.reference)(*(tensor.double() for tensor in inputs))
     out = torch.full_like(expected, torch.nan, dtype=dtype, memory_format=torch.contiguous_format)
-    with emulator.record() as profiles, kernels_used() as used:
-        case.ours(*inputs, arch=arch.name, out=out)
+    with emulator.record() as profiles:
+        OPS[name].function(*inputs, arch=arch.name, out=out)
+    used = OPS[name].launches(*inputs, arch=arch.name, out=out).kernels
     error = error_of(out, expected, case.error_floor)
     resources = max((kernel.resources for kernel in used), key=lambda r: r.registers)
     record = {
@@ -89,11 +88,11 @@ def run(
     }
     if gpu:
         blanks = [torch.empty(each, dtype=dtype, device="meta") for each in case.input_shapes(*estimated)]
-        summary = tirx_cuda.estimate(case.ours, *blanks, gpu=gpu).summary()
+        summary = tirx_cuda.estimate(OPS[name].function, *blanks, gpu=gpu).summary()
         record["estimate"] = summary | {"shape": dict(zip(case.axes, estimated, strict=True))}
     if not has_gpu:
         return record | _counts(profiles, arch, record)
-    return record | (_times(case, inputs, out, arch, record) if record["passed"] else {})
+    return record | (_times(OPS[name], inputs, out, arch, record) if record["passed"] else {})
 
 
 def run_own(
@@ -136,9 +135,9 @@ def error_of(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> floa
 
 
 def _sizes(name: str, shape: str) -> Shape:
-    parts, axes = shape.lower().split("x"), CASES[name].axes
+    parts, axes = shape.lower().split("x"), OPS[name].benchmark.axes
     if len(parts) != len(axes) or not all(part.isdecimal() and int(part) > 0 for part in parts):
-        example = "x".join(map(str, CASES[name].in_emulator))
+        example = "x".join(map(str, OPS[name].benchmark.in_emulator))
         raise LaunchError(f"{name} takes --shape {' x '.join(axes)}, such as {example}; got {shape!r}")
     return tuple(map(int, parts))
 
@@ -155,14 +154,14 @@ def _counts(profiles: list[emulator.Profile], arch: Arch, record: dict[str, Any]
 
 
 def _times(
-    case: Case, inputs: list[torch.Tensor], out: torch.Tensor, arch: Arch, record: dict[str, Any]
+    op: Op, inputs: list[torch.Tensor], out: torch.Tensor, arch: Arch, record: dict[str, Any]
 ) -> dict[str, Any]:
     def median(call: Any) -> float:
         return time_on_gpu(call, out.device).median_us
 
     source = torch.zeros(max(record["bytes"] // 2, 1), dtype=torch.uint8, device=out.device)
     destination = torch.empty_like(source)  # a copy that moves as many bytes as the kernel does
-    ours = median(lambda: case.ours(*inputs, arch=arch.name, out=out))
+    case, ours = op.benchmark, median(lambda: op.function(*inputs, arch=arch.name, out=out))
     times: dict[str, Any] = {
         "median_us": ours,
         "gigabytes_per_second": record["bytes"] / ours / 1e3,

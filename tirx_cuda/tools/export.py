@@ -7,8 +7,8 @@ from tvm import ir, tirx
 
 from tirx_cuda.files import check_output
 from tirx_cuda.loader.artifact import load
-from tirx_cuda.runtime import gpu
-from tirx_cuda.runtime.export import tracing, wheel
+from tirx_cuda.runtime import gpu, recording
+from tirx_cuda.runtime.export import wheel
 from tirx_cuda.runtime.export.writing import ARTIFACT, chosen_archs
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.tools import user_files
@@ -38,7 +38,7 @@ def export_target(
     else:
         args = file.positional_arguments(inputs)
         with user_files.running(path):
-            tracing.export(found, output, *args, archs=archs)
+            recording.export(found, output, *args, archs=archs)
     artifact = load(output)
     return _record(output, artifact.name, list(artifact.archs))
 

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.tvm_compat.nodes import op_name
+from tirx_cuda.tvm_compat.nodes import op_name, rewrite
 
-DATA, TYPE, VALUE, _INT64_ELEMENT = 1, 13, 15, 17  # in TVMStructFieldKind
+DATA, _RANK, TYPE, VALUE, _INT64_ELEMENT = 1, 4, 13, 15, 17  # in TVMStructFieldKind
 INT, BIG_INT = 1, 78  # in TVMFFITypeIndex
 ENCODE = "runtime.cuTensorMapEncodeTiled"
+
+# Marks a function whose tensors are all declared flat, with sizes that it never uses.
+TAKES_ADDRESSES = "tirx_cuda.takes_addresses"
 
 _HEADER_WORDS = 3  # of a TVMFFIObject
 
@@ -36,6 +39,21 @@ def big_int_words(read: ir.Call) -> list[ir.Call]:
     """Of an argument that is an integer beyond int64: how many words it has, and the lowest two."""
     number = field_beside(read, VALUE, ir.PointerType(ir.PrimType("void")))
     return [tirx.tvm_struct_get(number, _HEADER_WORDS + n, _INT64_ELEMENT, "int64") for n in range(3)]
+
+
+def for_any_layout(host: ir.IRModule) -> ir.IRModule:
+    """A function that takes only addresses sees every tensor as flat, so its caller need make no views."""
+
+    def read(call: ir.Call) -> ir.Expr:
+        if field_of(call) not in (_RANK, _INT64_ELEMENT):
+            return call
+        return tirx.const(int(not call.args[0].name.endswith("shape")), call.ty.dtype)  # a length of 0
+
+    host = host.clone()
+    for name, function in list(host.functions.items()):
+        if function.attrs.get(TAKES_ADDRESSES):
+            host[name] = function.with_body(rewrite(function.body, ir.Call, read))
+    return host
 
 
 def require(condition: ir.Expr, message: str) -> tirx.Stmt:

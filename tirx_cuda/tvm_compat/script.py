@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import sys
@@ -17,9 +16,11 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.parser.core import doc
 from tvm.script.parser.core.evaluator import ExprEvaluator
 from tvm.script.parser.core.parser import Parser
+from tvm.tirx.script.builder import frame as frames
 from tvm.tirx.script.builder import ir as builder
 
 from tirx_cuda.errors import Error, OperandError
+from tirx_cuda.tvm_compat.ffi import crosses_ffi
 from tirx_cuda.tvm_compat.nodes import calls_in, identity, nodes_in, op_name, side_effects_in
 
 SCRIPT = script  # what kernels call `T`
@@ -30,6 +31,38 @@ _PENDING = "_tirx_cuda_pending_calls"
 
 def set_script_attribute(name: str, value: Any) -> None:
     builder.register_script_namespace(name, value)
+
+
+def open_frames() -> list[Any]:
+    """Of the function being built, outermost first."""
+    return list(IRBuilder.current().frames) if IRBuilder.is_in_scope() else []
+
+
+def at_end_of(scope: Any, emit: Callable[[], None]) -> None:
+    """What `emit` emits ends the frame's body. Later ones run first."""
+    scope.add_callback(crosses_ffi(emit))
+
+
+def is_loop(scope: Any) -> bool:
+    return isinstance(scope, frames.ForFrame | frames.WhileFrame)
+
+
+def is_branch(scope: Any) -> bool:
+    return isinstance(scope, frames.ThenFrame | frames.ElseFrame)
+
+
+def is_function(scope: Any) -> bool:
+    return isinstance(scope, frames.PrimFuncFrame)
+
+
+def is_device_entry(scope: Any) -> bool:
+    return isinstance(scope, frames.AttrFrame) and scope.attr_key == "tirx.device_entry"
+
+
+def declare_dynamic_shared(size: int) -> None:
+    builder.add_to_parent(
+        tirx.AttrStmt(0, "tirx.dyn_smem_bytes", tirx.IntImm("int64", size), tirx.Evaluate(0))
+    )
 
 
 def allocate_registers(dtype: str, length: int) -> Any:
@@ -70,8 +103,13 @@ def with_pending_call(stock: Callable[..., Any], evaluator: Any, node: Any) -> A
 
 def _visits() -> Iterator[FrameType]:
     """The frames that visit the expression being evaluated, innermost first."""
-    frames = itertools.takewhile(lambda frame: frame.f_code is not Parser.visit.__code__, _frames())
-    return filter(_is_visit, frames)
+    starts = (Parser.visit.__code__, as_own_statement.__code__)
+    return filter(_is_visit, itertools.takewhile(lambda frame: frame.f_code not in starts, _frames()))
+
+
+def as_own_statement(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function whose code is no part of the expression that the parser is evaluating."""
+    return function(*args, **kwargs)
 
 
 def _is_subscripted(visits: list[FrameType]) -> bool:
@@ -112,6 +150,8 @@ def expression_context() -> Literal["outside", "statement", "conditional", "loop
         return "statement"
     child, conditional = None, False
     for frame in _frames():
+        if frame.f_code is as_own_statement.__code__:
+            break
         if _is_visit(frame):
             node = frame.f_locals["node"]
             conditional |= child is not None and any(child is branch for branch in _branches(node))
@@ -123,20 +163,14 @@ def expression_context() -> Literal["outside", "statement", "conditional", "loop
     return "conditional" if conditional else "statement"
 
 
-@contextlib.contextmanager
-def errors_at_kernel_line() -> Iterator[None]:
-    """Add the kernel's line to our errors, and keep TVMScript's parser from replacing their type."""
+def report_keeping_type(stock: Callable[..., Any], parser: Parser, node: Any, error: Any) -> None:
+    """Wraps the parser's report, which adds the kernel's line to an error but would replace its type."""
     try:
-        yield
-    except Error as error:
-        visit = next(filter(_is_visit, _frames()), None)
-        parser = visit and visit.f_locals["self"].parser
-        if visit is None or parser is None or isinstance(error, tvm.error.DiagnosticError):
+        stock(parser, node, error)
+    except tvm.error.DiagnosticError as diagnostic:
+        if diagnostic is error or not isinstance(error, Error):
             raise
-        try:
-            parser.diag.error(visit.f_locals["node"], str(error))
-        except tvm.error.DiagnosticError as diagnostic:
-            message = str(diagnostic).removeprefix("error: ")
+        message = str(diagnostic).removeprefix("error: ")
         raise _as_diagnostic(cast(Any, type(error)))(message) from error.__cause__
 
 

@@ -1,4 +1,4 @@
-"""torch's version of each library kernel, and how far a result is from it."""
+"""torch's version of each kernel, and how far a result is from it."""
 
 from typing import Any
 
@@ -8,23 +8,18 @@ import torch.nn.functional as F
 Tensor = torch.Tensor
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+def _merged_heads(*qkv: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2).contiguous()
 
 
+# One for each kind of kernel that the graph compiler generates. The library's ops add their own.
 FUNCTIONS: dict[str, Any] = {
-    "rmsnorm": lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, 1e-6),
-    "softmax": lambda x: torch.softmax(x, -1),
-    "silu_mul": lambda gate, up: F.silu(gate) * up,
-    "gemm": lambda a, b: a @ b,
-    "attention": _attention,
-    # One for each kind of kernel that the graph compiler generates.
     "transposed_add": lambda a, b: torch.sigmoid(a) + b.T,
     "layer_norm": lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias),
     "column_sums": lambda x: (x * x).sum(0),
     "running_sums": lambda x: x.cumsum(-1),
     "linear_relu": lambda x, weight, bias: F.linear(x, weight, bias).relu(),
-    "merged_heads": lambda *qkv: _attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2).contiguous(),
+    "merged_heads": _merged_heads,
 }
 
 

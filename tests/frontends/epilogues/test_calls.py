@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import tirx_cuda as tc
+from scripts.launched import kernels_used
 from tests.frontends.epilogues.support import NARROW_TILES, assert_close, both, check, factors, randn, slow
 from tests.kernels.support import held_to_standard
 from tirx_cuda.frontends.epilogues import fused
-from tirx_cuda.kernels import GemmConfig, gemm, launching
-from tirx_cuda.kernels.matmul import product
-from tirx_cuda.runtime.export import tracing
+from tirx_cuda.kernels import GemmConfig, gemm, launches
+from tirx_cuda.runtime import recording
 
 
 @tc.epilogue
@@ -29,7 +29,7 @@ def biased(accum, bias, alpha=1):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("n", [264, pytest.param(320, marks=slow)])
 def test_bias_gelu_residual_costs_only_its_operands(arch, n, monkeypatch):
-    monkeypatch.setattr(product, "processors", lambda device: 4)  # for the tiles of a large problem
+    monkeypatch.setattr(launches, "_processors", lambda device: 4)  # for the tiles of a large problem
     (a, b), bias, c = factors(136, n, k=64), randn(n), randn(136, n)
     with held_to_standard(seed=1) as (profiles, kernels):
         actual = gemm(a, b, epilogue=bias_gelu, bias=bias, C=c, alpha=0.5, arch=arch)
@@ -44,7 +44,7 @@ def test_bias_gelu_residual_costs_only_its_operands(arch, n, monkeypatch):
 def test_a_new_m_or_number_builds_nothing_and_a_repeat_plans_nothing(arch, monkeypatch):
     planned, plan = [], fused._planned
     monkeypatch.setattr(fused, "_planned", lambda *args: planned.append(args) or plan(*args))
-    with launching.kernels_used() as used:
+    with kernels_used() as used:
         for m, alpha in [(70, 0.5), (70, 0.5), (70, -2.0), (131, 0.5), (131, 3)]:
             (a, b), bias = factors(m, 40), randn(40)
             actual = gemm(a, b, epilogue=biased, bias=bias, alpha=alpha, arch=arch)
@@ -93,9 +93,7 @@ def test_out(arch):
     (a, b), c = factors(70, 40), randn(70, 40)
     expected, canvas = a.double() @ b.double() + c, torch.zeros(70 * 40 + 16).bfloat16()
     direct, written = canvas[8:-8].view(70, 40), []
-    with launching.listening(
-        lambda _, args: written.extend(x.data_ptr() for x in args if torch.is_tensor(x))
-    ):
+    with kernels_used(lambda args: written.extend(x.data_ptr() for x in args if torch.is_tensor(x))):
         for out in (direct, canvas[7:-9].view(70, 40), canvas[8:-8].view(40, 70).T, c):
             assert gemm(a, b, epilogue=biased, bias=c, out=out, arch=arch) is out
             assert_close(out, expected)
@@ -133,7 +131,7 @@ def test_a_bad_index_is_an_error_at_its_line():
 
 def test_it_is_planned_and_drawn_with_no_data(tmp_path):
     a, bias = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta"), torch.empty(4096, device="meta")
-    with launching.kernels_used() as used:
+    with kernels_used() as used:
         plan = bias_gelu.plan(a, a, bias=bias, C=a, alpha=2, arch="sm_80")
         bias_gelu.draw(tmp_path / "f.dot")
     assert [cluster.kind for cluster in plan.fusion.clusters] == ["dot_epilogue"]
@@ -150,7 +148,7 @@ def test_it_can_be_exported():
     def layer(a, b, bias):
         return gemm(a, b, epilogue=biased, bias=bias, alpha=0.25, arch="sm_80")
 
-    (launch,) = tracing.trace("layer", layer, [*factors(70, 40), randn(40)], {}).launches
+    (launch,) = recording.trace("layer", layer, [*factors(70, 40), randn(40)], {}).launches
     assert 0.25 in launch.args
 
 
@@ -198,7 +196,7 @@ INTEGRAL = tc.epilogue("def f(accum):\n    return accum", compute_dtype=torch.in
     ],
 )
 def test_a_bad_call_is_refused_before_any_launch(options, message):
-    with launching.kernels_used() as used, pytest.raises(tc.Error, match=message):
+    with kernels_used() as used, pytest.raises(tc.Error, match=message):
         gemm(A, A, **{"epilogue": biased, **options})
     assert used == []
 

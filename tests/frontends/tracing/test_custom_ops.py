@@ -64,6 +64,11 @@ def test_a_library_kernel_fuses_with_its_neighbours():
     assert kinds(lambda a: F.gelu(kernels.gemm(a, a.T)), meta(8, 64)) == ["dot_general"]
 
 
+def test_what_a_direct_call_refuses_is_refused_inside_too():
+    with pytest.raises(tc.Error, match="up has shape"):
+        kinds(lambda x, row: kernels.silu_mul(x, row), meta(8, 64), meta(64))
+
+
 @pytest.mark.slow
 def test_torch_s_own_checks_of_an_op():
     x, ops = torch.randn(1, 1, 5, 64).half(), torch.ops.tirx_cuda

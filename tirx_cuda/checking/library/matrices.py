@@ -23,24 +23,24 @@ _ELEMENTS = {
     "e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "s8": np.dtype(np.int8),
 }
-_FLOAT_PAIRS = [("f16", "f16"), ("bf16", "bf16"), ("tf32", "tf32"), ("e4m3", "e5m2"), ("e5m2", "e4m3")]
+FLOAT_PAIRS = [("f16", "f16"), ("bf16", "bf16"), ("tf32", "tf32"), ("e4m3", "e5m2"), ("e5m2", "e4m3")]
 
 
-def _small(name: str, words: Array) -> Array:
+def small(name: str, words: Array) -> Array:
     """As many words, of elements from -4 to 3."""
     count = words.shape[-1] * 4 // _ELEMENTS[name].itemsize
     numbers = np.random.default_rng(words.shape).integers(-4, 4, (*words.shape[:-1], count))
     return np.asarray(numbers.astype(_ELEMENTS[name]).view(np.uint32))
 
 
-def _elements(name: str, words: Array) -> Any:
+def elements(name: str, words: Array) -> Any:
     return np.ascontiguousarray(words).view(_ELEMENTS[name]).astype(np.float64)
 
 
 # Fragments (PTX ISA, 9.7.14.5): lane 4 * g + t holds word t of row g of each 8 x 16 byte part of a matrix.
 
 
-def _to_fragments(matrix: Array, row_parts: int) -> Any:
+def to_fragments(matrix: Array, row_parts: int) -> Any:
     """From (..., 8 * row_parts, 4 * n) words to (..., lane, register), with the row parts first."""
     parts = matrix.reshape(*matrix.shape[:-2], row_parts, 8, -1, 4)
     return np.einsum("...rgct->...gtcr", parts).reshape(*matrix.shape[:-2], 32, -1)
@@ -52,24 +52,24 @@ def _from_fragments(registers: Array, row_parts: int) -> Any:
     return np.einsum("wgtcr->wrgct", parts).reshape(len(parts), 8 * row_parts, -1)
 
 
-def _to_sums(tiles: Array) -> Any:
+def to_sums(tiles: Array) -> Any:
     """From (warp, 16, N) to (thread, register): a lane holds two neighbouring sums in place of each word."""
     return np.einsum("wrgcti->wgtcri", tiles.reshape(len(tiles), 2, 8, -1, 4, 2)).reshape(len(tiles) * 32, -1)
 
 
 def _mma(sums: Array, a: Array, b: Array, a_type: str = "s8", b_type: str = "s8") -> None:
-    left, right = _elements(a_type, _from_fragments(a, 2)), _elements(b_type, _from_fragments(b, 1))
-    sums += _to_sums(left @ right.swapaxes(1, 2)).reshape(sums.shape).astype(sums.dtype)
+    left, right = elements(a_type, _from_fragments(a, 2)), elements(b_type, _from_fragments(b, 1))
+    sums += to_sums(left @ right.swapaxes(1, 2)).reshape(sums.shape).astype(sums.dtype)
 
 
-for _a, _b in _FLOAT_PAIRS:
+for _a, _b in FLOAT_PAIRS:
     ops.mma.reference(
         _mma,
         cases={"a_type": [_a], "b_type": [_b]},
         domain={
             "sums": lambda sums: np.rint(np.clip(np.nan_to_num(sums), -99, 99)),
-            "a": partial(_small, _a),
-            "b": partial(_small, _b),
+            "a": partial(small, _a),
+            "b": partial(small, _b),
         },
     )
 ops.mma_int8.reference(_mma)
@@ -132,7 +132,7 @@ def _move_matrices(run: Run, stores: bool, count: int, transpose: bool) -> None:
     assert_same(fragments if stores else rows, given)
     matrices = rows.view(np.uint16).reshape(4, 8, 8)[:count]
     words = np.ascontiguousarray(matrices.swapaxes(1, 2) if transpose else matrices).view(np.uint32)
-    assert_same(fragments, _to_fragments(words.reshape(-1, 4), count))
+    assert_same(fragments, to_fragments(words.reshape(-1, 4), count))
 
 
 for _count, _transpose in ((1, False), (2, True), (4, False), (4, True)):
@@ -186,7 +186,7 @@ def _nothing_moves_across(run: Run) -> None:
     assert ", 1111;" in after, "a value was used before its pin"
 
 
-def _swizzled(words: Array) -> Array:
+def swizzled(words: Array) -> Array:
     """64 rows of 128 bytes, with 16-byte piece p of row r moved to place p ^ r % 8."""
     places = np.arange(8) ^ np.arange(64)[:, None] % 8
     return np.take_along_axis(words.reshape(64, 8, 4), places[..., None], 1).reshape(64, 32)
@@ -243,17 +243,17 @@ def _warpgroup_product(
             ops.pin(sums[i])
             C[t, i] = sums[i]
 
-    a = _small(a_type, np.empty((64, 32)))
-    b = _small(b_type, np.empty((1, 64, 32)))[0]  # another shape draws other numbers
-    left, right = _elements(a_type, a), _elements(b_type, b)
+    a = small(a_type, np.empty((64, 32)))
+    b = small(b_type, np.empty((1, 64, 32)))[0]  # another shape draws other numbers
+    left, right = elements(a_type, a), elements(b_type, b)
     expected = (left.T if transpose_a else left) @ (right if transpose_b else right.T)
-    tiles, c = np.concatenate([_swizzled(a), _swizzled(b)]), np.full((128, 32), 7, dtype)
-    run(product, tiles, _to_fragments(a.reshape(4, 16, 32), 2).reshape(128, 16), c)
-    assert_same(c, _to_sums(expected.reshape(4, 16, 64)))
+    tiles, c = np.concatenate([swizzled(a), swizzled(b)]), np.full((128, 32), 7, dtype)
+    run(product, tiles, to_fragments(a.reshape(4, 16, 32), 2).reshape(128, 16), c)
+    assert_same(c, to_sums(expected.reshape(4, 16, 64)))
 
 
 _PROTOCOL = (ops.wgmma_fence, ops.wgmma_commit, ops.wgmma_wait)
-for _a, _b in _FLOAT_PAIRS:
+for _a, _b in FLOAT_PAIRS:
     covers(ops.wgmma, *_PROTOCOL)(partial(_warpgroup_product, a_type=_a, b_type=_b))
 ops.wgmma.scenario(partial(_warpgroup_product, a_type="f16", b_type="f16", transpose_a=True))
 ops.wgmma.scenario(partial(_warpgroup_product, a_type="bf16", b_type="bf16", transpose_b=True))

@@ -40,6 +40,34 @@ def _two_groups(run: Run) -> None:
     assert_same(b, (a * (torch.arange(32) < 20)[:, None]).flip(1))
 
 
+@ops.cp_async_arrive.scenario
+def _another_warps_copies(run: Run) -> None:
+    @T.prim_func
+    def relay(A: T.Buffer((32, 4), "float32"), B: T.Buffer((32, 4), "float32")) -> None:
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([64])
+        tile, full = (
+            T.alloc_buffer((32, 4), "float32", scope="shared", align=16),
+            T.alloc_shared((1,), "uint64"),
+        )
+        if t == 0:
+            ops.mbarrier_init(ops.shared_address(full), 32)
+        T.cuda.cta_sync()
+        if t < 32:
+            ops.cp_async(ops.shared_address(tile.ptr_to([t, 0])), A.ptr_to([t, 0]))
+            ops.cp_async_arrive(ops.shared_address(full))
+        else:
+            ops.mbarrier_wait(ops.shared_address(full), 0)
+            for i in range(4):
+                B[t - 32, i] = tile[63 - t, i]
+        T.cuda.cta_sync()
+
+    a, b = _numbers(32, 4), torch.zeros(32, 4)
+    run(relay, a, b)
+    assert_same(b, a.flip(0))
+
+
 @ops.named_barrier.scenario
 def _producer_and_consumer(run: Run) -> None:
     @T.prim_func

@@ -6,14 +6,14 @@ import ml_dtypes
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.arithmetic import Arithmetic, decode_e8m0, encode_e8m0
+from tirx_cuda.codegen.casts import bitcast, cast, number
 from tirx_cuda.devices.cpu import facts, functions
 from tirx_cuda.devices.cpu.lanes import by_lane, element_of, from_lanes, lanes_of, let, llvm
 from tirx_cuda.graph.elements import E8M0, ELEMENTS, FLOATS, NARROW
-from tirx_cuda.kernels.fused.arithmetic import Arithmetic, decode_e8m0, encode_e8m0
-from tirx_cuda.kernels.fused.casts import bitcast, cast, number
-from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.plan.loop import Loop, Step
 from tirx_cuda.plan.precision import rough_steps
+from tirx_cuda.tile.language import Expr
 
 _INSTRUCTIONS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 _SINGLE = ml_dtypes.finfo("float32")

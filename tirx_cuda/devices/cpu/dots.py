@@ -11,6 +11,7 @@ import torch
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.casts import cast, scalar, word_of
 from tirx_cuda.devices.cpu import jit, lanes
 from tirx_cuda.devices.cpu.arithmetic import CpuArithmetic
 from tirx_cuda.devices.cpu.host import REGISTERS, Host
@@ -18,8 +19,7 @@ from tirx_cuda.devices.cpu.lanes import let, run_of, spread
 from tirx_cuda.devices.cpu.sums import Carry, carrying
 from tirx_cuda.devices.cpu.threads import Launcher
 from tirx_cuda.graph.elements import computed_in
-from tirx_cuda.kernels.fused.casts import cast, scalar, word_of
-from tirx_cuda.kernels.parts.language import Expr, assign, ceil_div, divide
+from tirx_cuda.tile.language import Expr, assign, ceil_div, divide
 
 _GROUP = 4  # columns of b, which share each load of a
 _SIGNATURE = "QQQqqqqqqq"  # a, b and the result; m, k and n; the strides of a and of b, except k's

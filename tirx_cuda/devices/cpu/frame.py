@@ -5,14 +5,14 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.casts import bitcast, cast, number, word_of
+from tirx_cuda.codegen.frame import Frame, index_type
 from tirx_cuda.devices.cpu import lanes
 from tirx_cuda.devices.cpu.arithmetic import CpuArithmetic
 from tirx_cuda.devices.cpu.lanes import let
 from tirx_cuda.graph.elements import FLOATS
-from tirx_cuda.kernels.fused.casts import bitcast, cast, number, word_of
-from tirx_cuda.kernels.fused.frame import Frame, index_type
-from tirx_cuda.kernels.parts.language import Expr
 from tirx_cuda.plan.loop import Loop
+from tirx_cuda.tile.language import Expr
 
 
 class PackedFrame(Frame):

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.casts import bitcast, cast, number
 from tirx_cuda.devices.cpu.lanes import let, llvm
-from tirx_cuda.kernels.fused.casts import bitcast, cast, number
-from tirx_cuda.kernels.parts.language import Expr
+from tirx_cuda.tile.language import Expr
 
 # exp(r), for |r| <= ln(2) / 2
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.041668277, 0.008368687, 0.0013819825)

@@ -20,7 +20,7 @@ from tirx_cuda.compiler import cache, fingerprint
 from tirx_cuda.devices.cpu.host import Host
 from tirx_cuda.devices.cpu.lanes import memory_at
 from tirx_cuda.errors import BuildError
-from tirx_cuda.kernels.parts.language import Expr
+from tirx_cuda.tile.language import Expr
 
 Emitter = Callable[[Any, Expr, Expr], None]  # of the arguments, the first row and the end
 

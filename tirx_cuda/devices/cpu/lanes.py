@@ -6,9 +6,9 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.casts import cast, number
 from tirx_cuda.graph.elements import itemsize
-from tirx_cuda.kernels.fused.casts import cast, number
-from tirx_cuda.kernels.parts.language import Expr, assign, pointing_to
+from tirx_cuda.tile.language import Expr, assign, pointing_to
 from tirx_cuda.tvm_compat.nodes import dtype_of, split_lanes
 
 _STREAM = """

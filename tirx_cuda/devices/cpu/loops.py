@@ -8,6 +8,7 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.casts import cast, scalar
 from tirx_cuda.devices.cpu import lanes
 from tirx_cuda.devices.cpu.frame import PackedFrame
 from tirx_cuda.devices.cpu.functions import FUNCTIONS
@@ -19,10 +20,9 @@ from tirx_cuda.devices.cpu.sums import MOST_TERMS, Carry, carrying
 from tirx_cuda.graph.build import identity
 from tirx_cuda.graph.elements import computed_in, itemsize
 from tirx_cuda.graph.rules import REDUCTIONS
-from tirx_cuda.kernels.fused.casts import cast, scalar
-from tirx_cuda.kernels.parts.language import Expr, assign, divide
 from tirx_cuda.plan.loop import COLUMN, ROW, Loop, Step, Store
 from tirx_cuda.plan.vectors import VECTOR, Vectors
+from tirx_cuda.tile.language import Expr, assign, divide
 
 BLOCK = 1024  # neighbouring rows that go down their columns together
 

@@ -10,16 +10,16 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.casts import cast, number, scalar, word_of
 from tirx_cuda.devices.cpu import lanes
 from tirx_cuda.devices.cpu.frame import PackedFrame
 from tirx_cuda.devices.cpu.lanes import lanes_of, let, run_of, spread
 from tirx_cuda.devices.cpu.strides import WHOLE, usual_stride
 from tirx_cuda.graph.elements import computed_in, itemsize
-from tirx_cuda.kernels.fused.casts import cast, number, scalar, word_of
-from tirx_cuda.kernels.parts.language import Expr, assign, either, when
 from tirx_cuda.plan.index import Index
 from tirx_cuda.plan.loop import Access, Step, Store, steps_in
 from tirx_cuda.plan.vectors import LANE, VECTOR, Vectors
+from tirx_cuda.tile.language import Expr, assign, either, when
 
 Action = Callable[[], Any]
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tirx_cuda.codegen.casts import cast, number
 from tirx_cuda.devices.cpu.lanes import folded, let
-from tirx_cuda.kernels.fused.casts import cast, number
-from tirx_cuda.kernels.parts.language import Expr, assign, ceil_div
+from tirx_cuda.tile.language import Expr, assign, ceil_div
 from tirx_cuda.tvm_compat.nodes import dtype_of
 
 MOST_TERMS = 32  # in one float32 lane, which then errs by at most about 1e-6 of the terms' magnitudes

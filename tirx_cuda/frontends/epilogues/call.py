@@ -22,7 +22,8 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.kernels import checks
 from tirx_cuda.kernels.matmul import api
 from tirx_cuda.kernels.matmul.api import Options
-from tirx_cuda.kernels.matmul.product import Product
+from tirx_cuda.kernels.matmul.config import Problem
+from tirx_cuda.kernels.matmul.product import kind_of
 
 SCALES = ("scale_a", "scale_b")
 
@@ -61,8 +62,7 @@ def checked(
         api.broadcast_scale(name, call.factors[name], shape, shape)
     if max(*a.shape, *b.shape) > checks.MAX_EXTENT:
         raise LaunchError(f"each of M, N, K and the batch must be at most {checks.MAX_EXTENT}")
-    corner = torch.empty((1, 1), dtype=a.dtype)
-    api.check_config(options.config, Product.of(corner, corner, (1, 1), [], options.tf32, arch).problem())
+    api.check_config(options.config, Problem(1, 1, 1, 1, kind_of(a.dtype, options.tf32, arch), arch, 1))
     place = next(iter(real.values())).device
     return arch, place.index if place.type == "cuda" else None, default
 

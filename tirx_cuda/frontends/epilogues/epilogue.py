@@ -24,8 +24,8 @@ from tirx_cuda.frontends.tensor.arguments import as_number
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.tensor import Tensor, realize
 from tirx_cuda.graph import build
-from tirx_cuda.kernels.custom_ops import refuse_tracing
 from tirx_cuda.kernels.matmul.api import Options
+from tirx_cuda.kernels.op import refuse_tracing
 from tirx_cuda.plan.plan import Plan
 from tirx_cuda.runtime.custom_op import is_tracing
 

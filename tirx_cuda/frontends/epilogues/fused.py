@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -33,14 +32,10 @@ from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import Graph, reachable, structure_of
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
-from tirx_cuda.kernels import checks, launching
-from tirx_cuda.kernels.fused import epilogue as kernel
+from tirx_cuda.kernels import checks, launches
 from tirx_cuda.kernels.matmul.api import Options
 from tirx_cuda.kernels.matmul.config import SKINNY_ROWS, GemmConfig
-from tirx_cuda.plan.loop import Loop
 from tirx_cuda.runtime import gradients
-
-_prepared = launching.new_shortcuts()
 
 
 def multiply(recipe: Recipe, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
@@ -48,13 +43,13 @@ def multiply(recipe: Recipe, a: Any, b: Any, options: Options, operands: dict[st
     call = Call.of(recipe, a, b, options, operands)
     try:
         key = key_of(recipe, call, options)
-        fused = _prepared.get(key)
+        fused = launches.remembered.get(key)
     except (RuntimeError, TypeError):  # a sparse tensor or an unhashable value, which it will refuse
         key = fused = None
     if fused is None or not fused.outside.is_unchanged():
         fused = Fused(recipe, call, options)
         if key is not None:
-            launching.remember(_prepared, key, fused)
+            launches.remember(key, fused)
     return fused.run(call.values, options.out)
 
 
@@ -125,10 +120,7 @@ class _Device(Gpu):
     def __init__(self, arch: Arch, number: int | None, options: Options) -> None:
         super().__init__(arch, number)
         self.has_any_arch = options.arch is None and number is None
-        self._multiply = functools.partial(kernel.multiply, tf32=options.tf32, config=options.config)
-
-    def matmul(self, a: torch.Tensor, b: torch.Tensor, loop: Loop, args: Sequence[Any]) -> None:
-        self._multiply(a, b, loop, self.arch, *args)
+        self.tf32, self.gemm_config = options.tf32, options.config
 
 
 def _evaluated(

@@ -19,16 +19,16 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.arch import Arch
+from tirx_cuda.codegen.casts import bitcast, cast, word_of
 from tirx_cuda.dtypes import BY_TVM_NAME, name_of
 from tirx_cuda.errors import OperandError
 from tirx_cuda.frontends.tensor.promotion import category, dtype_name, dtype_of
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, limits, numpy_type
-from tirx_cuda.kernels.fused.casts import bitcast, cast, word_of
-from tirx_cuda.kernels.parts.language import Expr, assign, do, registers
 from tirx_cuda.registry.effects import Effect
 from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.signature import Attribute, Parameter, choices_of
 from tirx_cuda.registry.types import Array, Pointer, Written
+from tirx_cuda.tile.language import Expr, assign, do, registers
 from tirx_cuda.tvm_compat import nodes
 from tirx_cuda.tvm_compat.nodes import calls_in, op_name, split_lanes
 

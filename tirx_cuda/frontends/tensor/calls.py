@@ -65,11 +65,17 @@ def kernel_call(kernel: Any, *args: Any) -> Any:
         name, count = str(entry.attrs["global_symbol"]), len(entry.params)
     else:
         raise GraphError(f"kernel_call takes a tc.Kernel or a @T.prim_func, not {type(kernel).__name__}")
+    has = [any(isinstance(arg, kind) for arg in args) for kind in (Output, Tensor | Reinterpreted)]
+    if len(args) != count or not all(has):
+        raise GraphError(f"{name} takes {count} arguments, among them a tc.Tensor and a tc.Output")
+    return launches_of(name, kernel, *args)
+
+
+def launches_of(name: str, kernel: Any, *args: Any) -> Any:
+    """As `kernel_call`. It also takes a Python function that launches kernels, and gives that `arch=`."""
     outputs = {place: arg for place, arg in enumerate(args) if isinstance(arg, Output)}
     tensors = (arg.tensor if isinstance(arg, Reinterpreted) else arg for arg in args)
-    first = next((arg for arg in tensors if isinstance(arg, Tensor)), None)
-    if len(args) != count or not outputs or first is None:
-        raise GraphError(f"{name} takes {count} arguments, among them a tc.Tensor and a tc.Output")
+    first = next(arg for arg in tensors if isinstance(arg, Tensor))
 
     def operand(value: Any) -> tuple[Node, tuple[Shape, str]]:
         if isinstance(value, int | float):

@@ -10,25 +10,25 @@ import torch
 
 from tirx_cuda.frontends.tensor.data import flat, span_of
 from tirx_cuda.frontends.tracing import compat
-from tirx_cuda.frontends.tracing.compat import TorchDispatchMode, pytree
+from tirx_cuda.frontends.tracing.compat import pytree
 from tirx_cuda.frontends.tracing.refusals import refusal
 from tirx_cuda.frontends.tracing.trace import Trace
 from tirx_cuda.loader.routine import Routine
-from tirx_cuda.runtime.export import tracing
-from tirx_cuda.runtime.kernel import Kernel, intercepting
+from tirx_cuda.runtime import recording
+from tirx_cuda.runtime.custom_op import LaunchMode
+from tirx_cuda.runtime.kernel import Kernel
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13
 
 
 def kernels_of(trace: Trace) -> list[Kernel]:
-    kernels: list[Kernel] = []
-    with _Untouched(), intercepting(lambda kernel, _: kernels.append(kernel)):  # type: ignore[no-untyped-call]
+    with _Untouched() as untouched:
         arguments = trace.numbers.copy()
         for place, _, source in trace.inputs:
             skipped = int(not source.attrs[2])  # so that it is as misaligned as the real one
             arguments[place] = trace.device.allocate(source.size + skipped, source.dtype)[skipped:]
         trace.executable.run(arguments)
-    return kernels
+    return untouched.kernels  # type: ignore[no-any-return]
 
 
 def routine_of(
@@ -57,11 +57,18 @@ def routine_of(
         result = returning(trace.run([known[id(x)] for x in tensors]))
         return pytree.tree_map_only(torch.Tensor, lambda x: known.get(id(x), x), result)
 
-    return tracing.trace(name, run, examples, {})
+    return recording.trace(name, run, examples, {})
 
 
-class _Untouched(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _Untouched(LaunchMode):
     """Computes nothing, and gives each new CPU tensor addresses that no memory is set aside for."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kernels: list[Kernel] = []
+
+    def launch(self, kernel: Kernel, args: Sequence[Any]) -> None:
+        self.kernels.append(kernel)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

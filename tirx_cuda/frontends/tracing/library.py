@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +16,13 @@ from tirx_cuda.devices.table import emulator_for
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import GraphError
 from tirx_cuda.frontends import intrinsics
-from tirx_cuda.frontends.tensor.calls import Output, kernel_call
+from tirx_cuda.frontends.tensor.calls import Output, kernel_call, launches_of
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing.memory import Memory
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
+from tirx_cuda.kernels.op import OPS, Op
 from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import Kernel
 
@@ -33,14 +35,36 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: Any
     return q.scaled_dot_product_attention(k, v, is_causal=causal, scale=scale, enable_gqa=True)
 
 
-LOWERINGS: dict[str, Callable[..., Any]] = {
-    "tirx_cuda.attention": _attention,
-    "tirx_cuda.gemm": _gemm,
-    "tirx_cuda.intrinsic": intrinsics.lowering,
-    "tirx_cuda.rmsnorm": lambda x, weight, eps=1e-6, *_: x.rms_norm(x.shape[-1:], weight, eps),
-    "tirx_cuda.silu_mul": lambda gate, up, *_: gate.float().silu() * up.float(),
-    "tirx_cuda.softmax": lambda x, *_: x.softmax(-1),
-}
+def _declared(op: Op, first: Tensor, *rest: Any) -> Any:
+    """Its own nodes if it has them, and otherwise a call that nothing fuses with."""
+    arguments = op.arguments((first, *rest))
+    shape, dtype = op.result(*arguments.values())
+    if not math.prod(shape):
+        return first._new(build.full(tuple(shape), build.const(0, name_of(dtype))))
+    del arguments["arch"]
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    if op.graph:
+        nodes = (x._node if name in tensors else first._as(x, "float32") for name, x in arguments.items())
+        return first._new(op.graph(*nodes))
+    options = {name: x for name, x in arguments.items() if name not in tensors}
+    names = [*tensors, "out"]
+
+    def call(*given: Any, arch: str) -> None:
+        op.function(**dict(zip(names, given, strict=True)), **options, arch=arch)
+
+    return launches_of(op.name, call, *tensors.values(), Output(shape, dtype))
+
+
+def lowering(name: str) -> Callable[..., Any] | None:
+    """A plan has work items of its own for GEMM and attention."""
+    namespace, _, op = name.partition(".")
+    own: dict[str, Callable[..., Any]] = {
+        "attention": _attention,
+        "gemm": _gemm,
+        "intrinsic": intrinsics.lowering,
+    }
+    declared = functools.partial(_declared, OPS[op]) if op in OPS else None
+    return own.get(op, declared) if namespace == "tirx_cuda" else None
 
 
 def launch(memory: Memory, number: int, kinds: str, *groups: Sequence[Any]) -> None:

@@ -14,18 +14,15 @@ from tirx_cuda.errors import GraphError, LaunchError
 from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing import aten, compat, library
-from tirx_cuda.frontends.tracing.compat import FakeTensor, TorchDispatchMode, decomposition_table, pytree
+from tirx_cuda.frontends.tracing.compat import FakeTensor, decomposition_table, pytree
 from tirx_cuda.frontends.tracing.inputs import Inputs, OpsOnly, Shared
 from tirx_cuda.frontends.tracing.memory import Memory
 from tirx_cuda.frontends.tracing.refusals import ON_VALUES, refusal
 from tirx_cuda.graph.node import Node
 from tirx_cuda.runtime import custom_op
-from tirx_cuda.runtime.kernel import intercepting
-
-_LOWERINGS = aten.LOWERINGS | library.LOWERINGS
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(custom_op.LaunchMode):
     supports_higher_order_operators = True  # so as to refuse them by name
 
     def __init__(self, device: Device, sharing: Mapping[int, Shared]) -> None:
@@ -44,7 +41,6 @@ class Tracer(TorchDispatchMode):
             self.inputs.fake,
             self,
             OpsOnly(),
-            intercepting(custom_op.call),
         ):
             yield
 
@@ -86,7 +82,7 @@ class Tracer(TorchDispatchMode):
             return self._assert(*args)
         if name.startswith("as_strided") and func is self._outermost:
             self.inputs.check_restriding(func, args, kwargs)
-        if not outs and (name in _LOWERINGS or name in aten.FACTORIES):
+        if not outs and (_lowering(name) or name in aten.FACTORIES):
             return self._lower(func, name, args, kwargs, bool(written))
         if compat.is_composite(func):
             with self:
@@ -132,7 +128,7 @@ class Tracer(TorchDispatchMode):
                 self.memory.unwritten.add(self.memory.held(result).storage.node)
             return result
         first = self.memory.target(args[0]) if writes else self._lazy(args[0])
-        values = _LOWERINGS[name](first, *self._lazy(args[1:]), **self._lazy(kwargs))
+        values = _lowering(name)(first, *self._lazy(args[1:]), **self._lazy(kwargs))
         return result if writes else self._bind(result, values)
 
     def _mutate(self, func: Any, name: str, args: Any, kwargs: Any, outs: list[str]) -> Any:
@@ -177,5 +173,9 @@ class Tracer(TorchDispatchMode):
 
 
 @functools.cache
+def _lowering(name: str) -> Any:
+    return aten.LOWERINGS.get(name) or library.lowering(name)
+
+
 def _name(func: Any) -> str:
     return str(func.overloadpacket)

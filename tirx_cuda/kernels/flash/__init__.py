@@ -1,6 +1,6 @@
 """Flash attention, forward.
 
-api.py      `attention`: checks its arguments, and launches what they need
+api.py      `attention`: checks its arguments, and gives the launches that they need
 config.py   tile shapes: the default for a problem, and the autotuner's candidates
 spec.py     one specialisation, and the parameters that both templates take
 softmax.py  the running softmax that both keep in registers

@@ -7,69 +7,88 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels import checks, replay, tuning
+from tirx_cuda.kernels import checks, tuning
 from tirx_cuda.kernels.flash import config as configs
 from tirx_cuda.kernels.flash.ampere import MergeSpec, attention_merge, attention_mma
 from tirx_cuda.kernels.flash.config import AttentionConfig, Problem
 from tirx_cuda.kernels.flash.hopper import attention_wgmma
 from tirx_cuda.kernels.flash.spec import AttentionSpec
-from tirx_cuda.kernels.launching import processors, run
-from tirx_cuda.kernels.parts.matrices import arguments, is_in_chunks
+from tirx_cuda.kernels.launches import Launches, strided
+from tirx_cuda.kernels.op import Benchmark, library_op
 from tirx_cuda.plan.abilities import ATTENTION_DTYPES, HEAD_DIMS, LEAST_SCALE, MOST_SCALE
 
 
-@replay.replayed
+def _reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def _by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """In float64 torch holds every score at once, which for all heads would not fit."""
+    heads = zip(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), strict=True)
+    return torch.stack([F.scaled_dot_product_attention(*head) for head in heads]).view_as(q)
+
+
+_BENCHMARK = Benchmark(
+    _reference,
+    lambda *sizes: [sizes] * 3,
+    axes=("batch", "heads", "length", "head_dim"),
+    on_gpu=(4, 16, 4096, 128),
+    in_emulator=(1, 2, 512, 128),
+    flops=lambda batch, heads, length, head_dim: 4 * batch * heads * length**2 * head_dim,
+    error_floor=1.0,
+    peer="SDPA",
+    dtypes=(torch.float16, torch.bfloat16),
+    oldest="sm_80",
+    exact=_by_head,
+)
+
+
+@library_op(_BENCHMARK)
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     causal: bool = False,
     *,
     scale: float | None = None,
-    arch: str | None = None,
-    out: torch.Tensor | None = None,
     config: AttentionConfig | None = None,
-) -> torch.Tensor:
+    arch: str | None = None,
+    out: Tensor | None = None,
+) -> Launches:
     """`softmax(q @ k.mT * scale) @ v` on [batch, heads, length, head_dim], as torch's attention.
 
     causal: query `i` sees keys `0` to `i`, as in torch. So a new token attends to its cache without it.
     scale: by default `head_dim ** -0.5`.
     `k` and `v` may have fewer heads than `q`; each then serves a group of neighbouring query heads.
     """
-    with checks.naming("attention"):
-        target = checks.target({"q": q, "k": k, "v": v}, out, arch, oldest="sm_80")
-        _check(q, k, v, causal, scale)
-        result = (
-            replay.empty(q.shape, q.dtype, q.device) if out is None else checks.output(out, q.shape, q.dtype)
-        )
-        if result.numel() == 0 or k.shape[2] == 0:
-            result.detach().zero_()
-            return result
+    call = Launches({"q": q, "k": k, "v": v}, out, arch, oldest="sm_80")
+    _check(q, k, v, causal, scale)
+    result = call.output(q.shape, q.dtype)
+    if result.numel() == 0 or k.shape[2] == 0:
+        call.zero(result)
+        return call
 
-        if causal:  # no query sees the rest, which may be a cache's unwritten part: 0 * NaN is NaN
-            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-        is_direct = is_in_chunks(result) and not checks.overlaps(result, q, k, v)
-        if q.shape[2] == 1 and not causal:
-            # A group's heads become the rows of one tile, which reads its keys once.
-            q = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-        q, k, v = map(_in_chunks, (q, k, v))
-        call = _Call(q, k, v, bool(causal), q.shape[3] ** -0.5 if scale is None else float(scale), target)
-        checks.config(config, AttentionConfig, lambda given: configs.why_not(given, call.problem()))
-        with checks.writing(result, is_direct) as written:
-            written = written.view(q.shape)
-            call.launch(config or tuning.choose(call.task(written)), written)
-        return result
+    is_direct = checks.is_in_chunks(result) and not checks.overlaps(result, q, k, v)
+    if causal:  # no query sees the rest, which may be a cache's unwritten part: 0 * NaN is NaN
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    if q.shape[2] == 1 and not causal:
+        # A group's heads become the rows of one tile, which reads its keys once.
+        q = call.reshaped(q, len(q), k.shape[1], -1, q.shape[3])
+    q, k, v = (x if checks.is_in_chunks(x) else call.copied(x) for x in (q, k, v))
+    operands = _Operands(q, k, v, bool(causal), q.shape[3] ** -0.5 if scale is None else float(scale))
+    problem = operands.problem(call)
+    checks.config(config, AttentionConfig, lambda given: configs.why_not(given, problem))
+    with call.writing(result, is_direct) as written:
+        written = written.view(q.shape)
+        operands.launch(call, config or tuning.choose(call, operands.task(problem, written)), written)
+    return call
 
 
-def _in_chunks(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if is_in_chunks(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: object, scale: object) -> None:
+def _check(q: Tensor, k: Tensor, v: Tensor, causal: object, scale: object) -> None:
     checks.dtype_among("q", q, [getattr(torch, name) for name in ATTENTION_DTYPES])
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         checks.dtype_among(name, tensor, [q.dtype])
@@ -96,51 +115,50 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: object, sc
 
 
 @dataclass(frozen=True)
-class _Call:
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
+class _Operands:
+    q: Tensor
+    k: Tensor
+    v: Tensor
     causal: bool
     scale: float
-    arch: Arch
 
-    def problem(self) -> Problem:
+    def problem(self, call: Launches) -> Problem:
         batch, heads, queries, head_dim = self.q.shape
-        keys, sms = self.k.shape[2], processors(self.q.device)
-        return Problem(batch * heads, queries, keys, head_dim, self.causal, self.arch, sms)
+        return Problem(
+            batch * heads, queries, self.k.shape[2], head_dim, self.causal, call.arch, call.processors
+        )
 
-    def task(self, out: torch.Tensor) -> tuning.Task[AttentionConfig]:
-        def expected() -> torch.Tensor:
+    def task(self, problem: Problem, out: Tensor) -> tuning.Task[AttentionConfig]:
+        def expected() -> Tensor:
             group = self.q.shape[1] // self.k.shape[1]
             k, v = (tensor.float().repeat_interleave(group, 1) for tensor in (self.k, self.v))
             return F.scaled_dot_product_attention(
                 self.q.float(), k, v, is_causal=self.causal, scale=self.scale
             )
 
-        problem = self.problem()
         queries, keys = (1 << (length - 1).bit_length() for length in (problem.queries, problem.keys))
         bucket = replace(problem, queries=queries, keys=keys)  # its candidates serve every length in it
         sizes = (problem.heads, queries, keys, problem.head_dim)
-        key = ("attention", *sizes, self.causal, name_of(out.dtype), self.arch.name)
+        key = ("attention", *sizes, self.causal, name_of(out.dtype), problem.arch.name)
         return tuning.Task(
             key, out, configs.default(problem), lambda: configs.candidates(bucket), self.launch, expected
         )
 
-    def launch(self, config: AttentionConfig, out: torch.Tensor) -> None:
+    def launch(self, call: Launches, config: AttentionConfig, out: Tensor) -> None:
         (batch, heads, queries, head_dim), (_, key_heads, keys, _) = self.q.shape, self.k.shape
         spec = AttentionSpec(replace(config, splits=1), name_of(out.dtype), head_dim, self.causal)
         inputs = [batch, heads, key_heads, queries, keys, self.scale * math.log2(math.e)]
-        inputs += [value for tensor in (self.q, self.k, self.v) for value in arguments(tensor)]
+        inputs += [value for tensor in (self.q, self.k, self.v) for value in strided(tensor)]
         span = -(-keys // (config.splits * config.block_n)) * config.block_n
         splits = -(-keys // span)  # so that none is empty
         if config.template == "wgmma":
-            run(attention_wgmma, spec, self.arch, *inputs, *arguments(out))
+            call.launch(attention_wgmma, spec, *inputs, *strided(out))
         elif splits == 1:
-            run(attention_mma, spec, self.arch, *inputs, *arguments(out), span)
+            call.launch(attention_mma, spec, *inputs, *strided(out), span)
         else:
-            parts = replay.empty((splits * batch, heads, queries, head_dim), torch.float32, out.device)
-            log_totals = replay.empty(parts.shape[:3], torch.float32, out.device)
-            partial = [*arguments(parts), *arguments(log_totals)]
-            run(attention_mma, replace(spec, is_split=True), self.arch, *inputs, *partial, span)
+            parts = call.empty((splits * batch, heads, queries, head_dim), torch.float32)
+            log_totals = call.empty((*parts.shape[:3], 1), torch.float32)
+            partial = [*strided(parts), *strided(log_totals)]
+            call.launch(attention_mma, replace(spec, is_split=True), *inputs, *partial, span)
             merge = MergeSpec(spec.dtype, head_dim)
-            run(attention_merge, merge, self.arch, batch, heads, queries, splits, *partial, *arguments(out))
+            call.launch(attention_merge, merge, batch, heads, queries, splits, *partial, *strided(out))

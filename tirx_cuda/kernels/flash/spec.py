@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.dtypes import BY_TVM_NAME
+from tirx_cuda import tile
 from tirx_cuda.kernels.flash.config import AttentionConfig
-from tirx_cuda.kernels.parts.language import Expr, ceil_div, divide, integers, keep
-from tirx_cuda.kernels.parts.matrices import PANEL, Matrices
-from tirx_cuda.kernels.parts.shared_tile import SharedTile
+from tirx_cuda.tile.language import Expr, ceil_div, divide, integers, keep
+from tirx_cuda.tile.tensors import GlobalTensor
 
 
 @dataclass(frozen=True)
@@ -18,10 +17,6 @@ class AttentionSpec:
     head_dim: int
     causal: bool
     is_split: bool = False  # `out` is then float32, with one result for each split
-
-    @property
-    def kind(self) -> str:
-        return BY_TVM_NAME[self.dtype].name
 
 
 @dataclass(frozen=True)
@@ -42,18 +37,19 @@ class Parameters:
             "batches", "heads", "key_heads", "queries", "keys"
         )
         self.scale = T.arg("scale", T.float32())  # includes log2(e)
-        self.q, self.k, self.v = (Matrices(name, spec.dtype, 4) for name in "qkv")
-        self.out = Matrices("out", "float32" if spec.is_split else spec.dtype, 4)
-        panels = spec.head_dim * 2 // PANEL
-        self.q_tile, self.k_tile = SharedTile(config.block_m, panels), SharedTile(config.block_n, panels)
-        self.v_tile = SharedTile(config.block_n, panels, k_major=False)
+        self.q = GlobalTensor.parameter(
+            "q", spec.dtype, (self.batches, self.heads, self.queries, spec.head_dim)
+        )
+        cache = self.batches, self.key_heads, self.keys, spec.head_dim
+        self.k, self.v = (GlobalTensor.parameter(name, spec.dtype, cache) for name in "kv")
+        self.out = GlobalTensor.parameter("out", "float32" if spec.is_split else spec.dtype, self.q.shape)
         self._down = ceil_div(self.queries, config.block_m)
         self.tiles = self.batches * self.heads * self._down
 
-    def locate(self, tile: Expr) -> Work:
+    def locate(self, number: Expr) -> Work:
         """A head's blocks run together, to share its keys in L2, and the longest go first."""
         block_m = self.spec.config.block_m
-        sequence, down = divide(tile, self._down)
+        sequence, down = divide(number, self._down)
         batch, head = (keep("head", part) for part in divide(sequence, self.heads))
         key_head = keep("key_head", divide(head, divide(self.heads, self.key_heads)[0])[0])
         first = keep("first_query", (self._down - 1 - down) * block_m)
@@ -61,5 +57,6 @@ class Parameters:
         return Work(batch, head, key_head, first, keep("key_end", end))
 
     def visible_keys(self, query: Expr) -> Expr:
-        """A query sees this many, from the first on."""
-        return T.min(self.keys, query + 1) if self.spec.causal else self.keys
+        """A query, or each of a tile of them, sees this many from the first on."""
+        least = tile.minimum if isinstance(query, tile.Tile) else T.min
+        return least(self.keys, query + 1) if self.spec.causal else self.keys

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels import checks, replay, tuning
+from tirx_cuda.kernels import checks, tuning
+from tirx_cuda.kernels.launches import Launches
 from tirx_cuda.kernels.matmul import config as configs
 from tirx_cuda.kernels.matmul.config import GemmConfig, Problem
-from tirx_cuda.kernels.matmul.product import FP8, KINDS, Product
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from tirx_cuda.kernels.matmul.product import DTYPES, FP8, Product
+from tirx_cuda.kernels.op import FLOATS, Benchmark, library_op, refuse_keyword, traced_as
 
 
 class Options(NamedTuple):
@@ -36,17 +37,17 @@ class Fusable(Protocol):
 
 
 def gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Tensor,
+    b: Tensor,
     /,
     *,
     epilogue: Fusable | None = None,
-    scale_a: float | torch.Tensor | None = None,
-    scale_b: float | torch.Tensor | None = None,
+    scale_a: float | Tensor | None = None,
+    scale_b: float | Tensor | None = None,
     out_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
     tf32: bool = False,
     arch: str | None = None,
-    out: torch.Tensor | Mapping[str, torch.Tensor] | None = None,
+    out: Tensor | Mapping[str, Tensor] | None = None,
     config: GemmConfig | None = None,
     **operands: Any,
 ) -> Any:
@@ -62,55 +63,84 @@ def gemm(
     if epilogue is None:
         if operands:
             raise LaunchError(f"gemm: has no argument {next(iter(operands))!r}, and no epilogue to take it")
-        return _plain_gemm(a, b, scale_a, scale_b, out_dtype, tf32, arch, config, out=out)
+        dtype: Any = getattr(out, "dtype", None) if out_dtype is None else out_dtype
+        return _gemm(a, b, scale_a, scale_b, dtype, tf32, config=config, arch=arch, out=out)  # type: ignore[arg-type]
     if not hasattr(epilogue, "_multiply"):
         raise LaunchError(f"gemm: epilogue must come from tc.epilogue, not be a {type(epilogue).__name__}")
     return epilogue._multiply(a, b, Options(scale_a, scale_b, out_dtype, tf32, arch, out, config), operands)
 
 
-@replay.replayed
-def _plain_gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    scale_a: Any,
-    scale_b: Any,
-    out_dtype: Any,
-    tf32: bool,
-    arch: str | None,
-    config: GemmConfig | None,
-    out: Any,
-) -> torch.Tensor:
-    with checks.naming("gemm"):
-        scales = {name: s for name, s in (("scale_a", scale_a), ("scale_b", scale_b)) if s is not None}
-        tensors: dict[str, Any] = {name: s for name, s in scales.items() if not isinstance(s, numbers.Real)}
-        target = checks.target({"a": a, "b": b, **tensors}, out, arch, oldest="sm_80")
-        shape, left, right = as_matrices(a, b)
-        dtype = result_dtype(
-            a, b, bool(scales), getattr(out, "dtype", None) if out_dtype is None else out_dtype
-        )
-        result = replay.empty(shape, dtype, a.device) if out is None else checks.output(out, shape, dtype)
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        full_shape = (*batch, left.shape[-2], right.shape[-1])
-        factors = [broadcast_scale(name, s, shape, full_shape) for name, s in scales.items()]
-        if result.numel() == 0 or a.shape[-1] == 0:
-            result.detach().zero_()
-            return result
+@traced_as(gemm)
+def _traced(a: Tensor, b: Tensor, /, *, epilogue: Any = None, **keywords: Any) -> Any:
+    if epilogue is not None or any(name not in Options._fields for name in keywords):
+        refuse_keyword("epilogue")
+    if keywords.get("out") is not None and keywords.get("out_dtype") is None:
+        keywords["out_dtype"] = keywords["out"].dtype
+    return _gemm(a, b, **keywords)
 
-        call = Product.of(left, right, full_shape, factors, tf32, target)
-        problem = call.problem()
-        check_config(config, problem)
-        is_direct = result.is_contiguous() and not checks.overlaps(result, a, b, *tensors.values())
-        with checks.writing(result, is_direct) as written:
-            matrices = written.view(problem.batch, problem.m, problem.n)
-            call.launch(config or tuning.choose(call.task(problem, matrices)), matrices)
-        return result
+
+def _reference(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+def _result(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, dtype: Any, *_: Any) -> tuple[Any, torch.dtype]:
+    dtype = result_dtype(a, b, scale_a is not None or scale_b is not None, dtype)
+    return torch.matmul(a.float(), b.float()).shape, dtype
+
+
+_BENCHMARK = Benchmark(
+    _reference,
+    lambda m, n, k: [(m, k), (k, n)],
+    axes=("M", "N", "K"),
+    on_gpu=(4096, 4096, 4096),
+    in_emulator=(512, 512, 512),
+    flops=lambda m, n, k: 2 * m * n * k,
+    terms=lambda m, n, k: k,
+    peer="cuBLAS",
+    oldest="sm_80",
+    error_floor=1.0,
+)
+
+
+@library_op(_BENCHMARK, _result)
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: float | Tensor | None = None,
+    scale_b: float | Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    tf32: bool = False,
+    *,
+    config: GemmConfig | None = None,
+    arch: str | None = None,
+    out: Tensor | None = None,
+) -> Launches:
+    scales = {name: s for name, s in (("scale_a", scale_a), ("scale_b", scale_b)) if s is not None}
+    tensors: dict[str, Any] = {name: s for name, s in scales.items() if not isinstance(s, numbers.Real)}
+    call = Launches({"a": a, "b": b, **tensors}, out, arch, oldest="sm_80")
+    shape, left, right = as_matrices(a, b)
+    result = call.output(shape, result_dtype(a, b, bool(scales), out_dtype))
+    full_shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    factors = [broadcast_scale(name, s, shape, full_shape) for name, s in scales.items()]
+    if result.numel() == 0 or a.shape[-1] == 0:
+        call.zero(result)
+        return call
+
+    product = Product.of(call, left, right, full_shape, factors, tf32)
+    problem = product.problem(call)
+    check_config(config, problem)
+    is_direct = result.is_contiguous() and not checks.overlaps(result, a, b, *tensors.values())
+    with call.writing(result, is_direct) as written:
+        matrices = written.view(problem.batch, problem.m, problem.n)
+        product.launch(call, config or tuning.choose(call, product.task(problem, matrices)), matrices)
+    return call
 
 
 def check_config(config: Any, problem: Problem) -> None:
     checks.config(config, GemmConfig, lambda given: configs.why_not(given, problem))
 
 
-def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[tuple[int, ...], torch.Tensor, torch.Tensor]:
+def as_matrices(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], Tensor, Tensor]:
     """The result's shape, and both operands with at least two dimensions."""
     if min(a.ndim, b.ndim) == 0:
         raise LaunchError("a and b must have at least one dimension")
@@ -124,10 +154,10 @@ def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[tuple[int, ...], torc
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), left, right
 
 
-def result_dtype(a: torch.Tensor, b: torch.Tensor, is_scaled: bool, wanted: Any) -> torch.dtype:
-    checks.dtype_among("a", a, KINDS)
+def result_dtype(a: Tensor, b: Tensor, is_scaled: bool, wanted: Any) -> torch.dtype:
+    checks.dtype_among("a", a, DTYPES)
     checks.dtype_among("b", b, FP8 if a.dtype in FP8 else [a.dtype])
-    allowed = [torch.int32] * (a.dtype == torch.int8 and not is_scaled) + list(_FLOATS)
+    allowed = [torch.int32] * (a.dtype == torch.int8 and not is_scaled) + list(FLOATS)
     if wanted is None:
         return torch.bfloat16 if a.dtype in FP8 else a.dtype if a.dtype in allowed else allowed[0]
     if wanted not in allowed:
@@ -138,13 +168,13 @@ def result_dtype(a: torch.Tensor, b: torch.Tensor, is_scaled: bool, wanted: Any)
 def broadcast_scale(name: str, scale: Any, shape: tuple[int, ...], full_shape: tuple[int, ...]) -> Any:
     if isinstance(scale, numbers.Real):
         return float(scale)
-    checks.dtype_among(name, scale, _FLOATS)
+    checks.dtype_among(name, scale, FLOATS)
     if name == "scale_a" and scale.ndim == 1 and scale.numel() > 1 and len(shape) > 1:
         raise LaunchError(
             "scale_a has one dimension, which would scale columns; for rows pass scale_a[:, None]"
         )
     try:
-        return scale.contiguous().expand(shape).reshape(full_shape)
+        return scale.expand(shape).view(full_shape)
     except RuntimeError:
         raise LaunchError(
             f"{name} has shape {tuple(scale.shape)}, which does not broadcast to {shape}"

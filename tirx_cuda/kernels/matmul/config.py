@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tirx_cuda.arch import Arch
-from tirx_cuda.kernels.parts.language import SWIZZLE_ALIGNMENT
-from tirx_cuda.kernels.parts.matrices import PANEL
-from tirx_cuda.kernels.parts.pipeline import BARRIER_BYTES, CONSUMER_WARPS
-from tirx_cuda.kernels.parts.sums import STAGING_BYTES
+from tirx_cuda.intrinsics import tcgen05
+from tirx_cuda.tile.tensors import PANEL
 
 SKINNY_ROWS = 64
+_BESIDE_STAGES = 33 * 1024  # bytes of shared memory, for barriers and for staging the result
 _FEWEST_TILES_IN_A_SPLIT = 4  # of K: fewer would not fill the pipeline
 
 
@@ -17,24 +16,16 @@ _FEWEST_TILES_IN_A_SPLIT = 4  # of K: fewer would not fill the pipeline
 class GemmConfig:
     """How a GEMM is cut up. A block computes `block_m` x `block_n` sums, 128 bytes of K at a time."""
 
-    template: Literal["mma", "wgmma"]
+    template: Literal["mma", "wgmma", "tcgen05"]
     block_m: int
     block_n: int
     stages: int
-    cluster: int = 1  # wgmma: 2 makes a pair of blocks share each tile of B
+    cluster: int = 1  # not mma: 2 makes a pair of blocks share each tile of B
     splits: int = 1  # mma: this many blocks share K, and a second kernel adds up their sums
 
     @property
-    def warps(self) -> tuple[int, int]:
-        """mma: warps along M and along N. Each gets at most 64 x 64 sums."""
-        return 2 if self.block_m >= 64 else 1, 4
-
-    @property
     def shared_bytes(self) -> int:
-        tiles = self.stages * (self.block_m + self.block_n) * PANEL
-        if self.template == "mma":
-            return tiles
-        return tiles + CONSUMER_WARPS * STAGING_BYTES + self.stages * BARRIER_BYTES + SWIZZLE_ALIGNMENT
+        return self.stages * (self.block_m + self.block_n) * PANEL + _BESIDE_STAGES * (self.template != "mma")
 
 
 @dataclass(frozen=True)
@@ -55,6 +46,14 @@ class Problem:
         return self.kind in ("e4m3", "e5m2", "f32")
 
     @property
+    def templates(self) -> tuple[str, ...]:
+        """Those that can serve it."""
+        if self.kind != "f32" and self.arch.has("sm_90a"):
+            return "mma", "wgmma"
+        targets = tcgen05.INT8_TARGETS if self.kind == "s8" else tcgen05.TARGETS
+        return ("mma", "tcgen05") if self.kind != "f32" and any(map(self.arch.has, targets)) else ("mma",)
+
+    @property
     def widens_fp8(self) -> bool:
         """For sm_90 to sm_110 ptxas turns an fp8 `mma.sync` into f16 ones, which take more registers."""
         return self.kind in ("e4m3", "e5m2") and 90 <= self.arch.capability < 120
@@ -62,14 +61,15 @@ class Problem:
 
 def why_not(config: GemmConfig, problem: Problem) -> str | None:
     """The reason that a configuration cannot serve a problem, if there is one."""
-    is_wgmma = config.template == "wgmma"
+    is_specialised = config.template != "mma"
+    is_narrow = problem.holds_two_sums and config.template != "tcgen05"
     allowed = {
-        "template": ("mma", "wgmma") if problem.arch.has("sm_90a") and problem.kind != "f32" else ("mma",),
-        "block_m": (128,) if is_wgmma else (16, 32, 64) if problem.widens_fp8 else (16, 32, 64, 128),
-        "block_n": (64, 128) if problem.holds_two_sums else (64, 128, 256),
+        "template": problem.templates,
+        "block_m": (128,) if is_specialised else (16, 32, 64) if problem.widens_fp8 else (16, 32, 64, 128),
+        "block_n": (64, 128) if is_narrow else (64, 128, 256),
         "stages": range(2, 9),
-        "cluster": (1, 2) if is_wgmma else (1,),
-        "splits": (1,) if is_wgmma else range(1, 65),
+        "cluster": (1, 2) if is_specialised else (1,),
+        "splits": (1,) if is_specialised else range(1, 65),
     }
     for name, choices in allowed.items():
         value = getattr(config, name)
@@ -103,11 +103,14 @@ def candidates(problem: Problem) -> list[GemmConfig]:
 
 def _wide_configs() -> list[GemmConfig]:
     """The best for a large problem comes first."""
-    hopper = [
-        GemmConfig("wgmma", 128, n, stages, c) for n, stages in ((256, 4), (128, 6), (64, 8)) for c in (2, 1)
+    specialised = [
+        GemmConfig(template, 128, n, stages, cluster)
+        for template in ("wgmma", "tcgen05")
+        for n, stages in ((256, 4), (128, 6), (64, 8))
+        for cluster in (2, 1)
     ]
     shapes = ((128, 256, 3), (128, 128, 4), (128, 128, 3), (128, 128, 2), (64, 128, 3), (64, 64, 4))
-    return [*hopper, *(GemmConfig("mma", *shape) for shape in shapes)]
+    return [*specialised, *(GemmConfig("mma", *shape) for shape in shapes)]
 
 
 def _skinny(problem: Problem, block_n: int, waves: int) -> GemmConfig:

@@ -6,10 +6,11 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.codegen.epilogue import Epilogue
+from tirx_cuda.codegen.partials import Line
 from tirx_cuda.dtypes import BY_TVM_NAME
-from tirx_cuda.kernels.matmul.results import Results
-from tirx_cuda.kernels.matmul.slot import Slot, Strip
-from tirx_cuda.kernels.parts.language import (
+from tirx_cuda.kernels.matmul.spec import Results
+from tirx_cuda.tile.language import (
     Expr,
     assign,
     ceil_div,
@@ -23,8 +24,8 @@ from tirx_cuda.kernels.parts.language import (
     variable,
     when,
 )
-from tirx_cuda.kernels.parts.matrices import Matrices
-from tirx_cuda.kernels.parts.tile import Tile
+from tirx_cuda.tile.strips import Strip
+from tirx_cuda.tile.tensors import GlobalTensor
 
 _TILE, _WARPS = 64, 8
 
@@ -39,8 +40,9 @@ class PackSpec:
 @template
 def gemm_pack(spec: PackSpec) -> None:
     """Copy matrices with any strides into aligned rows of `padded` elements, which end in zeros."""
-    source, packed = Matrices("source", spec.source, 3, any_strides=True), Matrices("packed", spec.packed, 3)
     batches, rows, columns, padded = integers("batches", "rows", "columns", "padded")
+    source = GlobalTensor.parameter("source", spec.source, (batches, rows, columns), any_strides=True)
+    packed = GlobalTensor.parameter("packed", spec.packed, (batches, rows, padded))
     down, across = ceil_div(rows, _TILE), ceil_div(padded, _TILE)
     block, warp, lane = launch(batches * down * across, _WARPS)
     batch, tile = divide(block, down * across)
@@ -73,14 +75,15 @@ def gemm_pack(spec: PackSpec) -> None:
 class AddSpec:
     sum_dtype: str
     out_dtype: str | None
-    slot: Slot | None
+    epilogue: Epilogue | None
 
 
 @template
 def gemm_add_splits(spec: AddSpec) -> None:
-    """Add each element's sums in a fixed order, so the result is reproducible, and run the slot."""
+    """Add each element's sums in a fixed order, so the result is reproducible, and run the epilogue."""
     batches, m, n, splits = integers("batches", "m", "n", "splits")
-    parts, results = Matrices("parts", spec.sum_dtype, 3), Results(spec.out_dtype, 1, spec.slot, m, n)
+    parts = GlobalTensor.parameter("parts", spec.sum_dtype, (splits * batches, m, n))
+    results = Results(spec.out_dtype, 1, spec.epilogue, batches, m, n)
     threads = 4 * WARP_SIZE
     block, warp, lane = launch(batches * m * ceil_div(n, threads), threads // WARP_SIZE)
     line, part = divide(block, ceil_div(n, threads))
@@ -89,7 +92,7 @@ def gemm_add_splits(spec: AddSpec) -> None:
         total = variable("total", tirx.const(0, spec.sum_dtype))
         with T.serial(splits, unroll=4) as split:
             assign(total, total + parts[split * batches + batch, row, column])
-        strip = Strip(batch, row, Tile.single(column), lambda *_: total)
-        values = results.finish([strip]) if results.finish else [strip.sums]
+        own = Line(batch, row, Strip.single(column), lambda *_: total)
+        values = results.finisher.finish([own]) if results.finisher else [own.sums]
         if results.out:
             assign(results.out[batch, row, column], T.Cast(spec.out_dtype, values[0](0, 0)))

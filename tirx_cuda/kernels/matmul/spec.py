@@ -4,15 +4,13 @@ from dataclasses import dataclass
 
 from tvm.tirx.script import builder as T
 
+from tirx_cuda import tile
+from tirx_cuda.codegen.epilogue import Epilogue, Finisher
 from tirx_cuda.dtypes import BY_TVM_NAME
 from tirx_cuda.kernels.matmul.config import GemmConfig
-from tirx_cuda.kernels.matmul.results import Results
-from tirx_cuda.kernels.matmul.slot import Slot
-from tirx_cuda.kernels.parts.language import Expr, ceil_div, divide, integers, keep
-from tirx_cuda.kernels.parts.matrices import PANEL, Matrices
-from tirx_cuda.kernels.parts.shared_tile import SharedTile
-
-_GROUP_ROWS = 2048  # of A that one sweep along N reuses from L2
+from tirx_cuda.tile.language import Expr, integers
+from tirx_cuda.tile.tensors import PANEL, GlobalTensor
+from tirx_cuda.tile.transfers import PANEL_COLUMNS, Corner, panels
 
 
 @dataclass(frozen=True)
@@ -27,9 +25,9 @@ class GemmSpec:
     config: GemmConfig
     a: Side
     b: Side
-    out_dtype: str | None  # None if the slot makes every store itself
+    out_dtype: str | None  # None if the epilogue makes every store itself
     out_vector: int  # elements that `out` can take in one aligned store: 1, 2, or 8 for TMA
-    slot: Slot | None = None
+    epilogue: Epilogue | None = None
     promotes: bool = False  # add each tile of K on in float32: fp8 tensor cores keep only 14 bits of a sum
 
     @property
@@ -42,50 +40,46 @@ class GemmSpec:
 
 
 class Operand:
-    """A or B: its parameters, and its tile in one stage of shared memory."""
+    """A, or B transposed: its parameters, and the shape of its tiles as they are stored."""
 
     def __init__(self, name: str, side: Side, block: int, block_k: int, extent: Expr, k: Expr) -> None:
-        self.matrices, self.k_major = Matrices(name, side.dtype, 3), side.k_major
-        (batches,) = integers(f"{name}_batches")  # 1 if every product shares it
-        self.shape = (batches, *self.stored(extent, k))
-        rows, columns = self.stored(block, block_k)
-        self.tile = SharedTile(rows, columns * self.matrices.itemsize // PANEL, side.k_major)
+        self.k_major, (batches,) = side.k_major, integers(f"{name}_batches")  # 1 if every product shares it
+        self.tensor = GlobalTensor.parameter(name, side.dtype, (batches, *self.stored(extent, k)))
+        self.box = self.stored(block, block_k)
 
-    def index(self, batch: Expr, outer: Expr, k: Expr) -> tuple[Expr, Expr, Expr]:
-        return T.min(batch, self.shape[0] - 1), *self.stored(outer, k)
+    def corner(self, batch: Expr, outer: Expr, k: Expr) -> Corner:
+        return T.min(batch, self.tensor.shape[0] - 1), *self.stored(outer, k)
 
     def stored(self, outer: Expr, k: Expr) -> tuple[Expr, Expr]:
         """Something of M or N and something of K, as rows and columns."""
         return (outer, k) if self.k_major else (k, outer)
 
 
+class Results:
+    """Declares `out` and then the epilogue. With no `dtype` there is no `out`: the epilogue stores it all."""
+
+    def __init__(self, dtype: str | None, vector: int, epilogue: Epilogue | None, *shape: Expr) -> None:
+        self.shape, self.out = shape, GlobalTensor.parameter("out", dtype, shape, vector) if dtype else None
+        self.finisher = Finisher(epilogue, *shape[1:]) if epilogue else None
+
+    def store(self, corner: Corner, sums: tile.Tile) -> None:
+        if self.out:
+            tile.store(self.out, corner, sums, epilogue=self.finisher.panel if self.finisher else None)
+        elif self.finisher:
+            for panel in panels(sums.read(), corner, self.shape, PANEL_COLUMNS):
+                self.finisher.panel(*panel)
+
+
 class Parameters:
     def __init__(self, spec: GemmSpec) -> None:
-        self.config = config = spec.config
-        self.batches, self.m, self.n, self.k = integers("batches", "m", "n", "k")
+        config = spec.config
+        self.batches, self.m, self.n, self.k = shape = integers("batches", "m", "n", "k")
         self.a = Operand("a", spec.a, config.block_m, spec.block_k, self.m, self.k)
         self.b = Operand("b", spec.b, config.block_n, spec.block_k, self.n, self.k)
-        self.results = Results(spec.out_dtype, spec.out_vector, spec.slot, self.m, self.n)
-        self.stage_bytes = self.a.tile.size + self.b.tile.size
-        self._tile_m = config.block_m * config.cluster  # a cluster's blocks lie along M
-        self._down, self._across = ceil_div(self.m, self._tile_m), ceil_div(self.n, config.block_n)
-        self.tiles = self.batches * self._down * self._across
+        self.results = Results(spec.out_dtype, spec.out_vector, spec.epilogue, *shape[:3])
+        # A cluster's blocks lie along M.
+        self.schedule = tile.Schedule(shape[:3], (config.block_m * config.cluster, config.block_n))
 
-    def stage(self, base: Expr) -> tuple[SharedTile, SharedTile]:
-        return self.a.tile.at(base), self.b.tile.at(base + self.a.tile.size)
-
-    def locate(self, tile: Expr) -> tuple[Expr, Expr, Expr]:
-        """A tile's batch, first row and first column.
-
-        Tiles go down a group of rows before they move across, so those that run at one time form a
-        square and share their inputs in L2.
-        """
-        height = max(1, _GROUP_ROWS // self._tile_m)
-        batch, tile = (keep("tile", part) for part in divide(tile, self._down * self._across))
-        group, within = (keep("group", part) for part in divide(tile, height * self._across))
-        across, down = divide(within, T.min(self._down - group * height, height))
-        return (
-            batch,
-            keep("row", (group * height + down) * self._tile_m),
-            keep("column", across * self.config.block_n),
-        )
+    def factors(self, a: tile.SharedTile, b: tile.SharedTile) -> tuple[tile.SharedTile, tile.SharedTile]:
+        """As M x K and K x N, from their tiles as they are stored."""
+        return a if self.a.k_major else a.T, b.T if self.b.k_major else b

@@ -1,8 +1,7 @@
 """Writing an artifact, which `tirx_cuda.loader` reads.
 
 writing.py    a kernel, or a list of launches, for each architecture
-tracing.py    `export`: the launches that a Python function makes
-constants.py  the bytes of a constant that it uses
+constants.py  the bytes of a constant that the launches use
 library.py    one kernel as a shared library
 wheel.py      the loader and TVM's runtime libraries, as a package of their own
 """

@@ -23,6 +23,7 @@ class Attempt:
     open_statements: list[Any] = field(default_factory=list)
     # Each variable that has no annotation, by its buffer's identity, and its note if a number began it.
     inferred: dict[int, Any] = field(default_factory=dict)
+    target: Any = None  # that was assumed, if a statement asked for it
 
     def place(self, parser: Parser, node: Any) -> Hashable:
         """Names this visit of `node` in every attempt. An inlined body is visited once for each call."""

@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from tvm.ir.prim import _ffi_api as operators
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.parser.core import doc
-from tvm.script.parser.core.evaluator import _eval_op
+from tvm.script.parser.core import evaluator as evaluation
 from tvm.tirx import _ffi_api as functions
 from tvm.tirx.script.builder import _ffi_api as builders
 
@@ -184,7 +184,7 @@ def compare(stock: Callable[..., Any], evaluator: Any, fields: dict[str, Any]) -
 
     def chain(left: Any, ops: list[Any], rest: list[Any]) -> Any:
         def both(a: Any, b: Any) -> Any:
-            return _eval_op(doc.And(), [_comparison(ops[0], a, b), chain(b, ops[1:], rest[1:])])
+            return evaluation._eval_op(doc.And(), [_comparison(ops[0], a, b), chain(b, ops[1:], rest[1:])])
 
         if len(ops) == 1:
             return _comparison(ops[0], left, rest[0])
@@ -207,10 +207,12 @@ def _value_of(evaluator: Any, node: Any) -> Any:
 def _comparison(op: Any, a: Any, b: Any) -> Any:
     if isinstance(op, doc.In | doc.NotIn) and ir.is_prim_expr(a) and not isinstance(a, ir.Constant):
         return _is_among(a, b, isinstance(op, doc.In))
-    result = _eval_op(op, [a, b])
+    result = evaluation._eval_op(op, [a, b])
     sides = [getattr(result, side, None) for side in "ab"] if isinstance(result, ir.Expr) else [None]
     if all(isinstance(side, tirx.IntImm) and type_of(side).kind == "uint" for side in sides):
-        return tirx.const(_eval_op(op, [result.a.value, result.b.value]))  # TVM raises as it subtracts them
+        return tirx.const(
+            evaluation._eval_op(op, [result.a.value, result.b.value])
+        )  # TVM raises as it subtracts them
     return result
 
 
@@ -218,7 +220,7 @@ def _is_among(value: Any, choices: Any, is_wanted: bool) -> Any:
     """Python's `in` would compare the expressions rather than their values."""
 
     def test(named: Any) -> Any:
-        matches = [_eval_op(doc.Eq(), [named, choice]) for choice in choices]
+        matches = [evaluation._eval_op(doc.Eq(), [named, choice]) for choice in choices]
         found = functools.reduce(tirx.Or, matches) if matches else tirx.const(False)
         return found if is_wanted else tirx.Not(found)
 

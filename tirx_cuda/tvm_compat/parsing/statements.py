@@ -19,8 +19,10 @@ from tvm.script.parser.core.parser import Parser
 from tvm.tirx.script import builder as T
 from tvm.tirx.script.parser.parser import _prim_var_declaration_names, bind_assign_value
 
+from tirx_cuda.errors import OperandError
 from tirx_cuda.tvm_compat.nodes import dtype_of, identity, side_effects_in
 from tirx_cuda.tvm_compat.parsing.attempts import attempt_of
+from tirx_cuda.tvm_compat.parsing.objects import KernelObject, KernelValue, detached, first_of, named
 from tirx_cuda.tvm_compat.parsing.values import expressions_in, map_expressions, may_change, snapshot
 from tirx_cuda.tvm_compat.pieces import parse_type, type_of
 
@@ -54,6 +56,8 @@ def visit_assign(stock: Visit, parser: Parser, node: Any) -> None:
     target = node.targets[0]
     if _prim_var_declaration_names(target, node.value) or _is_slice(node.value):  # syntax that TVM reads
         return stock(parser, node)
+    if len(node.targets) == 1 and (place := _place_in_object(parser, target)) is not None:
+        return _store(place, parser.eval_expr(node.value))
     is_tuple = isinstance(target, doc.Tuple | doc.List)
     if len(node.targets) > 1 or (is_tuple and not all(_is_new(parser, leaf) for leaf in _leaves(target))):
         return _assign_each(stock, parser, node)
@@ -73,6 +77,9 @@ def visit_aug_assign(stock: Visit, assign: Visit, parser: Parser, node: Any) -> 
     if isinstance(target, doc.Name):
         value = parser.eval_expr(doc.BinOp(name(target.id), node.op, node.value, *at))
         return _assign_name(assign, parser, target, value)
+    if (place := _place_in_object(parser, target)) is not None:
+        total = doc.BinOp(name("place_"), node.op, node.value, *at)
+        return _store(place, parser.eval_expr(total, {"place_": place}))
     if not isinstance(target, doc.Subscript) or not any(isinstance(n, ast.Call) for n in _walk(node)):
         return stock(parser, node)
     indices = parser.eval_expr(
@@ -103,6 +110,12 @@ def visit_ann_assign(stock: Visit, assign: Visit, parser: Parser, node: Any) -> 
     if is_outer and not _is_read_later(parser, node.target):
         return stock(parser, node)
     return _assign_name(assign, parser, node.target, parser.eval_expr(node.value))
+
+
+def visit_expression(stock: Visit, parser: Parser, node: Any) -> None:
+    """TVM refuses a statement whose value is an object that it does not know."""
+    if first_of(KernelObject, value := parser.eval_expr(node.value)) is None:
+        stock(parser, doc.Expr(_evaluated(value, node), *_position(node)))
 
 
 def visit_return(stock: Visit, parser: Parser, node: Any) -> None:
@@ -140,6 +153,31 @@ def visit_loop(stock: Visit, parser: Parser, node: Any) -> None:
             node = copy.copy(node)
             node.body = [doc.Assign([place], doc.Name(name.id, doc.Load(), *at), *at), *node.body]
     stock(parser, node)
+
+
+def _place_in_object(parser: Parser, target: Any) -> Any:
+    """The `KernelValue` that an item or an attribute holds, or an element of a `KernelObject`; else None."""
+    root = target
+    while isinstance(root, doc.Subscript | doc.Attribute):
+        root = root.value
+    if root is target or not isinstance(root, doc.Name) or isinstance(_lookup(parser, root.id), ir.Expr):
+        return None
+    if any(isinstance(node, ast.Call) for node in _walk(target.value)):
+        return None
+    owner, loaded = parser.eval_expr(target.value), copy.copy(target)
+    loaded.ctx = doc.Load()
+    if isinstance(target, doc.Attribute):
+        return first_of(KernelValue, getattr(owner, target.attr, None))
+    return None if first_of(KernelObject, owner) is None else parser.eval_expr(loaded)
+
+
+def _store(place: Any, value: Any) -> None:
+    if isinstance(place, KernelValue):
+        place.assign(value)
+    elif isinstance(place, ir.TensorLoad):
+        T.buffer_store(place.source, value, list(place.indices))
+    else:
+        raise OperandError(f"cannot assign to {place}")
 
 
 class _Index:
@@ -201,6 +239,7 @@ def _assign_each(stock: Visit, parser: Parser, node: Any) -> None:
     """Python evaluates the whole right side before it assigns to any target."""
     value = parser.eval_expr(node.value)
     pairs = [pair for target in node.targets for pair in _unpack(parser, target, value)]
+    pairs = [(target, detached(part)) for target, part in pairs]
     copies: dict[int, Any] = {}
     for _, part in pairs:
         if _is_scalar(part) and expressions_in(part) and identity(part) not in copies:
@@ -209,6 +248,8 @@ def _assign_each(stock: Visit, parser: Parser, node: Any) -> None:
         part = copies.get(identity(part), part) if ir.is_prim_expr(part) else part
         if isinstance(target, doc.Name):
             _assign_name(stock, parser, target, part, is_copy=any(part is held for held in copies.values()))
+        elif (place := _place_in_object(parser, target)) is not None:
+            _store(place, part)
         else:
             stock(parser, doc.Assign([target], _evaluated(part, node), *_position(node)))
 
@@ -231,6 +272,14 @@ def _unpack(parser: Parser, target: Any, value: Any) -> list[tuple[Any, Any]]:
 def _assign_name(stock: Visit, parser: Parser, target: Any, value: Any, is_copy: bool = False) -> None:
     attempt, name, innermost = attempt_of(parser), target.id, parser.var_table.frames[-1]
     old, scope = _lookup(parser, name), _scope_of(parser, target)
+    if isinstance(old, KernelValue) and old.is_like(value):
+        return old.assign(value)
+    if first_of(KernelObject, [old, value]) is not None:
+        if scope not in (None, innermost) and _is_read_later(parser, target):
+            reason = f"{name} is {old!r}, so a loop or a branch cannot make it {value!r}; use a new name"
+            raise OperandError(reason)
+        parser.var_table.add(name, _bind_new(parser, target, name, value), allow_shadowing=True)
+        return None
     is_fresh = isinstance(value, tirx.Var) and not parser.var_table.exist(value)  # such as a thread's index
     is_number = _is_scalar(value) and (is_copy or not is_fresh)
     if is_number and _is_variable(old):
@@ -258,6 +307,8 @@ def _assign_name(stock: Visit, parser: Parser, target: Any, value: Any, is_copy:
 
 
 def _bind_new(parser: Parser, target: Any, name: str, value: Any) -> Any:
+    if first_of(KernelObject, value) is not None:
+        return named(name, value)
     if isinstance(value, int | float):
         return _new_variable(parser, name, value, attempt_of(parser).place(parser, target))
     return bind_assign_value(parser, target, name, value)
