@@ -11,7 +11,7 @@ from tirx_cuda.compiler.prepare import intrinsic_calls, prepare, refuse_on_host
 from tirx_cuda.compiler.semantics import pipeline as semantics
 from tirx_cuda.registry import table
 from tirx_cuda.registry.unit import Unit
-from tirx_cuda.tvm_compat import parsing
+from tirx_cuda.tvm_compat import parsing, tensor_memory
 from tirx_cuda.tvm_compat.backend import PIPELINES, arch_of
 from tirx_cuda.tvm_compat.ffi import crosses_ffi, wrap_global
 from tirx_cuda.tvm_compat.parsing.targets import for_own_targets
@@ -25,6 +25,7 @@ def install() -> None:
     narrow_types.install()
     parsing.install(table.stamp_calls)
     semantics.install()
+    tensor_memory.install()
     for name in ("tirx", "s_tir"):
         PIPELINES[name] = _with_our_pass(PIPELINES[name])
     PIPELINES["tirx_cuda"] = _selecting_pipeline
@@ -50,6 +51,7 @@ def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
     def make(**options: Any) -> tuple[Any, ...]:
         stock, *finalisers = factory(**options)
 
+        @tensor_memory.mended()
         def run(module: ir.IRModule, _context: Any) -> ir.IRModule:
             if not (narrow_types.is_marked(module) or intrinsic_calls(module)):
                 return stock(parsing.as_stock_parses(module))
