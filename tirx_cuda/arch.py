@@ -15,6 +15,7 @@ WARP_SIZE = 32
 CHUNK = 16  # bytes: a thread's widest access, and the unit of every asynchronous copy
 MAX_THREADS_PER_BLOCK = 1024
 REGISTERS_PER_SM = 65536
+TENSOR_COLUMNS = 512  # of an SM's tensor memory
 DEFAULT_ARCH = "sm_90a"
 
 # compute capability: threads, blocks and KiB of shared memory that one SM holds

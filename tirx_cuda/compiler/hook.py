@@ -51,11 +51,11 @@ def _with_our_pass(factory: Callable[..., Any]) -> Callable[..., Any]:
     def make(**options: Any) -> tuple[Any, ...]:
         stock, *finalisers = factory(**options)
 
-        @tensor_memory.mended()
         def run(module: ir.IRModule, _context: Any) -> ir.IRModule:
             if not (narrow_types.is_marked(module) or intrinsic_calls(module)):
-                return stock(parsing.as_stock_parses(module))
-            with narrow_types.left_to_cuda():
+                with tensor_memory.mended():
+                    return stock(parsing.as_stock_parses(module))
+            with tensor_memory.mended(), narrow_types.left_to_cuda():
                 module = semantics.lower(
                     narrow_types.mark(prepare(table.as_written(for_own_targets(module)))), stock
                 )

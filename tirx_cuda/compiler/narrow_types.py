@@ -7,11 +7,11 @@ Only modules that use our intrinsics, or that `tc.build` compiles, are marked fo
 
 import contextlib
 import re
-from collections.abc import Iterator
 from contextvars import ContextVar
 
 from tvm import ir
 
+from tirx_cuda.tvm_compat.contexts import setting
 from tirx_cuda.tvm_compat.ffi import wrap_global
 
 _MARK = "tirx_cuda.narrow_types"
@@ -33,14 +33,9 @@ def is_marked(module: ir.IRModule) -> bool:
     return _MARK in module.attrs
 
 
-@contextlib.contextmanager
-def left_to_cuda() -> Iterator[None]:
+def left_to_cuda() -> contextlib.AbstractContextManager[None]:
     """TVM's passes take every CUDA target to have both types."""
-    token = _active.set(True)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+    return setting(_active, True)
 
 
 def unguard(header: str) -> str:

@@ -1,8 +1,6 @@
 """`estimate`."""
 
-import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +17,7 @@ from tirx_cuda.emulator.sampling.sampler import Sampler
 from tirx_cuda.errors import ArchError, LaunchError
 from tirx_cuda.estimation.stand_ins import StandIns
 from tirx_cuda.runtime.kernel import Kernel, build
+from tirx_cuda.runtime.recording import takes_arch
 from tirx_cuda.runtime.signatures import demangled
 from tirx_cuda.timing import demand, sass
 from tirx_cuda.timing.estimate import Estimate, estimates_of
@@ -41,7 +40,7 @@ def estimate(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> 
         function = function.built_for(chosen.arch)
     elif not callable(function):
         raise LaunchError(f"estimate takes something to call, not {type(function).__name__}")
-    if _takes_arch(function, args, kwargs):
+    if takes_arch(function, *args, **kwargs):
         kwargs["arch"] = chosen.arch.name
     args = tuple(stand_ins.of(f"argument {place}", each) for place, each in enumerate(args))
     kwargs = {name: stand_ins.of(name, each) for name, each in kwargs.items()}
@@ -77,12 +76,3 @@ def listing_of(shape: Shape) -> str:
 def _listing(cubin: bytes, entry: str) -> str:
     symbol, _ = sass.symbol_and_registers(cubin, entry)
     return toolkit.disassemble(cubin, *sass.OPTIONS, f"--cuda-function-index={symbol}")
-
-
-def _takes_arch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    with contextlib.suppress(TypeError, ValueError):
-        signature = inspect.signature(function)
-        return (
-            "arch" in signature.parameters and "arch" not in signature.bind_partial(*args, **kwargs).arguments
-        )
-    return False

@@ -43,14 +43,17 @@ def export(function: Callable[..., Any], path: Location, *args: Any, archs: Arch
     name = getattr(getattr(function, "func", function), "__name__", getattr(function, "name", "function"))
     routines = {}
     for arch in chosen_archs(archs, gpu.default_arch):
-        options = {"arch": arch.name} if _takes_arch(function) else {}
+        options = {"arch": arch.name} if takes_arch(function) else {}
         routines[arch.name] = trace(name, function, args, options)
     write_function(path, name, routines)
 
 
-def _takes_arch(function: Callable[..., Any]) -> bool:
-    with contextlib.suppress(ValueError):  # a builtin has no signature
-        return "arch" in inspect.signature(function).parameters
+def takes_arch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    """Whether it has a parameter called `arch`, which these arguments leave open."""
+    with contextlib.suppress(TypeError, ValueError):  # they do not fit, or a builtin has no signature
+        signature = inspect.signature(function)
+        given = signature.bind_partial(*args, **kwargs).arguments
+        return "arch" in signature.parameters and "arch" not in given
     return False
 
 

@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, WARP_SIZE
+from tirx_cuda.arch import MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, TENSOR_COLUMNS, WARP_SIZE
 from tirx_cuda.errors import ArchError, OperandError
 from tirx_cuda.intrinsics import barriers, tcgen05
 from tirx_cuda.intrinsics.copies import fence_async_proxy
@@ -26,7 +26,6 @@ Instruction = Literal["mma", "wgmma", "tcgen05"]
 
 GROUP_WARPS = 4  # in a warpgroup
 SWIZZLE_ALIGNMENT = 1024  # bytes: TMA and tensor cores repeat their swizzle every 8 rows of 128
-TENSOR_COLUMNS = 512  # of an SM's tensor memory
 
 _PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 24}  # by the number of consumer warpgroups, which get the rest
 _MOST_REGISTERS = 255

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.arch import TENSOR_COLUMNS, WARP_SIZE
 from tirx_cuda.emulator.numerics.arrays import Array
 from tirx_cuda.emulator.sampling.sample import Extent, Sample, Shape, Trace
 from tirx_cuda.timing import gpus, sass
@@ -97,7 +97,7 @@ def analyse(sample: Sample, listing: str, gpu: Gpu) -> Analysis:
     demand = Demand(
         clusters=clusters,
         ranks=shape.ranks,
-        resident=min(resident, gpus.TENSOR_COLUMNS // columns) if columns else resident,
+        resident=min(resident, TENSOR_COLUMNS // columns) if columns else resident,
         weights=weights,
         path=cycles[:, 1],
         exposed=np.maximum(cycles[:, 0] - cycles[:, 1], 0),

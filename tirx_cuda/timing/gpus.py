@@ -50,7 +50,6 @@ BARRIER_LATENCY = 40  # from the last arrival until those who wait go on
 COPY_LATENCY = 200  # that an asynchronous copy adds to memory's
 TENSOR_LATENCY = 80  # from the end of an asynchronous product until its result can be read
 PORT_RATE = 64  # bytes per cycle between an SM and L2
-TENSOR_COLUMNS = 512  # of an SM's tensor memory
 
 
 def get_gpu(name: str) -> Gpu:

@@ -10,6 +10,7 @@ backend.py        CUDA targets, pipelines, source and modules
 packed.py         a host function's reads of its arguments, and its calls
 tensor_memory.py  mends the lowering of a buffer there
 ffi.py            callbacks from C++
+contexts.py       settings for those callbacks
 
 Then look in `compiler`: hook.py and semantics/pipeline.py name the functions and the passes that we wrap,
 and header.py and narrow_types.py match the text of TVM's CUDA header.

@@ -5,13 +5,13 @@ then every use has the address spelt out, so the declaration can go.
 """
 
 import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from tvm import ir, tirx
 
 from tirx_cuda.tvm_compat.backend import cuda_functions, replace_pass
+from tirx_cuda.tvm_compat.contexts import setting
 from tirx_cuda.tvm_compat.nodes import identity, nodes_in, rewrite
 
 _active = ContextVar("tirx_cuda_tensor_memory", default=False)
@@ -21,14 +21,9 @@ def install() -> None:
     replace_pass(tirx.transform, "LowerTIRx", lambda stock, module: _mend(stock(module)), _active.get)
 
 
-@contextlib.contextmanager
-def mended() -> Iterator[None]:
+def mended() -> contextlib.AbstractContextManager[None]:
     """For a whole pipeline. The pass alone stays as TVM has it."""
-    token = _active.set(True)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+    return setting(_active, True)
 
 
 def _mend(module: ir.IRModule) -> ir.IRModule:

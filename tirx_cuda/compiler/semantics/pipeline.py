@@ -1,8 +1,7 @@
 """Where each pass stands among TVM's."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,6 +20,7 @@ from tirx_cuda.compiler.semantics import (
     vector_loops,
 )
 from tirx_cuda.tvm_compat.backend import arch_of, cuda_functions, replace_pass
+from tirx_cuda.tvm_compat.contexts import setting
 
 Rewrite = Callable[[tirx.PrimFunc], tirx.Stmt]
 
@@ -72,20 +72,11 @@ def install() -> None:
     )
 
 
-@contextlib.contextmanager
-def _among_stock_passes() -> Iterator[None]:
-    token = _active.set(True)
-    try:
-        yield
-    finally:
-        _active.reset(token)
-
-
 def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModule]) -> ir.IRModule:
     """`module`'s effects are already sequenced. Its kernels come back still concealed, for `finish`."""
     for _, function, _ in cuda_functions(module):
         offsets.refuse_overruns(function)
-    with _among_stock_passes():
+    with setting(_active, True):
         module = stock_pipeline(
             _apply(
                 module,

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from tvm.script.parser.core.parser import VarTable
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.tvm_compat.backend import cuda_functions
+from tirx_cuda.tvm_compat.contexts import setting
 from tirx_cuda.tvm_compat.nodes import identity, rewrite
 from tirx_cuda.tvm_compat.parsing.attempts import attempt_of, current_parser
 
@@ -36,13 +37,8 @@ class _Origin:
 _origins: OrderedDict[int, _Origin] = OrderedDict()  # by body
 
 
-@contextlib.contextmanager
-def tracing_for(arch: Arch) -> Iterator[None]:
-    token = _wanted.set(arch)
-    try:
-        yield
-    finally:
-        _wanted.reset(token)
+def tracing_for(arch: Arch) -> contextlib.AbstractContextManager[None]:
+    return setting(_wanted, arch)
 
 
 def traced_target(default: Callable[[], Arch]) -> Arch:
