@@ -4,6 +4,7 @@ import random
 import signal
 import sys
 import time
+import zipfile
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tvm.script import tirx as T
 import tirx_cuda as tc
 from tests.stress.support import X, adding, run
 from tests.support import map_function
+from tirx_cuda.compiler import cache
 
 
 def interrupted(work, rounds):
@@ -91,3 +93,15 @@ def pressing(count):
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_first_ctrl_c_waits_for_tvm_and_the_second_does_not(tmp_path, count):
     run(tmp_path, pressing, count)
+
+
+def pressing_inside_zipfile():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    stock = zipfile._get_compressor
+    zipfile._get_compressor = lambda *args: signal.raise_signal(signal.SIGINT) or stock(*args)
+    with pytest.raises(KeyboardInterrupt):
+        cache.store("0" * 64, {"part": b"data"})
+
+
+def test_ctrl_c_while_a_cache_entry_is_packed(tmp_path):
+    run(tmp_path, pressing_inside_zipfile)

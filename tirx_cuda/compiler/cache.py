@@ -18,6 +18,7 @@ from pathlib import Path
 import platformdirs
 
 from tirx_cuda.files import UNFINISHED, replacing
+from tirx_cuda.tvm_compat.ffi import deferring_ctrl_c
 
 FORMAT = 1
 _DEFAULT_LIMIT_MIB = 512
@@ -63,7 +64,8 @@ def load(key: str) -> dict[str, bytes] | None:
 
 def store(key: str, parts: Mapping[str, bytes]) -> None:
     packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
+    # Interrupted while it opens a member, zipfile raises ValueError in place of KeyboardInterrupt.
+    with deferring_ctrl_c(), zipfile.ZipFile(packed, "w") as archive:
         archive.comment = _label(key, parts)
         for name, data in parts.items():
             archive.writestr(name, data)
