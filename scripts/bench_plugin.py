@@ -6,6 +6,8 @@
 import contextlib
 import functools
 import os
+import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -29,7 +31,7 @@ from tirx_cuda import emulator
 from tirx_cuda.arch import get_arch
 from tirx_cuda.compiler import header
 from tirx_cuda.kernels import launches
-from tirx_cuda.kernels.op import OPS
+from tirx_cuda.kernels.op import BENCHMARKS, OPS
 from tirx_cuda.registry.function import render
 from tirx_cuda.runtime import gpu
 from tirx_cuda.tools.bench import error_of
@@ -131,8 +133,8 @@ def instruction_counts() -> None:
     print(f"\nWarp instructions for each bf16 row of {WIDTH}, counted by the emulator")
     torch.manual_seed(0)
     for name in ("rmsnorm", "softmax", "silu_mul"):
-        case = OPS[name].benchmark
-        inputs = [torch.randn(shape).bfloat16() for shape in case.input_shapes(ROWS, WIDTH)]
+        case = BENCHMARKS[name]
+        inputs = case.inputs(lambda *shape: torch.randn(shape).bfloat16(), ROWS, WIDTH)
         expected = case.reference(*(tensor.double() for tensor in inputs))
         with emulator.record() as profiles, kernels_used() as used:
             out = OPS[name].function(*inputs, arch=ARCH.name)
@@ -191,6 +193,31 @@ def launch_cost() -> None:
         ]
         ours, bare = map(min, zip(*rounds, strict=True))
         print(f"  {name:10}{ours / bare:.2f}x a bare tvm-ffi call ({ours:.2f} and {bare:.2f} us)")
+    new_sizes()
+
+
+def new_sizes() -> None:
+    """Each is timed once, at sizes that no call has had, after every third size of the same range."""
+    x, y, weight = (
+        torch.zeros(4096, 1024).bfloat16(),
+        torch.zeros(4096, 1024).bfloat16(),
+        torch.zeros(1024, 1024).bfloat16(),
+    )
+    weight = standin.as_cuda(weight.T)
+    cases = {
+        "gemm, M to 1024": (
+            tc.kernels.gemm,
+            lambda m: (standin.as_cuda(x[:m]), weight, standin.as_cuda(y[:m])),
+        )
+    }
+    for name, (function, make) in cases.items():
+        times = []
+        for size in sorted(random.Random(0).sample(range(1, 1025), 1024), key=lambda size: size % 3 != 1):
+            *inputs, out = make(size)
+            start = time.perf_counter()
+            function(*inputs, out=out)
+            times += [(time.perf_counter() - start) * 1e6] * (size % 3 != 1)
+        print(f"  {name}: a new size takes {statistics.median(times):.1f} us at the median")
 
 
 PARTS = {

@@ -14,6 +14,7 @@ KIB = 1024
 WARP_SIZE = 32
 CHUNK = 16  # bytes: a thread's widest access, and the unit of every asynchronous copy
 MAX_THREADS_PER_BLOCK = 1024
+MOST_IN_CLUSTER = 8  # blocks, on any GPU that has clusters
 REGISTERS_PER_SM = 65536
 TENSOR_COLUMNS = 512  # of an SM's tensor memory
 DEFAULT_ARCH = "sm_90a"
@@ -33,6 +34,17 @@ _LIMITS = {
     121: (1536, 24, 100),
 }
 _TEGRA = (87, 110)
+# compute capability: SMs, GiB of memory and MiB of L2 cache of a well-known GPU that has it
+_USUAL_SIZES = {
+    75: (40, 16, 4),  # T4
+    80: (108, 80, 40),  # A100
+    86: (82, 24, 6),  # RTX 3090
+    87: (16, 64, 4),  # Jetson AGX Orin
+    89: (128, 24, 72),  # RTX 4090
+    90: (132, 80, 50),  # H100 SXM
+    100: (148, 180, 126),  # B200
+    120: (170, 32, 96),  # RTX 5090
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,11 @@ class Arch:
     def shared_per_block(self) -> int:
         """The most shared memory, in bytes, that a block can opt in to."""
         return self.shared_per_sm - self.reserved_shared
+
+    @property
+    def usual_sizes(self) -> tuple[int, int, int]:
+        """The SMs, GiB of memory and MiB of L2 cache to assume where there is no GPU."""
+        return _USUAL_SIZES[max(known for known in _USUAL_SIZES if known <= self.capability)]
 
     def has(self, need: "str | Arch") -> bool:
         """Whether code that needs `need` can be built for this target (PTX ISA, `.target`)."""

@@ -197,6 +197,16 @@ def popcount(x: _Value) -> _Value:
     `Integer` is one of i32, u32, i64, u64, i16, u16, i8, u8. Effect: pure.
     """
 
+def lop3(a: _Value, b: _Value, c: _Value, table: int = 234) -> _Value:
+    """Any function of three bits, at each place. `table` is that function of 0xF0, 0xCC and 0xAA.
+
+    The default is `a & b | c`.
+
+        lop3(a: u32, b: u32, c: u32, table: int = 234) -> u32
+
+    Effect: pure.
+    """
+
 def funnel_left(high: _Value, low: _Value, count: _Value, wrap: bool = False) -> _Value:
     """The upper word of the 64 bits `high:low` after a shift to the left. Equal words make a rotation.
 
@@ -418,11 +428,27 @@ def shared_address(pointer: _Pointer) -> _Value:
     """
 
 def load_shared_floats(values: _Registers, address: _Value) -> None:
-    """One, two or four float32 values, from a shared address that is a multiple of their size.
+    """One, two or four float32 values or other words, from a shared address that is a multiple of their size.
 
-        load_shared_floats(values: out[f32[...]], address: i32)
+        load_shared_floats(values: out[Word[...]], address: i32)
 
-    Effect: reads.
+    `Word` is one of f32, i32, u32. Effect: reads.
+    """
+
+def store_shared(address: _Value, values: _Registers) -> None:
+    """One, two or four words, to a shared address that is a multiple of their size.
+
+        store_shared(address: i32, values: Word[...])
+
+    `Word` is one of f32, i32, u32. Effect: opaque.
+    """
+
+def store_in_block(address: _Value, rank: _Value, values: _Registers) -> None:
+    """`store_shared` to block `rank` of the cluster, which must have started.
+
+        store_in_block(address: i32, rank: i32, values: Word[...])
+
+    `Word` is one of f32, i32, u32. Needs sm_90. Effect: opaque.
     """
 
 def ldmatrix(fragments: _Registers, row: _Value, transpose: bool = False) -> None:
@@ -595,18 +621,18 @@ def pin(value: _Value) -> None:
     `Word` is one of f32, i32, u32. Effect: opaque.
     """
 
-def tmem_alloc(result: _Value, columns: int = 512) -> None:
+def tmem_alloc(result: _Value, columns: int = 512, paired: bool = False) -> None:
     """One warp makes its block's only allocation, and writes its address to the shared address `result`.
 
-        tmem_alloc(result: i32, columns: int = 512)
+        tmem_alloc(result: i32, columns: int = 512, paired: bool = False)
 
     Needs sm_100f or sm_110f. Effect: opaque.
     """
 
-def tmem_free(address: _Value, columns: int = 512) -> None:
+def tmem_free(address: _Value, columns: int = 512, paired: bool = False) -> None:
     """One warp frees the allocation, which a block must do before it exits.
 
-        tmem_free(address: i32, columns: int = 512)
+        tmem_free(address: i32, columns: int = 512, paired: bool = False)
 
     Needs sm_100f or sm_110f. Effect: opaque.
     """
@@ -660,6 +686,7 @@ def tcgen05_mma(
     b_type: Literal["f16", "bf16", "tf32", "e4m3", "e5m2", "s8"],
     transpose_a: bool = False,
     transpose_b: bool = False,
+    paired: bool = False,
 ) -> None:
     """One thread starts `sums = a @ b + sums * accumulate`, for 32 bytes of K. The operands are as `wgmma`'s.
 
@@ -676,6 +703,7 @@ def tcgen05_mma(
             b_type: 'f16' | 'bf16' | 'tf32' | 'e4m3' | 'e5m2' | 's8',
             transpose_a: bool = False,
             transpose_b: bool = False,
+            paired: bool = False,
         )
 
     Needs sm_100f or sm_110f. Effect: opaque.
@@ -707,10 +735,56 @@ def tcgen05_mma_from_tmem(
     Needs sm_100f or sm_110f. Effect: opaque.
     """
 
-def tcgen05_commit(barrier: _Value, multicast: int = 0) -> None:
+def tcgen05_copy_scales(destination: _Value, source: _Value) -> None:
+    """One thread starts copying a word of scales for each of 128 rows to 4 columns of tensor memory.
+
+    Row `r` has word `r % 32 * 4 + r // 32` at `source`, an unswizzled descriptor with a stride of 128 bytes.
+    The thread's later products need no wait.
+
+        tcgen05_copy_scales(destination: i32, source: u64)
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tcgen05_mma_scaled(
+    sums: _Value,
+    a: _Value,
+    b: _Value,
+    scales_a: _Value,
+    scales_b: _Value,
+    accumulate: _Value,
+    n: int,
+    a_type: Literal["e4m3", "e5m2", "e2m1"],
+    b_type: Literal["e4m3", "e5m2", "e2m1"],
+    block: Literal[32, 16] = 32,
+    first_scale: int = 0,
+) -> None:
+    """`tcgen05_mma` for 128 rows, where each `block` elements along K have a scale in tensor memory.
+
+    Blocks of 32 have e8m0 scales. Those of 16 have e4m3 scales, and need `"e2m1"`, two to a byte.
+    `first_scale` is the first byte that it takes of each word that `tcgen05_copy_scales` has copied.
+
+        tcgen05_mma_scaled(
+            sums: i32,
+            a: u64,
+            b: u64,
+            scales_a: i32,
+            scales_b: i32,
+            accumulate: pred,
+            n: int,
+            a_type: 'e4m3' | 'e5m2' | 'e2m1',
+            b_type: 'e4m3' | 'e5m2' | 'e2m1',
+            block: 32 | 16 = 32,
+            first_scale: int = 0,
+        )
+
+    Needs sm_100f or sm_110f. Effect: opaque.
+    """
+
+def tcgen05_commit(barrier: _Value, multicast: int = 0, first_rank: _Value = 0, paired: bool = False) -> None:
     """Arrive at an mbarrier once this thread's products so far are done. `multicast` is as in `tma_load`.
 
-        tcgen05_commit(barrier: i32, multicast: int = 0)
+        tcgen05_commit(barrier: i32, multicast: int = 0, first_rank: i32 = 0, paired: bool = False)
 
     Needs sm_100f or sm_110f. Effect: opaque.
     """
@@ -727,6 +801,14 @@ def cp_async(destination: _Value, source: _Pointer, zero: _Value = False) -> Non
     """Start copying 16 aligned bytes to a shared address. If `zero`, write zeros and read nothing.
 
         cp_async(destination: i32, source: ptr(global), zero: pred = False)
+
+    Needs sm_80. Effect: opaque.
+    """
+
+def cp_async_word(destination: _Value, source: _Pointer, zero: _Value = False) -> None:
+    """`cp_async` for 4 aligned bytes, which go through L1.
+
+        cp_async_word(destination: i32, source: ptr(global), zero: pred = False)
 
     Needs sm_80. Effect: opaque.
     """
@@ -756,13 +838,36 @@ def cp_async_arrive(barrier: _Value) -> None:
     """
 
 def tma_load(
-    destination: _Value, tensor_map: _Value, coordinates: _Registers, barrier: _Value, multicast: int = 0
+    destination: _Value,
+    tensor_map: _Value,
+    coordinates: _Registers,
+    barrier: _Value,
+    multicast: int = 0,
+    first_rank: _Value = 0,
+    paired: bool = False,
 ) -> None:
     """Start copying a box to a shared address; its bytes count towards `barrier`. Outside the tensor is zero.
 
-    `multicast` is a mask of the cluster's blocks, each of which gets the box and the count.
+    `multicast` is a mask of the cluster's blocks from `first_rank` on, each of which gets the box and the
+    count. With `paired`, for Blackwell's pairs of blocks, the count goes to the first block of each pair.
 
-        tma_load(destination: i32, tensor_map: u64, coordinates: i32[...], barrier: i32, multicast: int = 0)
+        tma_load(
+            destination: i32,
+            tensor_map: u64,
+            coordinates: i32[...],
+            barrier: i32,
+            multicast: int = 0,
+            first_rank: i32 = 0,
+            paired: bool = False,
+        )
+
+    Needs sm_90. Effect: opaque.
+    """
+
+def prefetch_tensor_map(tensor_map: _Value) -> None:
+    """Start to fetch a tensor map, for which the first copy would otherwise wait.
+
+        prefetch_tensor_map(tensor_map: u64)
 
     Needs sm_90. Effect: opaque.
     """
@@ -844,10 +949,31 @@ def named_barrier(number: _Value, threads: _Value, wait: bool = True) -> None:
     Effect: opaque.
     """
 
-def cluster_barrier() -> None:
+def cluster_barrier(relaxed: bool = False) -> None:
     """Wait for every thread of the cluster. A warp's lanes need not arrive together.
 
-        cluster_barrier()
+    If `relaxed`, it waits for no store, and so makes nothing visible but new mbarriers.
+
+        cluster_barrier(relaxed: bool = False)
+
+    Needs sm_90. Effect: opaque.
+    """
+
+def await_previous_launch() -> None:
+    """Wait until the stream's earlier kernels have ended, and their writes are visible.
+
+    It is for a kernel with TVM's launch tag `tirx.use_programtic_dependent_launch`, which may start early,
+    and so must not touch global memory before this call.
+
+        await_previous_launch()
+
+    Needs sm_90. Effect: opaque.
+    """
+
+def allow_next_launch() -> None:
+    """Once a thread of every block has called this, the stream's next kernel may start, if it has that tag.
+
+        allow_next_launch()
 
     Needs sm_90. Effect: opaque.
     """

@@ -12,8 +12,8 @@ from scripts.fit_estimates.rows import Row
 from scripts.gpu_check import kernels
 from scripts.gpu_check.remote import references
 from tirx_cuda.emulator.sampling.sample import Sample
-from tirx_cuda.estimation.api import samples_of
 from tirx_cuda.estimation.stand_ins import StandIns
+from tirx_cuda.runtime.sampling import samples_of
 from tirx_cuda.timing.gpus import GPUS, Gpu
 
 

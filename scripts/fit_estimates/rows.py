@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tirx_cuda.emulator.sampling.sample import Sample
-from tirx_cuda.estimation.api import listing_of
+from tirx_cuda.runtime.sampling import listing_of
 
 
 @dataclass

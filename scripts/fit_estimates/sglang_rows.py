@@ -20,8 +20,8 @@ import torch
 import tirx_cuda as tc
 from scripts.fit_estimates.rows import Row
 from tirx_cuda.emulator.sampling.sample import Sample
-from tirx_cuda.estimation.api import samples_of
 from tirx_cuda.estimation.stand_ins import StandIns
+from tirx_cuda.runtime.sampling import samples_of
 from tirx_cuda.timing.gpus import GPUS
 
 GPU = GPUS["H100"]

@@ -18,9 +18,9 @@ from scripts.fit_estimates.rows import Row
 from tirx_cuda.emulator import api
 from tirx_cuda.emulator.machine import grid
 from tirx_cuda.emulator.sampling.sample import Sample
-from tirx_cuda.estimation.api import samples_of
 from tirx_cuda.estimation.stand_ins import zeros
 from tirx_cuda.runtime import emulated
+from tirx_cuda.runtime.sampling import samples_of
 from tirx_cuda.timing.gpus import GPUS
 
 LARGE = 1 << 20  # elements

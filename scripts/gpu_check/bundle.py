@@ -20,7 +20,7 @@ from scripts.gpu_check import intrinsics, kernels, launches
 from tirx_cuda.arch import get_arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.files import Kind, check_output, writing
-from tirx_cuda.kernels.op import OPS
+from tirx_cuda.kernels.op import BENCHMARKS
 from tirx_cuda.runtime import timing
 from tirx_cuda.runtime.export import wheel
 
@@ -80,11 +80,11 @@ def build(path: Path, arch_name: str, python: str, only: str) -> int:
         (folder / "chunks.bin").write_bytes(b"".join(store.chunks))
         shutil.copytree(_REMOTE, folder, dirs_exist_ok=True)
         with (folder / "references.py").open("a") as file:
-            for op in OPS.values():
-                reference = op.benchmark.reference
-                file.write(
-                    f"\n\n{inspect.getsource(reference)}\n\nFUNCTIONS[{op.name!r}] = {reference.__name__}\n"
-                )
+            for op, case in BENCHMARKS.items():
+                for table, function in ("FUNCTIONS", case.reference), ("INPUTS", case.inputs):
+                    file.write(
+                        f"\n\n{inspect.getsource(function)}\n\n{table}[{op!r}] = {function.__name__}\n"
+                    )
         source = Path(timing.__file__).read_text().replace("from tirx_cuda.", f"from {wheel.NAME}.")
         (folder / "timing.py").write_text(source)
         with writing(path, _BUNDLE) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:

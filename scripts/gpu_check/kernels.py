@@ -13,9 +13,12 @@ import torch
 import tirx_cuda as tc
 from scripts.gpu_check.remote import references
 from tirx_cuda.arch import Arch
+from tirx_cuda.kernels import GemmConfig
+from tirx_cuda.kernels.capacity import clusters_at_once
 from tirx_cuda.kernels.flash import config as flash
+from tirx_cuda.kernels.matmul import choice
 from tirx_cuda.kernels.matmul import config as matmul
-from tirx_cuda.kernels.op import OPS, Benchmark
+from tirx_cuda.kernels.op import BENCHMARKS, OPS, Benchmark
 
 if TYPE_CHECKING:
     from scripts.gpu_check.bundle import Check, Store
@@ -24,26 +27,43 @@ Source = Iterator[tuple[str, Callable[["Store"], list["Check"]]]]
 
 _PROCESSORS = 132
 _BY_HAND = ("gemm", "attention")  # whose cases are chosen below; any other op gets its own benchmark's
+_SCHEDULES = [
+    GemmConfig(template, *shape)
+    for template in ("wgmma", "tcgen05")
+    for shape in (
+        (128, 256, 4, 2),
+        (128, 208, 4, 2, 1, 2),
+        (192, 128, 4, 1, 1, 4),
+        (64, 48, 4, 1, 3, 2, True),
+        (128, 128, 4, 2, 1, 1, False, True),
+    )
+] + [GemmConfig("mma", 128, 128, 3), GemmConfig("mma", 16, 64, 4, splits=3)]
 _TF32_EPSILONS = 2**16  # tensor cores drop the last 13 bits of each float32 operand
 
 
-def _generated(name: str, input_shapes: Callable[..., list[tuple[int, ...]]], **fields: Any) -> Benchmark:
-    return Benchmark(references.FUNCTIONS[name], input_shapes, error_floor=1.0, **fields)
+def _generated(name: str, **fields: Any) -> Benchmark:
+    return Benchmark(references.FUNCTIONS[name], references.INPUTS[name], error_floor=1.0, **fields)
 
 
-LIBRARY = {name: op.benchmark for name, op in OPS.items()}
-references.FUNCTIONS.update({name: case.reference for name, case in LIBRARY.items()})
+def _quantised(a: torch.Tensor, b: torch.Tensor, *, format: str, arch: str) -> torch.Tensor:
+    (a, scale_a), (b, scale_b) = (OPS[f"quantise_{format}"].function(x, arch=arch) for x in (a, b))
+    return tc.kernels.scaled_gemm(a, b.T, scale_a, scale_b.T, arch=arch)
+
+
+references.FUNCTIONS.update({name: case.reference for name, case in BENCHMARKS.items()})
+references.INPUTS.update({name: case.inputs for name, case in BENCHMARKS.items()})
 GENERATED = {
-    "transposed_add": _generated("transposed_add", lambda m, n: [(m, n), (n, m)]),
-    "layer_norm": _generated("layer_norm", lambda m, n: [(m, n), (n,), (n,)]),
-    "column_sums": _generated("column_sums", lambda m, n: [(m, n)], terms=lambda m, n: m),
-    "running_sums": _generated("running_sums", lambda m, n: [(m, n)], terms=lambda m, n: n),
-    "linear_relu": _generated(
-        "linear_relu", lambda m, n, k: [(m, k), (n, k), (n,)], flops=LIBRARY["gemm"].flops, peer="cuBLAS"
-    ),
-    "merged_heads": _generated("merged_heads", lambda *shape: [shape] * 3, peer="SDPA"),
+    "transposed_add": _generated("transposed_add"),
+    "layer_norm": _generated("layer_norm"),
+    "column_sums": _generated("column_sums", terms=lambda m, n: m),
+    "running_sums": _generated("running_sums", terms=lambda m, n: n),
+    "merged_heads": _generated("merged_heads", peer="SDPA", roundings=2),
+} | {
+    name: _generated(name, flops=BENCHMARKS["gemm"].flops, peer="cuBLAS")
+    for name in ("linear_relu", "relu_linear", "block_maxima")
 }
-CASES = LIBRARY | GENERATED
+# fp8's own rounding is worth 8 of bfloat16's epsilons, in each operand.
+CASES = BENCHMARKS | GENERATED | {"quantised": _generated("quantised", roundings=8)}
 
 
 @dataclass(frozen=True)
@@ -64,14 +84,11 @@ class Call:
         return " ".join(words)
 
     @property
-    def inputs(self) -> list[dict[str, Any]]:
-        shapes = CASES[self.function].input_shapes(*self.sizes)
-        if self.cache:
-            shapes[1:] = [(self.sizes[0], *self.cache, self.sizes[3])] * 2
-        return [
-            {"shape": shape, "dtype": self.dtype, "transposed": index in self.transposed}
-            for index, shape in enumerate(shapes)
-        ]
+    def inputs(self) -> dict[str, Any]:
+        shapes = dict.fromkeys("12", (self.sizes[0], *self.cache, self.sizes[3])) if self.cache else {}
+        return {name: getattr(self, name) for name in ("function", "sizes", "dtype", "transposed")} | {
+            "shapes": shapes
+        }
 
     def describe(self, store: Store, arch: Arch) -> Check:
         case, inputs = CASES[self.function], self.inputs
@@ -81,9 +98,9 @@ class Call:
             tc.compile(case.reference).export if is_generated else functools.partial(tc.export, self.ours)
         )
         artifact = store.artifact(lambda path: export(path, *examples, archs=arch.name))
-        # In epsilons of the result's type. Attention also rounds its weights.
+        # In epsilons of the result's type.
         tolerance = {"float32": 32 + 2 * math.sqrt(case.terms(*self.sizes)), "int8": 0}.get(self.dtype, 2)
-        tolerance = _TF32_EPSILONS if self.options.get("tf32") else tolerance * (1 + (case.peer == "SDPA"))
+        tolerance = _TF32_EPSILONS if self.options.get("tf32") else tolerance * case.roundings
         flops = case.flops(*self.sizes) * (self.cache[1] / self.sizes[2] if self.cache else 1)
         return {
             "function": self.function,
@@ -98,8 +115,9 @@ class Call:
 
     @property
     def ours(self) -> Callable[..., torch.Tensor]:
-        if self.function in OPS:
-            return functools.partial(OPS[self.function].function, **self.options)
+        if self.function not in GENERATED:
+            function = OPS[self.function].function if self.function in OPS else _quantised
+            return functools.partial(function, **self.options)
         reference = CASES[self.function].reference
         return lambda *inputs, arch: tc.compile(reference, device="emulator", arch=arch)(*inputs)
 
@@ -143,8 +161,14 @@ def timings(arch: Arch) -> Source:
 
 def _gemm_configs(call: Call, arch: Arch) -> Iterator[Call]:
     m, n, k = call.sizes
-    problem = matmul.Problem(1, m, n, -(-k // 64), "bf16", arch, _PROCESSORS)
-    return (replace(call, options={"config": config}) for config in matmul.candidates(problem))
+    clusters = clusters_at_once(None, arch, arch.usual_sizes[0], True)
+    problem = matmul.Problem(
+        1, m, n, -(-k // 64), "bf16", arch, clusters, transposed=(False, not call.transposed)
+    )
+    configs = choice.candidates(problem)[:6] + [c for c in _SCHEDULES if not matmul.why_not(c, problem)] * (
+        m < 1024
+    )
+    return (replace(call, options={"config": config}) for config in dict.fromkeys(configs))
 
 
 def _attention_configs(call: Call, arch: Arch) -> Iterator[Call]:
@@ -156,7 +180,7 @@ def _attention_configs(call: Call, arch: Arch) -> Iterator[Call]:
 
 
 def _small(arch: Arch) -> Iterator[Call]:
-    for function, case in LIBRARY.items():
+    for function, case in BENCHMARKS.items():
         if case.axes != Benchmark.axes:  # which are those of rows
             yield from [Call(function, case.in_emulator)] * arch.has(case.oldest) * (function not in _BY_HAND)
             continue
@@ -167,10 +191,12 @@ def _small(arch: Arch) -> Iterator[Call]:
         yield Call(name, (70, 1000), "float32")
     if not arch.has("sm_80"):
         return
-    yield Call("linear_relu", (136, 264, 200))
+    yield from (Call(name, (136, 272, 200)) for name in ("linear_relu", "relu_linear", "block_maxima"))
+    yield from (Call("quantised", (136, 72, 256), options={"format": x}) for x in ("fp8", "mxfp8", "nvfp4"))
     yield Call("merged_heads", (2, 200, 3, 64))
     ragged = Call("gemm", (264, 264, 584))  # tiles hang over each edge, and every stage is used again
-    yield from _gemm_configs(ragged, arch)
+    yield from _gemm_configs(replace(ragged, transposed=(1,)), arch)
+    yield ragged
     for transposed in ((0,), (1,), (0, 1)):
         yield replace(ragged, transposed=transposed)
     for dtype in ("float16", "float32", "int8", "float8_e4m3fn", "float8_e5m2"):
@@ -187,17 +213,20 @@ def _small(arch: Arch) -> Iterator[Call]:
 
 def large_calls(arch: Arch) -> Iterator[Call]:
     names = [
-        name for name in (*LIBRARY, "layer_norm") if name not in _BY_HAND and arch.has(CASES[name].oldest)
+        name for name in (*BENCHMARKS, "layer_norm") if name not in _BY_HAND and arch.has(CASES[name].oldest)
     ]
     yield from (Call(name, CASES[name].on_gpu) for name in names)
     if not arch.has("sm_80"):
         return
     square, long = Call("gemm", CASES["gemm"].on_gpu), Call("attention", CASES["attention"].on_gpu)
-    yield from (square, Call("gemm", (16, 4096, 4096), transposed=(1,)))
+    yield square
+    for sizes in (16, 4096, 4096), (128, 1024, 8192), (256, 8192, 8192), (8192, 4096, 1024):
+        yield Call("gemm", sizes, transposed=(1,))
+    yield Call("softmax", (256, 131072))
     yield Call("linear_relu", square.sizes)
     yield from (long, replace(long, options={"causal": True}))
     yield Call("attention", (16, 32, 1, 128), cache=(8, 4096))
     yield replace(square, dtype="float8_e4m3fn", transposed=(1,))
     # Every choice of the autotuner's, which shows whether the defaults are the right ones.
-    yield from _gemm_configs(square, arch)
+    yield from _gemm_configs(replace(square, transposed=(1,)), arch)
     yield from _attention_configs(replace(long, options={"causal": False}), arch)

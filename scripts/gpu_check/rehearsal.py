@@ -45,7 +45,7 @@ class StandIn(Gpu):
             return None
         examples = references.draw(check["inputs"], torch.device("meta"))
         self.driver.emulates = False
-        launch(*(torch.empty_like(example, device="cpu") for example in examples))
+        launch(*(torch.empty_like(x, device="cpu") if x.is_meta else x for x in examples))
         self.driver.emulates = True
         return {"status": "launched"}
 

@@ -85,6 +85,12 @@ int cuModuleGetFunction(word* function, word module, const char* name) {
 }
 
 int cuFuncSetAttribute(word function, int attribute, int value) { return REPORT(function, attribute, value); }
+
+/* As an H100 with seven GPCs of 18 SMs, and one of 6. The first word of a configuration is the cluster's size here. */
+int cuOccupancyMaxActiveClusters(int* count, word function, const unsigned* config) {
+  return *count = 7 * (18 / config[0]) + 6 / config[0], 0;
+}
+
 int cuLaunchKernelEx(word config, word function, word params, word extra) { return REPORT(config, function, params); }
 
 int cuTensorMapEncodeTiled(word map, int type, unsigned rank, word address, word dims, word strides, word box,

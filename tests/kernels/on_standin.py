@@ -8,7 +8,8 @@ from torch.autograd import forward_ad
 
 import tirx_cuda as tc
 from scripts import standin
-from tirx_cuda.kernels import launches
+from tirx_cuda.arch import get_arch
+from tirx_cuda.kernels import capacity, launches
 from tirx_cuda.kernels.op import Op
 
 
@@ -94,3 +95,45 @@ def test_one_tensor_twice_and_two_weights_in_turn(slow_calls):
         driver.types, up = [ctypes.c_void_p] * 3, halves(128, 64)
         tc.kernels.silu_mul(x, up, out=x)
     assert driver.launches[-1].arguments == [x.data_ptr(), up.data_ptr(), x.data_ptr()]
+
+
+def launched(call, types):
+    with standin.watching() as driver:
+        driver.types = types
+        call()
+    return driver.launches, [each | {"address": 0} for each in driver.tensor_maps]
+
+
+@standin.with_properties
+@pytest.mark.parametrize("leading", [(), (3,)])
+def test_a_new_m_is_not_planned_and_launches_what_a_plan_would(slow_calls, leading):
+    weight, sizes = (
+        halves(256, 512).view(512, 256),
+        range(97 // 3 + 1, 112 // 3) if leading else range(97, 113),
+    )
+    first = next(iter(sizes))
+    calls = [(halves(*leading, m, 512), halves(*leading, m, 1), halves(*leading, m, 256)) for m in sizes]
+
+    def multiply(a, scale, out):
+        return launched(lambda: tc.kernels.gemm(a, weight, scale_a=scale, out=out), [ctypes.c_int] * 3)
+
+    quick = [multiply(*call) for call in calls]
+    assert len(slow_calls) == 1
+    for call, found in zip(calls, quick, strict=True):
+        launches.forget()
+        assert multiply(*call) == found
+    a, scale, out = calls[0]
+    for other in [
+        (halves(*leading, 200, 512), halves(*leading, 200, 1), halves(*leading, 200, 256)),
+        (standin.as_cuda(torch.zeros(*leading, first, 520).half()[..., :512]), scale, out),
+    ]:
+        slow_calls.clear()
+        multiply(*other)
+        assert slow_calls
+    with pytest.raises(tc.LaunchError, match="out has shape"):
+        multiply(a, scale, calls[1][2])
+
+
+def test_the_driver_says_how_many_clusters_fit():
+    found = capacity.clusters_at_once(torch.device("cuda", 0), get_arch("sm_90a"), 132, False)
+    assert found == (132, 66, 44, 29, 22, 22, 14, 14)

@@ -14,6 +14,7 @@ def held_to_standard(seed=None):
     for kernel in kernels:
         assert kernel.resources.spill_bytes == kernel.resources.stack_bytes == 0, kernel.resources
         # With fewer registers at launch, `setmaxnreg` would wait for ever for those it asks for.
-        assert "setmaxnreg" not in kernel.ptx or kernel.resources.registers == 168
+        resources = kernel.resources
+        assert "setmaxnreg" not in kernel.ptx or resources.registers == 65536 // resources.threads // 8 * 8
         assert not any(word in kernel._program.log for word in ("serializ", "ignored", "Performance Loss"))
     assert sum(profile.shared_bank_conflicts for profile in profiles) == 0

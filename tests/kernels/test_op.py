@@ -10,7 +10,7 @@ from tvm.tirx.script import builder as T
 import tirx_cuda as tc
 from tirx_cuda import tile
 from tirx_cuda.kernels.launches import Launches, strided
-from tirx_cuda.kernels.op import OPS, Benchmark, library_op
+from tirx_cuda.kernels.op import BENCHMARKS, OPS, Benchmark, library_op
 from tirx_cuda.tile.language import integers, template
 from tirx_cuda.tile.tensors import GlobalTensor
 from tirx_cuda.tools import bench
@@ -29,7 +29,9 @@ def centre_rows(width):
 
 @pytest.fixture(scope="module")
 def centre():
-    @library_op(Benchmark(lambda x: x - x.mean(-1, True), lambda *shape: [shape], error_floor=1.0))
+    @library_op(
+        Benchmark(lambda x: x - x.mean(-1, True), lambda draw, *shape: [draw(*shape)], error_floor=1.0)
+    )
     def centre(
         x: Tensor, scale: float = 1.0, *, arch: str | None = None, out: Tensor | None = None
     ) -> Launches:
@@ -40,7 +42,7 @@ def centre():
         return call
 
     yield centre
-    del OPS["centre"]
+    del OPS["centre"], BENCHMARKS["centre"]
 
 
 def test_everything_derives_from_it(centre, tmp_path):

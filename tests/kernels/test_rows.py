@@ -140,22 +140,37 @@ def test_extreme_values(dtype, arch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
-def test_a_long_softmax_reads_twice_and_takes_masks(dtype):
+@pytest.mark.parametrize(("arch", "reads"), [("sm_80", 2), ("sm_90a", 1)])
+def test_a_long_softmax_takes_masks_and_a_cluster_reads_it_once(dtype, arch, reads):
     (x,) = inputs_for("softmax", (6, 70000), dtype)
     x[0, :-5] = x[1] = -math.inf
     x[2], x[3, 40000], x[4, 9] = torch.finfo(dtype).min, math.nan, math.inf
     x[5] += torch.linspace(-9, 9, 70000)
     with emulator.record() as profiles:
-        check("softmax", x)
-    assert profiles[0].global_bytes_read == 2 * x.nbytes
+        check("softmax", x, arch=arch)
+    assert profiles[0].global_bytes_read == reads * x.nbytes
+    assert profiles[0].grid[0] == (6 if arch == "sm_80" else 96)
 
 
-def test_a_compiled_long_softmax_reads_twice_too():
-    (x,) = inputs_for("softmax", (128, 33000), torch.bfloat16)
-    with emulator.record() as profiles, emulator.options(blocks=2):
+@pytest.mark.parametrize("shape", [(2, 2**18), (70001,)])
+def test_a_compiled_long_softmax_reads_once_too(shape):
+    (x,) = inputs_for("softmax", shape, torch.bfloat16)
+    with emulator.record() as profiles:
         out = tc.compile(lambda x: (2 * x).softmax(-1), device="emulator")(x)
-    assert [profile.global_bytes_read for profile in profiles] == [2 * x[:2].nbytes]
-    torch.testing.assert_close(out[[0, -1]], (2 * x[[0, -1]]).softmax(-1))
+    assert [profile.global_bytes_read for profile in profiles] == [x.nbytes]
+    torch.testing.assert_close(out, (2 * x).softmax(-1))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float64, torch.int16, torch.bool], ids=dtype_name)
+def test_a_cluster_reduces_any_type(dtype):
+    x = (torch.randn(2, 20000, generator=torch.manual_seed(0)) * (2**40 if dtype == torch.int64 else 9)).to(
+        dtype
+    )
+
+    def is_largest(x):
+        return x == x.amax(-1, True)
+
+    assert torch.equal(tc.compile(is_largest, device="emulator")(x), is_largest(x))
 
 
 @each_kernel

@@ -27,7 +27,7 @@ def nothing_at_all() -> None:
     ],
 )
 def test_gemm_without_one_of_its_waits_is_caught(monkeypatch, op, replacement, arch):
-    monkeypatch.setattr(launches, "_processors", lambda device: 2)
+    monkeypatch.setattr(launches, "_processors", lambda *_: 2)
     a = torch.randn(264, 328, generator=torch.manual_seed(0)).half()
     with tc.override_codegen(f"cuda.tc.{op}", replacement), pytest.raises(tc.emulator.KernelFault):
         tc.kernels.gemm(a, a.T, arch=arch)

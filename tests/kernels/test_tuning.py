@@ -9,7 +9,7 @@ import tirx_cuda as tc
 from scripts.launched import kernels_used
 from tirx_cuda.kernels import AttentionConfig, GemmConfig, launches, tuning
 from tirx_cuda.kernels.flash import api as flash
-from tirx_cuda.kernels.matmul import config
+from tirx_cuda.kernels.matmul import choice
 from tirx_cuda.kernels.matmul.product import Product
 from tirx_cuda.runtime.timing import Timing
 
@@ -32,7 +32,7 @@ def timed(monkeypatch, tmp_path):
     monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_gpu_name", lambda device: "a GPU")
     monkeypatch.setattr(tuning, "time_on_gpu", time)
-    monkeypatch.setattr(config, "candidates", lambda problem: [SLOW, FAST, BROKEN])
+    monkeypatch.setattr(choice, "candidates", lambda problem: [SLOW, FAST, BROKEN])
     for operands in (Product, flash._Operands):
         monkeypatch.setattr(operands, "launch", watched(operands.launch))
     launches.forget()
@@ -46,7 +46,7 @@ def stages_used(a=A):
     with kernels_used() as used:
         torch.testing.assert_close(tc.kernels.gemm(a, A.T, arch="sm_80"), (a.double() @ A.double().T).half())
     resources = used[-1].resources
-    return resources.shared_bytes // (128 * 128) if resources.shared_bytes <= 4 * 128 * 128 else "default"
+    return {2: "default"}.get(stages := resources.shared_bytes // (128 * 128), stages)
 
 
 def tune():
@@ -64,17 +64,15 @@ def test_the_fastest_right_candidate_wins_and_is_remembered(timed):
 
 
 def test_the_stored_format(timed, tmp_path):
-    """Version 1, as released: later releases must go on reading this file."""
+    """Version 1, as it was first released: later releases must go on reading this file."""
+    fields = {"template": "mma", "block_m": 64, "block_n": 64, "stages": 3, "cluster": 1, "splits": 1}
+    problem = ["gemm", 1, 128, 70, 1, "f16", "sm_80", True, True]
+    record = {"version": 1, "gpu": "a GPU", "problem": problem, "config": fields, "median_us": 1 / 3}
     tune()
-    (path,) = (tmp_path / "tuning").iterdir()
-    assert json.loads(path.read_text()) == {
-        "version": 1,
-        "gpu": "a GPU",
-        "problem": ["gemm", 1, 128, 70, 1, "f16", "sm_80", True, True],
-        "config": {"template": "mma", "block_m": 64, "block_n": 64, "stages": 3, "cluster": 1, "splits": 1},
-        "median_us": 1 / 3,
-    }
-    assert path.name == "67d109103f13399f85fd8f5c6cd8de28.json"
+    path = tmp_path / "tuning" / "67d109103f13399f85fd8f5c6cd8de28.json"
+    assert json.loads(path.read_text()) == record | {"config": vars(FAST)}
+    path.write_text(json.dumps(record))
+    assert stages_used() == 3
 
 
 @pytest.mark.parametrize(
@@ -88,7 +86,7 @@ def test_a_damaged_or_newer_file_is_no_winner(timed, tmp_path, text):
 
 
 def test_no_right_candidate_is_an_error(timed, monkeypatch):
-    monkeypatch.setattr(config, "candidates", lambda problem: [BROKEN])
+    monkeypatch.setattr(choice, "candidates", lambda problem: [BROKEN])
     with pytest.raises(tc.DeviceError, match="no configuration"):
         tune()
 
@@ -110,6 +108,33 @@ def test_attention(timed, monkeypatch):
         tc.kernels.attention(q, q[:, :1], q[:, :1], True, arch="sm_80")
     assert timed == shapes
     assert used[-1] is used[1] is not used[0]
+
+
+def test_with_no_gpu_it_ranks_by_estimate_and_no_gpu_takes_that(monkeypatch, tmp_path):
+    monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path))
+    poor, good = GemmConfig("wgmma", 256, 128, 2), GemmConfig("wgmma", 64, 32, 4)
+    monkeypatch.setattr(choice, "candidates", lambda problem: [poor, good])
+
+    def threads():
+        launches.forget()
+        with kernels_used() as used:
+            assert torch.equal(tc.kernels.gemm(A.sign(), A.sign().T, arch="sm_90a"), A.sign() @ A.sign().T)
+        return used[-1].resources.threads
+
+    assert threads() == 384
+    with tc.kernels.autotune():
+        assert threads() == 256
+    assert threads() == 256
+    (path,) = (tmp_path / "tuning").iterdir()
+    record = json.loads(path.read_text())
+    assert (record["gpu"], "median_us" in record, record["estimated_us"] > 1) == (
+        "H100, by estimate",
+        False,
+        True,
+    )
+    monkeypatch.setattr(tuning, "_gpu_name", lambda device: "NVIDIA H100 80GB HBM3")
+    assert threads() == 384
+    launches.forget()
 
 
 @pytest.mark.gpu

@@ -41,7 +41,7 @@ MISTAKES = [
     ("host", "tile.zeros((128, 64))  #", "make a tile.Block first"),
     ("host", "tile.Block()  #", "after T.device_entry"),
     ("setup", "tile.Boxes(A, (64, 64))  #", "before T.device_entry"),
-    ("setup", "tile.Pipeline(a, b, stages=8)  #", "shared memory to 256,000 bytes, but sm_90a has 232,448"),
+    ("setup", "tile.Pipeline(a, b, stages=8)  #", "shared memory to 254,976 bytes, but sm_90a has 232,448"),
     ("setup", "tile.zeros((128, 64))  #", "only consumers hold tiles"),
     ("setup", "tile.target('sm_80')  #", "put tile.target"),
     ("producer", "ring.load(b[0, 0], a[0, 0])  #", r"in order: float16\[128, 64\], float16\[64, 64\]"),

@@ -17,10 +17,10 @@ from tirx_cuda.codegen.partials import Held, Line, store_partial
 from tirx_cuda.codegen.scope import Scope
 from tirx_cuda.plan.loop import COLUMN, ROW, Loop, Store
 from tirx_cuda.tile.language import Expr, assign, keep, unrolled, when
+from tirx_cuda.tile.panels import Corner
 from tirx_cuda.tile.reduction import Reduction
 from tirx_cuda.tile.registers import Tile
 from tirx_cuda.tile.strips import Spread, Strip
-from tirx_cuda.tile.transfers import Corner
 
 
 class Epilogue(NamedTuple):

@@ -28,17 +28,17 @@ class Frame:
         self.parameters = {f"p{number}": value for number, value in enumerate(parameters)}
 
     @staticmethod
-    def declared(loop: Loop, without: int | None = None) -> "Frame":
+    def declared(loop: Loop, without: int | None = None, prefix: str = "") -> "Frame":
         """As a GPU kernel's parameters, except a buffer that the template declares itself."""
         buffers = {
-            number: flat_parameter(f"tensor{number}", buffer.dtype)
+            number: flat_parameter(f"{prefix}tensor{number}", buffer.dtype)
             for number, buffer in enumerate(loop.buffers)
             if number != without
         }
         held = [computed_in(dtype) if dtype in FLOATS else "int64" for dtype in loop.scalars]
-        scalars = [_argument(f"scalar{number}", dtype) for number, dtype in enumerate(held)]
+        scalars = [_argument(f"{prefix}scalar{number}", dtype) for number, dtype in enumerate(held)]
         names = [*(f"p{number}" for number in range(loop.parameters)), "rows", "width"]
-        return Frame(loop, buffers, scalars, [_argument(name, index_type(loop)) for name in names])
+        return Frame(loop, buffers, scalars, [_argument(prefix + name, index_type(loop)) for name in names])
 
     def scalar(self, number: int) -> Expr:
         dtype, value = self.loop.scalars[number], self._scalars[number]

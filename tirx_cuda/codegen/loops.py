@@ -11,14 +11,13 @@ from tirx_cuda.codegen.cuda import CudaArithmetic
 from tirx_cuda.codegen.frame import Frame
 from tirx_cuda.codegen.scope import Scope
 from tirx_cuda.graph.elements import itemsize
-from tirx_cuda.graph.ops import OPS
 from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.plan.loop import COLUMN, ROW, Loop, Step
 from tirx_cuda.plan.precision import softmaxes
 from tirx_cuda.tile.elements import PER_THREAD, element_strips, launch_elements
 from tirx_cuda.tile.language import Expr, assign, keep, traced
 from tirx_cuda.tile.reduction import Reduction
-from tirx_cuda.tile.rows import Row, launch_rows, row_spread
+from tirx_cuda.tile.rows import Row, blocks_for, launch_rows, row_spread
 from tirx_cuda.tile.strips import Spread, Strip
 
 _LONG = 48  # steps, from which a thread holds fewer elements of a row
@@ -45,14 +44,15 @@ def _vector(loop: Loop) -> int:
 def _along_rows(loop: Loop) -> None:
     """A group of threads takes each row."""
     frame, arithmetic = Frame.declared(loop), CudaArithmetic(loop)
+    blocks = blocks_for(loop.width) if loop.width and loop.reductions else 1
     if loop.width is None:
         spread = Spread(_ONE_ROW_THREADS, _vector(loop), 2)
     else:
         held = 8 if any(itemsize(step.dtype) == 8 and step.op == "load" for step in loop.steps) else 2
         size = max(min(_itemsizes(loop)), held, 4 * (len(loop.steps) > _LONG))
-        spread = row_spread(loop.width, math.gcd(_vector(loop), loop.width), size)
-    index, lane, active = launch_rows(spread, frame.rows)
-    row, fixed = Row(spread, loop.width or frame.width, lane, active), {ROW: index}
+        spread = row_spread(loop.width, math.gcd(_vector(loop), loop.width), size, blocks)
+    index, lane, active = launch_rows(spread, frame.rows, blocks)
+    row, fixed = Row(spread, loop.width or frame.width, lane, active, blocks), {ROW: index}
     own = Scope(frame, arithmetic, Strip.single(active=active), fixed)
 
     @functools.cache
@@ -101,8 +101,7 @@ def _across_rows(loop: Loop) -> None:
     reductions = {number: Reduction(step.op, step.dtype) for number, step in loop.reductions.items()}
     inner_stores = [store for store in loop.stores if loop.stores_by_column(store)]
     terms = {number: loop.steps[number].args[0] for number in reductions}
-    cost = sum(OPS[step.op].cost if step.op in OPS else 1 for step in loop.steps)
-    per_thread = vector if reductions or cost > _COSTLY else min(PER_THREAD, 4 * vector)
+    per_thread = vector if reductions or loop.cost > _COSTLY else min(PER_THREAD, 4 * vector)
     first, thread = launch_elements(frame.rows, per_thread)
     for strip in element_strips(frame.rows - first, thread, vector, per_thread, loop.grain):
         own = Scope(frame, arithmetic, strip, {}, ROW, first)

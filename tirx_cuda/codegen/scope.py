@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -32,6 +33,7 @@ from tirx_cuda.tile.language import (
     when,
     wide,
 )
+from tirx_cuda.tile.reduction import Reduction
 from tirx_cuda.tile.strips import Strip
 from tirx_cuda.tvm_compat.nodes import dtype_of
 
@@ -63,7 +65,8 @@ class Scope:
         self._words: dict[int, Any] = {}  # halves in pairs too; NVRTC drops whichever form is not used
         self.chunks, self.vector = strip.spread.chunks, strip.spread.vector
         self.vectors = Vectors(self.loop, along, self.vector)
-        self._first_vector = (first + strip.start) // self.vector + strip.thread
+        own = (first + strip.start) // self.vector + strip.thread
+        self.vector_of: Callable[[Expr], Expr] = lambda chunk: own + chunk * strip.spread.threads
 
     def value(self, step: int, chunk: Expr = 0, lane: Expr = 0) -> Expr:
         if step in self.held:
@@ -88,7 +91,7 @@ class Scope:
             yield chunk, lane
 
     def _index(self, index: Index, chunk: Expr, lane: Expr) -> Expr:
-        own = {VECTOR: self._first_vector + chunk * self.strip.spread.threads, LANE: lane, **self.fixed}
+        own = {VECTOR: self.vector_of(chunk), LANE: lane, **self.fixed}
 
         def variable(name: str) -> Expr:
             value = own[name] if name in own else self.value(int(name[1:]), chunk, lane)
@@ -119,7 +122,7 @@ class Scope:
                 self.held[number] = self.held[step.args[0]]
                 continue
             held = self.held[number] = self.allocate(number)
-            if step.op not in ("load", "register") and step.dtype not in pairs.HALVES:
+            if step.op not in ("load", "register", "fold") and step.dtype not in pairs.HALVES:
                 plain.append(number)
                 continue
             flush()
@@ -131,6 +134,8 @@ class Scope:
                 self._load(held, step)
             elif step.op == "register":
                 self._take_register(held, step.args[0], *step.attr)
+            elif step.op == "fold":
+                self._fold(held, step.args[0], step.attr[0], Reduction(step.attr[1], computed_in(step.dtype)))
             else:
                 plain.append(number)
         flush()
@@ -159,6 +164,19 @@ class Scope:
             taken = keep("taken", T.call_extern(word, "__shfl_sync", *given))
             with repeated(vector) as lane:
                 assign(held[chunk, lane], cast(dtype, taken))
+
+    def _fold(self, held: Any, source: int, length: int, reduction: Reduction) -> None:
+        """Each element takes the reduction of its `length`: whole vectors of neighbouring threads."""
+        threads = min(length // self.vector, self.strip.spread.threads)
+        chunks = length // (self.vector * threads)
+        with repeated(self.chunks // chunks) as group:
+            places = [
+                (group * chunks + chunk, lane) for chunk in range(chunks) for lane in range(self.vector)
+            ]
+            own = keep("own", functools.reduce(reduction.combine, (self.value(source, *at) for at in places)))
+            total = reduction.with_lanes(own, [1 << bit for bit in range(threads.bit_length() - 1)])
+            for place in places:
+                assign(held[place], total)
 
     def _compute_pairs(self, number: int) -> bool:
         step = self.loop.steps[number]
@@ -311,6 +329,16 @@ class Scope:
                         do(store_vector(pointing_to("uint32", pointer), words))
                     else:
                         self._store_piece([self.value(source, chunk, lane) for lane in lanes], pointer, dtype)
+
+    def words(self, store: Store, chunk: Expr) -> list[Expr]:
+        """What a store of halves or of float32 would write for one vector."""
+        dtype, source = self.loop.buffers[store.access.buffer].dtype, self.unrounded(store)
+        if store.value in self._words and self.loop.steps[store.value].dtype == dtype:
+            return [self._words[store.value][chunk, pair] for pair in range(self.vector // 2)]
+        values = [self.value(source, chunk, lane) for lane in range(self.vector)]
+        if dtype not in pairs.HALVES:
+            return [T.reinterpret("uint32", value) for value in values]
+        return [pairs.pack(dtype, *values[lane : lane + 2]) for lane in range(0, self.vector, 2)]
 
     def _store_piece(self, values: list[Expr], pointer: Expr, dtype: str) -> None:
         if dtype in _FLOAT_ACCESSES:

@@ -10,6 +10,7 @@ import torch
 
 from tirx_cuda.arch import Arch
 from tirx_cuda.graph.elements import ELEMENTS
+from tirx_cuda.graph.layout import Layout
 from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.loop import Loop
@@ -32,9 +33,13 @@ class Flash(NamedTuple):
 
 
 class Product(NamedTuple):
-    """Its kernel takes strided [batch, m, k] and [batch, k, n], then the epilogue's arguments."""
+    """Its kernel takes strided [batch, m, k] and [batch, k, n], then the epilogue's arguments.
+
+    An operand that is a view of a loop's result is not among them. That loop's arguments come first.
+    """
 
     epilogue: Loop
+    prologues: tuple[tuple[Loop, Layout] | None, ...] = (None, None)
 
 
 Work = Loop | Product | Scan | Flash | Task  # only the interpreter is given a `Task`, and nothing else

@@ -1,7 +1,6 @@
 """Our CUDA kernels. The same ones run on a GPU and, given the CPU's memory, in the emulator."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,17 +13,16 @@ from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import calls, checks, launches
 from tirx_cuda.kernels.flash.api import attention
 from tirx_cuda.kernels.matmul.config import GemmConfig
-from tirx_cuda.kernels.matmul.product import with_loop
+from tirx_cuda.kernels.matmul.planned import Made, with_loops
 from tirx_cuda.plan.abilities import Abilities
-from tirx_cuda.plan.loop import Loop
 from tirx_cuda.runtime import allocations
 from tirx_cuda.runtime.custom_op import launch_mode
-from tirx_cuda.tile.products import KINDS
+from tirx_cuda.tile.operands import KINDS
 
 
 def abilities_of(arch: Arch) -> Abilities:
     has_templates = arch.has("sm_80")
-    return Abilities(frozenset(KINDS if has_templates else ()), has_templates, True)
+    return Abilities(frozenset(KINDS if has_templates else ()), has_templates, True, has_templates)
 
 
 class Gpu(Device):
@@ -39,7 +37,7 @@ class Gpu(Device):
 
     def compile(self, work: Work) -> Compiled:
         if isinstance(work, Product):
-            return lambda a, b, *args: self.matmul(a, b, work.epilogue, args)
+            return functools.partial(self._multiply, work)
         if isinstance(work, Flash):
             return functools.partial(self._attend, work)
         if isinstance(work, Scan):
@@ -55,8 +53,10 @@ class Gpu(Device):
         template = scans.cumsum if work.op == "cumsum" else scans.argsort
         launches.built(template, scans.ScanSpec.of(work.dtype, width), self.arch)(x, out, rows, width)
 
-    def matmul(self, a: Tensor, b: Tensor, loop: Loop, args: Sequence[Any]) -> None:
-        calls.run(with_loop, (a, b, loop, self.arch, self.tf32, self.gemm_config, *args))
+    def _multiply(self, work: Product, *args: Any) -> None:
+        rest = iter(args)
+        a, b = (Made(*made) if made else next(rest) for made in work.prologues)
+        calls.run(with_loops, (a, b, work.epilogue, self.arch, self.tf32, self.gemm_config, *rest))
 
     def synchronise(self) -> None:
         if self.memory.type == "cuda":

@@ -23,7 +23,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.lowering import Parameter, lower
-from tirx_cuda.plan.operands import strided
+from tirx_cuda.plan.prologues import epilogue_of, operands_of
 from tirx_cuda.runtime.kernel import Kernel, build
 
 
@@ -52,12 +52,33 @@ def step_for(graph: Graph, task: Task, device: Device) -> Step:
         return _step(
             device.compile(Scan(task.root.op, x.dtype)), (), [x, task.root], [x.size // width, width]
         )
+    if task.kind == "dot_general":
+        return _product(task, device)
     call = lower(task)
-    parameters = [*call.buffers, *call.scalars]
-    if task.kind != "dot_general":
-        return _step(device.compile(call.loop), (), parameters, call.integers)
-    operands = [found for x in task.root.inputs if (found := strided(x, x.shape, task.reads))]
-    return _step(device.compile(Product(call.loop)), operands, parameters, call.integers)
+    return _step(device.compile(call.loop), (), [*call.buffers, *call.scalars], call.integers)
+
+
+def _product(task: Task, device: Device) -> Step:
+    operands, last = operands_of(task) or (), lower(epilogue_of(task))
+    calls = [lower(x.prologue) if x.prologue else None for x in operands]
+    prologues = tuple(
+        (call.loop, x.layout) if call else None for call, x in zip(calls, operands, strict=True)
+    )
+    kernel, views = device.compile(Product(last.loop, prologues)), [x[:2] for x in operands if not x.prologue]
+    flat: list[Parameter] = []
+    integers: list[tuple[int, list[int]]] = []  # each prologue's, and where they stand
+    for call, x in zip(calls, operands, strict=True):
+        if call:
+            flat += [each for each in (*call.buffers, *call.scalars) if each is not x.base]
+            integers.insert(0, (len(views) + len(flat), call.integers))
+
+    def run(*given: Any) -> None:
+        args = list(given)
+        for place, numbers in integers:
+            args[place:place] = numbers
+        kernel(*args)
+
+    return _step(run if integers else kernel, views, [*flat, *last.buffers, *last.scalars], last.integers)
 
 
 def _suited(device: Device, nodes: list[Node]) -> Device:

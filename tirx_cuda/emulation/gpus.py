@@ -11,18 +11,6 @@ from tirx_cuda.errors import DeviceError
 
 DEFAULT_SHARED_BYTES = 48 << 10  # what a block may have without opting in
 
-# compute capability: SMs, GiB of memory and MiB of L2 cache of a well-known GPU that has it
-_SIZES = {
-    75: (40, 16, 4),  # T4
-    80: (108, 80, 40),  # A100
-    86: (82, 24, 6),  # RTX 3090
-    87: (16, 64, 4),  # Jetson AGX Orin
-    89: (128, 24, 72),  # RTX 4090
-    90: (132, 80, 50),  # H100 SXM
-    100: (148, 180, 126),  # B200
-    120: (170, 32, 96),  # RTX 5090
-}
-
 
 @dataclass(frozen=True)
 class Gpu:
@@ -39,19 +27,15 @@ class Gpu:
 
     @property
     def processors(self) -> int:
-        return self._sizes[0]
+        return self.arch.usual_sizes[0]
 
     @property
     def memory_bytes(self) -> int:
-        return self._sizes[1] << 30
+        return self.arch.usual_sizes[1] << 30
 
     @property
     def l2_bytes(self) -> int:
-        return self._sizes[2] << 20
-
-    @property
-    def _sizes(self) -> tuple[int, int, int]:
-        return _SIZES[max(known for known in _SIZES if known <= self.arch.capability)]
+        return self.arch.usual_sizes[2] << 20
 
 
 def check_index(index: int | None) -> None:

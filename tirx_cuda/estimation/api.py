@@ -1,7 +1,5 @@
 """`estimate`."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,19 +7,16 @@ import torch
 from tvm import ir, tirx
 
 from tirx_cuda.arch import get_arch
-from tirx_cuda.compiler import toolkit
 from tirx_cuda.emulation import torch_tensors
 from tirx_cuda.emulation.session import emulate
-from tirx_cuda.emulator.sampling.sample import Extent, Sample, Shape
-from tirx_cuda.emulator.sampling.sampler import Sampler
-from tirx_cuda.errors import ArchError, LaunchError
+from tirx_cuda.errors import LaunchError
 from tirx_cuda.estimation.stand_ins import StandIns
+from tirx_cuda.runtime import sampling
 from tirx_cuda.runtime.kernel import Kernel, build
 from tirx_cuda.runtime.recording import takes_arch
 from tirx_cuda.runtime.signatures import demangled
-from tirx_cuda.timing import demand, sass
-from tirx_cuda.timing.estimate import Estimate, estimates_of
-from tirx_cuda.timing.gpus import Gpu, get_gpu
+from tirx_cuda.timing.estimate import Estimate
+from tirx_cuda.timing.gpus import get_gpu
 
 
 def estimate(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> Estimate:
@@ -45,34 +40,9 @@ def estimate(function: Any, /, *args: Any, gpu: str = "H100", **kwargs: Any) -> 
     args = tuple(stand_ins.of(f"argument {place}", each) for place, each in enumerate(args))
     kwargs = {name: stand_ins.of(name, each) for name, each in kwargs.items()}
     with emulate(chosen.arch.name), torch.no_grad(), torch_tensors.noting_ops() as ops:
-        samples = samples_of(lambda: function(*args, **kwargs), chosen, stand_ins.blank)
-    if not samples:
+        found = sampling.estimates(lambda: function(*args, **kwargs), chosen, stand_ins.blank)
+    if not found:
         ran = f"; torch's own ops ({', '.join(ops)}) have no PTX to estimate" if ops else ""
         raise LaunchError(f"{getattr(function, '__name__', function)} launched no kernel{ran}")
-    analyses = [demand.analyse(sample, listing_of(sample.shape), chosen) for sample in samples]
-    launches = [replace(each, name=demangled(each.name)[0]) for each in estimates_of(analyses, chosen)]
+    launches = [replace(each, name=demangled(each.name)[0]) for each in found]
     return Estimate(chosen.name, launches, tuple(ops))
-
-
-def samples_of(
-    call: Callable[[], object], gpu: Gpu, blank: Callable[[Extent], str | None] = lambda _: None
-) -> list[Sample]:
-    def concurrent(shape: Shape) -> int:
-        if get_arch(shape.arch).capability != gpu.arch.capability:
-            raise ArchError(f"{shape.entry} was built for {shape.arch}; build it for {gpu.name}'s {gpu.arch}")
-        return demand.concurrent_clusters(gpu, shape)
-
-    sampler = Sampler(concurrent, blank)
-    with sampler.taking_over():
-        call()
-    return sampler.samples
-
-
-def listing_of(shape: Shape) -> str:
-    return _listing(shape.cubin, shape.entry)
-
-
-@functools.lru_cache(maxsize=64)
-def _listing(cubin: bytes, entry: str) -> str:
-    symbol, _ = sass.symbol_and_registers(cubin, entry)
-    return toolkit.disassemble(cubin, *sass.OPTIONS, f"--cuda-function-index={symbol}")

@@ -11,9 +11,11 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, value_of
 from tirx_cuda.graph.rules import NUMBERS
 
+HELD_ROW = 2**18  # the longest that a cluster's registers hold
+
 _FEW_ROWS = 128  # fewer blocks than a large GPU has processors
 _LONG_ROW = 2**15  # for a reduction alone
-_VERY_LONG_ROW = 2**18  # where its result returns to the row, so that splitting it reads the row again
+_VERY_LONG_ROW = HELD_ROW + 1  # where its result returns to the row, so that splitting it reads the row again
 _ROW_PART = 2**13
 _FEW_COLUMNS = 2**19  # one thread takes several columns, from top to bottom
 _LONG_COLUMN, _COLUMN_PART = 256, 64

@@ -6,7 +6,7 @@ arithmetic.py   NaN-propagating max and min, and functions that take one instruc
 activations.py  tanh, sigmoid, SiLU and GELU
 halves.py       f16 and bf16, singly and in pairs
 minifloats.py   fp8 and fp4
-bits.py         popcount and funnel shifts
+bits.py         popcount, `lop3` and funnel shifts
 warp.py         reductions and scans across a warp
 block.py        and across a block
 memory.py       global loads and stores, with cache hints

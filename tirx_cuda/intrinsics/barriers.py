@@ -53,9 +53,28 @@ def named_barrier(number: tc.i32, threads: tc.i32, wait: bool = True) -> None:
 
 
 @tc.register_codegen("cuda.tc.cluster_barrier", arch="sm_90")
-def cluster_barrier() -> None:
-    """Wait for every thread of the cluster. A warp's lanes need not arrive together."""
-    return tc.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+def cluster_barrier(relaxed: bool = False) -> None:
+    """Wait for every thread of the cluster. A warp's lanes need not arrive together.
+
+    If `relaxed`, it waits for no store, and so makes nothing visible but new mbarriers.
+    """
+    return tc.asm(f"barrier.cluster.arrive{'.relaxed' * relaxed}; barrier.cluster.wait;")
+
+
+@tc.register_codegen("cuda.tc.await_previous_launch", arch="sm_90")
+def await_previous_launch() -> None:
+    """Wait until the stream's earlier kernels have ended, and their writes are visible.
+
+    It is for a kernel with TVM's launch tag `tirx.use_programtic_dependent_launch`, which may start early,
+    and so must not touch global memory before this call.
+    """
+    return tc.asm("griddepcontrol.wait;")
+
+
+@tc.register_codegen("cuda.tc.allow_next_launch", arch="sm_90")
+def allow_next_launch() -> None:
+    """Once every block has called this, the stream's next kernel may start, if it has that tag."""
+    return tc.asm("griddepcontrol.launch_dependents;")
 
 
 @tc.register_codegen("cuda.tc.setmaxnreg", arch=["sm_90a", "sm_100f", "sm_110f", "sm_120f"])

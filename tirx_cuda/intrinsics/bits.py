@@ -1,4 +1,4 @@
-"""Counting and shifting bits."""
+"""Counting, combining and shifting bits."""
 
 from typing import Any, TypeVar
 
@@ -18,6 +18,17 @@ def popcount(x: Integer) -> Integer:
     return tc.asm(
         f".reg .b32 count; cvt.u32.u{bits} count, $x; popc.b32 count, count; cvt.u16.u32 $out, count;"
     )
+
+
+@tc.register_codegen("cuda.tc.lop3", pure=True)
+def lop3(a: tc.u32, b: tc.u32, c: tc.u32, table: int = 0xEA) -> tc.u32:
+    """Any function of three bits, at each place. `table` is that function of 0xF0, 0xCC and 0xAA.
+
+    The default is `a & b | c`.
+    """
+    if not 0 <= table < 256:
+        raise tc.OperandError(f"table has 8 bits, so it cannot be {table:#x}")
+    return tc.asm("lop3.b32 $out, $a, $b, $c, $table;")
 
 
 def _funnel(direction: str, wrap: bool) -> Any:

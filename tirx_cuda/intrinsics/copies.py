@@ -8,7 +8,7 @@ from typing import Any
 
 import tirx_cuda as tc
 from tirx_cuda.intrinsics.memory import Global
-from tirx_cuda.intrinsics.snippets import wait_for_groups
+from tirx_cuda.intrinsics.snippets import multicast_mask, wait_for_groups
 
 Coordinates: Any = tc.i32[...]
 
@@ -23,6 +23,12 @@ def _tensor_copy(coordinates: Any) -> str:
 def cp_async(destination: tc.i32, source: Global, zero: tc.pred = False) -> None:
     """Start copying 16 aligned bytes to a shared address. If `zero`, write zeros and read nothing."""
     return tc.asm("cp.async.cg.shared.global.L2::128B [$destination], [$source], 16, $zero;")
+
+
+@tc.register_codegen("cuda.tc.cp_async_word", arch="sm_80")
+def cp_async_word(destination: tc.i32, source: Global, zero: tc.pred = False) -> None:
+    """`cp_async` for 4 aligned bytes, which go through L1."""
+    return tc.asm("cp.async.ca.shared.global [$destination], [$source], 4, $zero;")
 
 
 @tc.register_codegen("cuda.tc.cp_async_commit", arch="sm_80")
@@ -45,19 +51,32 @@ def cp_async_arrive(barrier: tc.i32) -> None:
 
 @tc.register_codegen("cuda.tc.tma_load", arch="sm_90")
 def tma_load(
-    destination: tc.i32, tensor_map: tc.u64, coordinates: Coordinates, barrier: tc.i32, multicast: int = 0
+    destination: tc.i32,
+    tensor_map: tc.u64,
+    coordinates: Coordinates,
+    barrier: tc.i32,
+    multicast: int = 0,
+    first_rank: tc.i32 = 0,
+    paired: bool = False,
 ) -> None:
     """Start copying a box to a shared address; its bytes count towards `barrier`. Outside the tensor is zero.
 
-    `multicast` is a mask of the cluster's blocks, each of which gets the box and the count.
+    `multicast` is a mask of the cluster's blocks from `first_rank` on, each of which gets the box and the
+    count. With `paired`, for Blackwell's pairs of blocks, the count goes to the first block of each pair.
     """
-    if not 0 <= multicast < 2**16:
-        raise tc.OperandError(f"multicast is a mask of 16 bits, not {multicast:#x}")
     opcode = f"{_tensor_copy(coordinates)}.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = "[$destination], [$tensor_map, $coordinates], [$barrier]"
-    if not multicast:
-        return tc.asm(f"{opcode} {operands};")
-    return tc.asm(f".reg .b16 mask; mov.b16 mask, $multicast;\n{opcode}.multicast::cluster {operands}, mask;")
+    lines, modifier, mask = multicast_mask(multicast)
+    if paired:
+        lines += """.reg .b32 leader; mov.u32 leader, %cluster_ctarank; and.b32 leader, leader, -2;
+            mapa.shared::cluster.u32 leader, $barrier, leader;"""
+    operands = f"[$destination], [$tensor_map, $coordinates], [{'leader' if paired else '$barrier'}]{mask}"
+    return tc.asm(f"{lines}\n{opcode}{modifier}{'.cta_group::2' * paired} {operands};")
+
+
+@tc.register_codegen("cuda.tc.prefetch_tensor_map", arch="sm_90")
+def prefetch_tensor_map(tensor_map: tc.u64) -> None:
+    """Start to fetch a tensor map, for which the first copy would otherwise wait."""
+    return tc.asm("prefetch.tensormap [$tensor_map];")
 
 
 @tc.register_codegen("cuda.tc.tma_store", arch="sm_90")

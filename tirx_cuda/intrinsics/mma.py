@@ -3,17 +3,19 @@
 A shared address is an `i32` from `shared_address`, so that swizzles are plain 32-bit arithmetic.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import tirx_cuda as tc
 from tirx_cuda.intrinsics.memory import Access
 
 FloatInput = Literal["f16", "bf16", "tf32", "e4m3", "e5m2"]
+Word = TypeVar("Word", tc.f32, tc.i32, tc.u32)
 
+AnyWords: Any = tc.array(Word, ...)
+AnyLoadedWords: Any = tc.out[AnyWords]
 Shared: Any = tc.ptr("shared")
 Words: Any = tc.u32[...]
 LoadedWords: Any = tc.out[Words]
-LoadedFloats: Any = tc.out[tc.f32[...]]
 FragmentA: Any = tc.u32[4]
 FragmentB: Any = tc.u32[2]
 FloatSums: Any = tc.inout[tc.f32[4]]
@@ -41,10 +43,27 @@ def shared_address(pointer: Shared) -> tc.i32:
 
 
 @tc.register_codegen("cuda.tc.load_shared_floats")
-def load_shared_floats(values: LoadedFloats, address: tc.i32) -> None:
-    """One, two or four float32 values, from a shared address that is a multiple of their size."""
+def load_shared_floats(values: AnyLoadedWords, address: tc.i32) -> None:
+    """One, two or four 32-bit values, from a shared address that is a multiple of their size."""
     access = Access.of(tc.f32, len(values))
     return tc.asm(f"ld.shared.{access.shape} {access.registers}, [$address];")
+
+
+@tc.register_codegen("cuda.tc.store_shared")
+def store_shared(address: tc.i32, values: AnyWords) -> None:
+    """One, two or four words, to a shared address that is a multiple of their size."""
+    access = Access.of(tc.u32, len(values))
+    return tc.asm(f"st.shared.{access.shape} [$address], {access.registers};")
+
+
+@tc.register_codegen("cuda.tc.store_in_block", arch="sm_90")
+def store_in_block(address: tc.i32, rank: tc.i32, values: AnyWords) -> None:
+    """`store_shared` to block `rank` of the cluster, which must have started."""
+    access = Access.of(tc.u32, len(values))
+    return tc.asm(f"""
+        .reg .b32 remote;
+        mapa.shared::cluster.u32 remote, $address, $rank;
+        st.shared::cluster.{access.shape} [remote], {access.registers};""")
 
 
 @tc.register_codegen("cuda.tc.ldmatrix", arch="sm_75")

@@ -105,3 +105,11 @@ def matrix_descriptor(leading_bytes: int, stride_bytes: int, swizzle: int, versi
         bfe.u32 low, $address, 4, 14;
         or.b32 low, low, {leading_bytes >> 4 << 16};
         mov.b64 $out, {{low, {stride_bytes >> 4 | version << 14 | mode << 30}}};""")
+
+
+def multicast_mask(multicast: int) -> tuple[str, str, str]:
+    """The lines that move a mask of blocks to `$first_rank`, then an instruction's modifier and operand."""
+    if not 0 <= multicast < 2**16:
+        raise tc.OperandError(f"multicast is a mask of 16 bits, not {multicast:#x}")
+    lines = f".reg .b16 mask; shl.b16 mask, {multicast}, $first_rank;"
+    return (lines, ".multicast::cluster", ", mask") if multicast else ("", "", "")

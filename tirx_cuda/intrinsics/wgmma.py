@@ -4,13 +4,11 @@ The order is: `pin` on each sum and fragment, `wgmma_fence`, some multiplication
 `wgmma_wait`, and `pin` on each sum before it is read. All four warps of a warpgroup make the same calls.
 """
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import tirx_cuda as tc
-from tirx_cuda.intrinsics.mma import DEPTH, FloatInput, FragmentA, input_types
+from tirx_cuda.intrinsics.mma import DEPTH, FloatInput, FragmentA, Word, input_types
 from tirx_cuda.intrinsics.snippets import matrix_descriptor, wait_for_groups
-
-Word = TypeVar("Word", tc.f32, tc.i32, tc.u32)
 
 FloatSums: Any = tc.inout[tc.f32[...]]
 IntegerSums: Any = tc.inout[tc.i32[...]]

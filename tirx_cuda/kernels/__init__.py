@@ -3,12 +3,16 @@
 op.py          declares an op, from which its function, its torch op and its benchmark derive
 launches.py    what an op returns; and the caches of kernels and of calls
 calls.py       runs those launches, and repeats them for tensors that look the same
+shortcuts.py   the same with no loops, for a GPU
+lengths.py     the one size that may change in such a repeat
+capacity.py    how many clusters a GPU runs at once
 checks.py      checks of the tensors
 tuning.py      the autotuner
 row_ops.py     an op that is tensor code along rows, compiled as a plan's would be
 norms.py       `rmsnorm`
 activations.py `softmax` and `silu_mul`
-matmul/        `gemm`
+quantisation.py `quantise_fp8`, `quantise_mxfp8` and `quantise_nvfp4`
+matmul/        `gemm`, `scaled_gemm`, `int4_gemm` and `grouped_gemm`
 flash/         `attention`
 """
 
@@ -21,7 +25,15 @@ from tirx_cuda.kernels.flash.api import attention  # noqa: E402
 from tirx_cuda.kernels.flash.config import AttentionConfig  # noqa: E402
 from tirx_cuda.kernels.matmul.api import gemm  # noqa: E402
 from tirx_cuda.kernels.matmul.config import GemmConfig  # noqa: E402
+from tirx_cuda.kernels.matmul.grouped import grouped_gemm  # noqa: E402
+from tirx_cuda.kernels.matmul.int4 import int4_gemm, pack_int4, quantise_int4  # noqa: E402
+from tirx_cuda.kernels.matmul.scaled import scaled_gemm  # noqa: E402
 from tirx_cuda.kernels.norms import rmsnorm  # noqa: E402
+from tirx_cuda.kernels.quantisation import quantise_fp8, quantise_mxfp8, quantise_nvfp4  # noqa: E402
 from tirx_cuda.kernels.tuning import autotune  # noqa: E402
 
-__all__ = ["AttentionConfig", "GemmConfig", "attention", "autotune", "gemm", "rmsnorm", "silu_mul", "softmax"]
+__all__ = [
+    "AttentionConfig", "GemmConfig", "attention", "autotune", "gemm", "grouped_gemm", "int4_gemm",
+    "pack_int4", "quantise_fp8", "quantise_int4", "quantise_mxfp8", "quantise_nvfp4", "rmsnorm",
+    "scaled_gemm", "silu_mul", "softmax",
+]  # fmt: skip

@@ -13,13 +13,16 @@ from tirx_cuda.arch import CHUNK, Arch
 from tirx_cuda.compiler.program import compile_function, compile_recipe
 from tirx_cuda.graph.ops import Opaque
 from tirx_cuda.kernels import checks
+from tirx_cuda.kernels.capacity import clusters_at_once
+from tirx_cuda.kernels.lengths import Length, Varying
 from tirx_cuda.registry import table
+from tirx_cuda.runtime import gpu
 from tirx_cuda.runtime.kernel import Kernel
+from tirx_cuda.runtime.recording import is_exporting
 from tirx_cuda.tvm_compat.parsing.targets import tracing_for
 
 Template = Callable[[Any], Any]  # from a specialisation to its function
 
-_EMULATED_PROCESSORS = 132  # as an H100 SXM
 _MOST_REMEMBERED = 4096
 
 # What has been worked out for each kind of call. It is emptied when full, or possibly stale.
@@ -50,7 +53,11 @@ class Launches:
         self._first: torch.Tensor = next(iter(inputs.values()))
         self.result = out
         self.steps: list[Launch | Copy] = []
-        self.allocated: list[torch.Tensor] = []
+        self.allocated: list[
+            tuple[torch.Tensor, Sequence[int]]
+        ] = []  # each with the shape that was asked for
+        self.more_results: list[torch.Tensor] = []
+        self.varying: Varying | None = None
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -58,21 +65,55 @@ class Launches:
 
     @property
     def processors(self) -> int:
-        return _processors(self._first.device)
+        return _processors(self.gpu, self.arch)
+
+    @property
+    def clusters(self) -> tuple[int, ...]:
+        """How many run at once, for each size from 1."""
+        return clusters_at_once(self.gpu, self.arch, self.processors, is_exporting())
+
+    @property
+    def gpu(self) -> torch.device | None:
+        """None if the emulator runs it."""
+        return self._first.device if self._first.is_cuda and not gpu.emulated else None
+
+    def vary(self, sizes: range, axis: int, *tensors: torch.Tensor | None) -> int:
+        """The tensors' size along an axis from the end, which the launches take as an argument.
+
+        Whatever else they are given, and every choice of the op's, must then hold for all of `sizes`.
+        """
+        given = [x for x in tensors if x is not None]
+        size = given[0].shape[axis]
+        if size < 2 or any(x.ndim < -axis or x.shape[axis] != size for x in given):
+            return size  # an axis of length 1 has any stride
+        self.varying = Varying(Length(size), range(max(sizes.start, 2), sizes.stop), axis, given)
+        return self.varying.length
+
+    def lengthened(self, shape: Sequence[int]) -> list[int]:
+        """A shape that has the size which varies, on the same axis as those tensors."""
+        sizes = list(shape)
+        if self.varying:
+            sizes[self.varying.axis] = self.varying.length
+        return sizes
 
     def afresh(self) -> Launches:
         """With no steps, for the same device."""
         return Launches({"": self._first}, None, self.arch.name)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        self.allocated.append(self._first.new_empty(shape, dtype=dtype))
-        return self.allocated[-1]
+        self.allocated.append((self._first.new_empty(tuple(map(int, shape)), dtype=dtype), shape))
+        return self.allocated[-1][0]
 
     def output(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """The call's result: `out`, once it is checked, or else new memory."""
         is_new = self.result is None
         self.result = self.empty(shape, dtype) if is_new else checks.output(self.result, tuple(shape), dtype)
         return self.result  # type: ignore[no-any-return]
+
+    def also_output(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A further result. The call then gives a tuple."""
+        self.more_results.append(self.empty(shape, dtype))
+        return self.more_results[-1]
 
     def launch(self, template: Template, spec: Hashable, *args: Any) -> None:
         self.steps.append(Launch(built(template, spec, self.arch), args))
@@ -114,13 +155,17 @@ def run_steps(steps: Sequence[Launch | Copy]) -> None:
             step.target.detach().copy_(step.source.detach())
 
 
-def strided(tensor: torch.Tensor) -> list[Any]:
-    """The arguments of a `GlobalTensor.parameter`. An axis of length 1 gets a stride that copies take."""
-    unused = -(-checks.span(tensor) // tensor.itemsize // CHUNK) * CHUNK
-    return [
-        tensor,
-        *(step if size > 1 else unused for size, step in zip(tensor.shape, tensor.stride(), strict=True)),
-    ]
+def strided(tensor: torch.Tensor, rows: int = 0) -> list[Any]:
+    """The arguments of a `GlobalTensor.parameter`. An axis of length 1 gets a stride that copies take.
+
+    rows: its number of them, if that may be a `Length`.
+    """
+    strides, span = list(tensor.stride()), checks.span(tensor) // tensor.itemsize
+    unused = -(-span // CHUNK) * CHUNK
+    if isinstance(rows, Length):
+        strides[:-2] = [rows.stride(stride, strides[-2]) for stride in strides[:-2]]
+        unused = rows * (-(-span // rows // CHUNK) * CHUNK)
+    return [tensor, *(step if size > 1 else unused for size, step in zip(tensor.shape, strides, strict=True))]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -148,9 +193,9 @@ def forget() -> None:
 
 
 @functools.cache
-def _processors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _EMULATED_PROCESSORS
+def _processors(device: torch.device | None, arch: Arch) -> int:
+    if device is None:
+        return arch.usual_sizes[0]
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 

@@ -1,5 +1,7 @@
 """`rmsnorm`."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,10 +24,14 @@ def _reference(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
 
 
+def _inputs(draw: Any, rows: int, width: int) -> list[Tensor]:
+    return [draw(rows, width), draw(width)]
+
+
 _RMSNORM = RowOp(_rmsnorm, rows=1)
 
 
-@library_op(Benchmark(_reference, lambda rows, width: [(rows, width), (width,)]), _RMSNORM.result, _rmsnorm)
+@library_op(Benchmark(_reference, _inputs), _RMSNORM.result, _rmsnorm)
 def rmsnorm(
     x: Tensor, weight: Tensor, eps: float = 1e-6, *, arch: str | None = None, out: Tensor | None = None
 ) -> Launches:

@@ -1,7 +1,7 @@
 """An op is declared once. Its public function, its torch op and its benchmark derive from that."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -11,7 +11,7 @@ from torch._C._dynamo import eval_frame
 
 from tirx_cuda.errors import TraceError
 from tirx_cuda.graph.node import Node
-from tirx_cuda.kernels import calls, checks, launches
+from tirx_cuda.kernels import calls, checks, launches, shortcuts
 from tirx_cuda.kernels.launches import Launches
 from tirx_cuda.runtime import gradients
 from tirx_cuda.runtime.custom_op import count_modes, is_tracing
@@ -19,9 +19,11 @@ from tirx_cuda.runtime.custom_op import count_modes, is_tracing
 P = ParamSpec("P")
 F = TypeVar("F")
 Shape = tuple[int, ...]
-Result = Callable[..., tuple[Any, torch.dtype]]
+Result = Callable[..., Any]
+Family = Callable[..., Hashable]
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, *HALVES)
 
 _TORCH_TYPES = {
     Tensor: "Tensor",
@@ -35,7 +37,8 @@ _TORCH_TYPES = {
     str | None: "str?",
     torch.dtype | None: "ScalarType?",
 }
-_MOST_SHORTCUTS = 8  # for one shape of an op's first tensor
+SEVERAL = "_results"  # ends the name of a torch op that gives a list
+_MOST_SHORTCUTS = 8  # in one family
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,23 @@ class Benchmark:
     """How `tirx-cuda bench` and the GPU check try an op, and what they hold it to."""
 
     reference: Callable[..., Tensor]  # a plain function that names only `torch`, `F` and `Tensor`
-    input_shapes: Callable[..., list[Shape]]  # from the sizes that `axes` names
+    # As plain, from `draw`, which gives a random tensor of a shape, and the sizes that `axes` names.
+    inputs: Callable[..., list[Tensor]]
     axes: tuple[str, ...] = ("rows", "width")
     on_gpu: Shape = (16384, 4096)  # well past the size of L2
     in_emulator: Shape = (256, 4096)
     flops: Callable[..., int] = lambda *sizes: 0  # on tensor cores
     terms: Callable[..., int] = lambda *sizes: 0  # that are added one after another
     error_floor: float = 1e-3  # see `bench.error_of`
+    roundings: int = 1  # to the inputs' type, on the way to a result
     peer: str = "ATen"  # what `reference` runs on a GPU
     dtypes: tuple[torch.dtype, ...] = FLOATS
     oldest: str = "sm_75"
     exact: Callable[..., Tensor] | None = None  # for float64, where `reference` will not do
+
+    def blanks(self, dtype: torch.dtype, *sizes: int) -> list[Tensor]:
+        """Its inputs as meta tensors, except those that steer its kernels."""
+        return self.inputs(lambda *shape: torch.empty(shape, dtype=dtype, device="meta"), *sizes)
 
 
 def _like_first(x: Any, *_: Any) -> tuple[Any, torch.dtype]:
@@ -66,12 +75,14 @@ class Op:
     def __init__(
         self,
         launches: Callable[..., Launches],
-        benchmark: Benchmark,
         result: Result,
         graph: Callable[..., Node] | None,
+        family: Family,
+        several: bool | str,
     ) -> None:
         self.name, self.launches = launches.__name__.strip("_"), launches
-        self.benchmark, self.result, self.graph = benchmark, result, graph
+        self.result, self.graph, self._family = result, graph, family
+        self._several = several
         signature = inspect.signature(launches, eval_str=True)
         self._names = list(signature.parameters)
         # Those that its torch op takes. It cannot be traced with any other but `out`.
@@ -91,36 +102,41 @@ class Op:
             self._names[0],
         )
         scope = {"op": self, "Tensor": Tensor, "count_modes": count_modes, "remembered": launches.remembered}
+        scope["family"] = self._family
         source = f"""{head}
             if type({first}) is Tensor and not count_modes():
                 if (latest := remembered.get(op)) and (result := latest({names})) is not None:
                     return result
-                for shortcut in remembered.get((op, {first}.shape), ()):
+                try:
+                    shortcuts = remembered.get((op, family({names})), ())
+                except (ArithmeticError, AttributeError, LookupError):  # arguments that the op will refuse
+                    shortcuts = ()
+                for shortcut in shortcuts:
                     if shortcut is not latest and (result := shortcut({names})) is not None:
                         remembered[op] = shortcut
                         return result
             return op.call({names})"""
-        function = calls.defined(self.name, source, scope)
+        function = shortcuts.defined(self.name, source, scope)
         function.__doc__, function.__module__ = self.launches.__doc__, self.launches.__module__
         function.__annotations__ = self.launches.__annotations__ | {"return": Tensor}
-        traced_as(function)(calls.defined(self.name, f"{head} return op.traced({names})", dict(scope)))
+        traced_as(function)(shortcuts.defined(self.name, f"{head} return op.traced({names})", dict(scope)))
         return function
 
-    def call(self, *values: Any) -> Tensor:
+    def call(self, *values: Any) -> Any:
         if is_tracing():
             return self.traced(*values)
-        result, recording = calls.run(self._plan, values, values[-1])
+        results, recording, varying = calls.run(self._plan, values, values[-1])
         if recording and recording.is_direct and type(values[0]) is Tensor and not count_modes():
-            older = launches.remembered.get(key := (self, values[0].shape), ())
+            older = launches.remembered.get(key := (self, self._family(*values)), ())
             if len(older) < _MOST_SHORTCUTS:
-                launches.remember(key, (calls.shortcut(self.name, recording, values), *older))
-        return gradients.finished(self.name, result, values[-1], values[:-1])
+                launches.remember(key, (shortcuts.shortcut(self.name, recording, values, varying), *older))
+        return shortcuts.finished(self.name, results, values)
 
     def _plan(self, *values: Any) -> Launches:
         with checks.naming(self.name):
             return self.launches(**dict(zip(self._names, values, strict=True)))
 
-    def traced(self, *values: Any) -> Tensor:
+    def traced(self, *values: Any) -> Any:
         """A call of its torch op, which Dynamo and other tracers can follow."""
         args, out = [], values[-1]
         for name, value in zip(self._names[:-1], values[:-1], strict=True):
@@ -131,42 +147,68 @@ class Op:
                 value = values[0].new_full((), value, dtype=torch.float32)
             if kind is not None:
                 args.append(bool(value) if kind == "bool" and isinstance(value, int) else value)
-        result: Tensor = getattr(torch.ops.tirx_cuda, self.name)(*args)
-        return result if out is None else checks.output(out, result.shape, result.dtype).copy_(result)
+        is_several = (
+            self._several if isinstance(self._several, bool) else values[self._names.index(self._several)]
+        )
+        found = getattr(torch.ops.tirx_cuda, self.name + SEVERAL * bool(is_several))(*args)
+        first, *more = found if is_several else [found]
+        first = first if out is None else checks.output(out, first.shape, first.dtype).copy_(first)
+        return (first, *more) if more else first
 
     def arguments(self, given: tuple[Any, ...]) -> dict[str, Any]:
         """By name, from those of its torch op, which leaves out trailing defaults."""
         return {p.name: given[n] if n < len(given) else p.default for n, p in enumerate(self.parameters)}
 
     def _define(self) -> None:
-        def fake(*args: Any) -> Tensor:
+        def fake(*args: Any) -> Any:
             with checks.naming(self.name):
-                shape, dtype = self.result(*self.arguments(args).values())
-            return args[0].new_empty(shape, dtype=dtype)  # type: ignore[no-any-return]
+                types = self.result(*self.arguments(args).values())
+            made = [args[0].new_empty(shape, dtype=dtype) for shape, dtype in as_list(types)]
+            return made if isinstance(types, list) else made[0]
+
+        def real(*args: Any) -> Any:
+            found = self.function(**self.arguments(args))
+            return list(found) if isinstance(found, tuple) else found
 
         parts = (
             f"{self._types[p.name]} {p.name}" + f"={p.default!r}" * (p.default is not p.empty)
             for p in self.parameters
         )
-        schema = f"{self.name}({', '.join(parts)}) -> Tensor"
-        gradients.define(schema, lambda *args: self.function(**self.arguments(args)), fake)
+        taken = ", ".join(parts)
+        if self._several is not True:
+            gradients.define(f"{self.name}({taken}) -> Tensor", real, fake)
+        if self._several:
+            gradients.define(f"{self.name}{SEVERAL}({taken}) -> Tensor[]", real, fake)
+
+
+def as_list(types: Any) -> list[tuple[Any, torch.dtype]]:
+    """What an op's `result` gives."""
+    return types if isinstance(types, list) else [types]
 
 
 OPS: dict[str, Op] = {}
+BENCHMARKS: dict[str, Benchmark] = {}  # of those that have one
 
 
 def library_op(
-    benchmark: Benchmark, result: Result = _like_first, graph: Callable[..., Node] | None = None
-) -> Callable[[Callable[P, Launches]], Callable[P, Tensor]]:
+    benchmark: Benchmark | None,
+    result: Result = _like_first,
+    graph: Callable[..., Node] | None = None,
+    family: Family = lambda first, *_: first.shape,
+    several: bool | str = False,
+) -> Callable[[Callable[P, Launches]], Callable[P, Any]]:
     """Decorate a function from an op's arguments to its launches, which must not read a tensor's values.
 
     result: from the arguments of its torch op to the result's shape and dtype. The default is the first's.
     graph: the op in a graph's nodes, from the same arguments but `arch`, so that compiled code can fuse it.
+    family: from its arguments to a key that few kinds of call share, and all that `Launches.vary` joins.
+    several: whether it has several results, or the parameter that says so. `result` then gives a list.
     """
 
     def declare(function: Callable[P, Launches]) -> Callable[P, Tensor]:
-        op = Op(function, benchmark, result, graph)
+        op = Op(function, result, graph, family, several)
         OPS[op.name] = op
+        BENCHMARKS.update({op.name: benchmark} if benchmark else {})
         return op.function
 
     return declare

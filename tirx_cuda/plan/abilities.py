@@ -12,3 +12,4 @@ class Abilities:
     matmul_dtypes: frozenset[str]  # any other product is a sum of products
     has_attention: bool
     has_intrinsics: bool  # otherwise each is a launch of its own, which the emulator takes
+    fuses_around_products: bool = False  # prologues, and reductions of a few columns in an epilogue

@@ -27,6 +27,7 @@ from tirx_cuda.plan import attention
 from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.groups import MOST_STEPS, Group
 from tirx_cuda.plan.operands import array_length, keeps_order, reorders, strided
+from tirx_cuda.plan.prologues import FOLDS
 from tirx_cuda.plan.traits import Traits
 
 _MOST_TERMS = 64  # in an index, which each view on the way may multiply
@@ -154,10 +155,13 @@ class _Fusion:
     def _fits(self, node: Node, group: Group, paths: set[int], is_stored: bool) -> bool:
         """Whether the group's loop suits the node. If so, the loop takes the shape that the node needs."""
         kind = OPS[node.op].kind
-        is_epilogue = paths == {_ALIGNED} and node.size == group.count and not (group.width or group.anchor)
+        widths = (0, *FOLDS) if self.abilities.fuses_around_products else (0,)
+        is_epilogue = (
+            paths == {_ALIGNED} and node.size == group.count and group.width in widths and not group.anchor
+        )
         if kind == "dot":
-            is_epilogue = is_epilogue and node.shape[-1] % group.grain == 0
-            group.anchor = node if is_epilogue else group.anchor
+            if is_epilogue := is_epilogue and node.shape[-1] % (grain := max(group.grain, group.width)) == 0:
+                group.anchor, group.grain, group.width = node, grain, 0
             return is_epilogue
         if node in self.traits.after_dot and itemsize(node.dtype) < 4 and not is_epilogue:
             return False  # let the product's own kernel round it, and store half as much

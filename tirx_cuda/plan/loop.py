@@ -23,6 +23,7 @@ A step's value is held in `computed_in(step.dtype)`.
 | `bitcast` | a value | | the value with the same bits in memory |
 | `sum`, `prod`, `max`, `min` | a value | | over the row's columns |
 | `register` | a value | a length and a place | the value at that place among each so many elements |
+| `fold` | a value | a length and a reduction | that reduction of each so many elements, in an epilogue |
 | `intrinsic` | its operands | `Opaque` | its `target`, called with them in their own types |
 | any other elementwise op | as in the op table | | as there, but not yet rounded |
 
@@ -36,6 +37,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tirx_cuda.graph.ops import OPS
 from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.plan.index import Index
 
@@ -70,7 +72,7 @@ class Step(NamedTuple):
 
     def moves_with(self, variable: str) -> bool:
         """By itself, whatever its operands do."""
-        return self.op == "accum" or (self.place is not None and variable in self.place.variables)
+        return self.op in ("accum", "fold") or (self.place is not None and variable in self.place.variables)
 
 
 class Store(NamedTuple):
@@ -163,7 +165,17 @@ class Loop:
     @functools.cached_property
     def grain(self) -> int:
         """A power of two that divides the width. So many neighbouring elements must be computed together."""
-        return max((step.attr[0] for step in self.steps if step.op == "register"), default=1)
+        return max((step.attr[0] for step in self.steps if step.op in ("register", "fold")), default=1)
+
+    @property
+    def cost(self) -> int:
+        """About how many additions each element is worth."""
+        return sum(OPS[step.op].cost if step.op in OPS else 1 for step in self.steps)
+
+    @property
+    def arguments(self) -> int:
+        """How many its kernel takes."""
+        return len(self.buffers) + len(self.scalars) + self.parameters + 2
 
     def stores_by_column(self, store: Store) -> bool:
         return COLUMN in store.access.element.variables or any(self.by_column[i] for i in store.needs)

@@ -15,6 +15,7 @@ from tirx_cuda.graph.graph import reachable
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, is_aligned, stored_part
+from tirx_cuda.graph.rewrites import HELD_ROW
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.index import Index, located, total
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
@@ -70,7 +71,8 @@ class _Lowering:
         self.has_slices = any(map(_is_slice, reachable(task.writes, self.reads.__contains__)))
 
         sizes = {stored_part(x).size for x in task.writes}
-        widths = [x.inputs[0].shape for x in task.of_kind("reduce")] or [x.shape for x in task.of_kind("dot")]
+        widths = [x.shape for x in task.of_kind("dot")] or [x.inputs[0].shape for x in task.of_kind("reduce")]
+        self.folds = {x: x.inputs[0].shape[-1] for x in task.of_kind("reduce") if task.of_kind("dot")}
         self.count = math.prod(widths[0]) if widths else max(sizes)
         operands = (x for node in task.ops if node.op == "intrinsic" for x in node.inputs)
         arrays = {x: array_length(x) for x in operands if x not in self.reads and array_length(x) > 1}
@@ -83,7 +85,7 @@ class _Lowering:
             self.width = 1
         is_flat = not widths and self.width == 1
         self.arrays = {x: length for x, length in arrays.items() if is_flat or self.width % length == 0}
-        self.grain = max(self.arrays.values(), default=1)
+        self.grain = max([1, *self.arrays.values(), *self.folds.values()])
         self.is_one_row = bool(widths) and all(len(shape) == 1 for shape in widths)
         self.row = Index() if self.is_one_row else Index.variable(ROW)
         self.element = self.row * self.width + Index.variable(COLUMN, self.width)
@@ -109,7 +111,7 @@ class _Lowering:
             max(self.reach, self.count) >= LARGE,
         )
         if self.width > 1 and not self.suits_lanes_by_row(loop):
-            is_any_width = self.is_one_row and loop.grain == 1
+            is_any_width = self.is_one_row and loop.grain == 1 and (loop.is_flat or self.width > HELD_ROW)
             loop = dataclasses.replace(loop, lanes=COLUMN, width=None if is_any_width else self.width)
         integers = [*self.parameters, self.count // self.width, self.width]
         return Call(loop, list(self.buffers), list(self.scalars), integers)
@@ -197,7 +199,8 @@ class _Lowering:
             strides = Layout.dense(source.shape).strides
             return self.value(source, total([within, *map(Index.__mul__, coordinates, strides)]), guard)
         if kind == "reduce":
-            return self.step(node.op, node.dtype, self.value(node.inputs[0], self.element))
+            op, attr = ("fold", (self.folds[node], node.op)) if self.folds else (node.op, None)
+            return self.step(op, node.dtype, self.value(node.inputs[0], self.element), attr=attr)
         if kind == "dot":
             return self.converted(self.step("accum", computed_in(node.dtype)), node.dtype)
         value = self.operand if node.op == "intrinsic" else self.value

@@ -12,6 +12,7 @@ from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.fusion import groups_of
 from tirx_cuda.plan.plan import Plan
+from tirx_cuda.plan.prologues import with_prologues
 from tirx_cuda.plan.records import Buffer
 
 
@@ -26,6 +27,7 @@ def make_plan(graph: Graph, abilities: Abilities, fuse: bool = True) -> Plan:
         if not (unreadable := [task.root for task in tasks if _is_unreadable_attention(graph, task)]):
             break
         plain.update(unreadable)
+    tasks = with_prologues(graph, tasks, elided) if fuse and abilities.fuses_around_products else tasks
     buffers, homes = _allocate(graph, tasks)
     items = [
         describe.work_item(graph, i, task, [homes[x] for x in task.writes]) for i, task in enumerate(tasks)

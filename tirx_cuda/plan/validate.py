@@ -10,7 +10,8 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, Kind
 from tirx_cuda.plan import describe
 from tirx_cuda.plan.describe import Task
-from tirx_cuda.plan.operands import array_length, keeps_order, place_in, reorders, strided
+from tirx_cuda.plan.operands import array_length, keeps_order, place_in, reorders
+from tirx_cuda.plan.prologues import FOLDS, operands_of
 from tirx_cuda.plan.records import Buffer, Fusion, Schedule, WorkItem
 
 
@@ -88,12 +89,13 @@ def _is_one_kernel(task: Task, heavy: set[Kind]) -> bool:
         ops = [node.op for node in task.of_kind("dot", "reduce", "update")]
         stores_result = len(task.writes) == 1 and place_in(task.writes[0], products[-1]) is not None
         return ops == ["matmul", "max", "sum", "matmul"] and stores_result
-    if len(heavy) > 1 or len(task.of_kind("update")) > 1:
-        return False
-    loops = {(x.size, x.inputs[0].size) for x in task.of_kind("reduce")}
-    operands = [strided(x, x.shape, task.reads) for node in products for x in node.inputs]
-    is_in_memory = all(found and found[0] in task.reads for found in operands)
-    return len(loops) <= 1 and is_in_memory and _meets_in_order(task)
+    loops = {(x.inputs[0].size, x.inputs[0].shape[-1]) for x in task.of_kind("reduce")}
+    if products:
+        folds = {(products[0].size, width) for width in FOLDS if products[0].shape[-1] % width == 0}
+        if not (operands_of(task) and loops <= folds):
+            return False
+        heavy = heavy - {"reduce"}
+    return len(heavy) <= 1 and len(task.of_kind("update")) <= 1 and len(loops) <= 1 and _meets_in_order(task)
 
 
 def _meets_in_order(task: Task) -> bool:

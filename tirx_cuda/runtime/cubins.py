@@ -47,6 +47,24 @@ class Function:
         cluster: Sequence[int] | None,
         stream: int,
     ) -> None:
+        config = self._config(grid, block, shared_bytes, cluster, stream)
+        places = (ctypes.c_char_p * len(arguments))(*arguments)
+        _call("cuLaunchKernelEx", ctypes.byref(config), self._handle, places, None)
+
+    def clusters_at_once(self, size: int, shared_bytes: int) -> int:
+        config, count = self._config((size, 1, 1), (32, 1, 1), shared_bytes, (size, 1, 1), 0), ctypes.c_int()
+        _call("cuOccupancyMaxActiveClusters", ctypes.byref(count), self._handle, ctypes.byref(config))
+        return count.value
+
+    def _config(
+        self,
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared_bytes: int,
+        cluster: Sequence[int] | None,
+        stream: int,
+    ) -> _Config:
+        """It also opts in to what that needs."""
         if shared_bytes > self._shared_bytes:
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
             self._shared_bytes = shared_bytes
@@ -56,8 +74,7 @@ class Function:
                 _call("cuFuncSetAttribute", self._handle, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
             config.attributes = ctypes.pointer(_Attribute(_CLUSTER_DIMENSION, tuple(cluster)))
             config.attribute_count = 1
-        places = (ctypes.c_char_p * len(arguments))(*arguments)
-        _call("cuLaunchKernelEx", ctypes.byref(config), self._handle, places, None)
+        return config
 
 
 @functools.cache

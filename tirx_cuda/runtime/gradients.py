@@ -101,8 +101,9 @@ def describe(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.inputs = list(map(described, inputs))
 
 
-def missing(name: str, ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+def missing(name: str, ctx: Any, gradient: Any) -> tuple[Any, ...]:
     """A backward pass that can be traced, and raises only when it is run."""
+    gradient = gradient[0] if isinstance(gradient, list) else gradient
 
     def of(x: Any) -> Any:
         return (

@@ -74,13 +74,18 @@ def start_by_threads(tile: SharedTile, box: Box, threads: int) -> None:
 def start_by_tma(tile: SharedTile, box: Box, barrier: Expr) -> None:
     """In one thread. The bytes count towards the barrier, in every block that shares the box."""
     boxes, (*batch, row, column) = box.boxes, box.corner
-    rank, mask = (Block.current().rank, (1 << boxes.shared_by) - 1) if boxes.shared_by > 1 else (0, 0)
+    block, rank, sharers = Block.current(), 0, (0, 0)
+    if boxes.shared_by > 1:
+        rank = block.rank // boxes.apart % boxes.shared_by
+        mask = sum(1 << number * boxes.apart for number in range(boxes.shared_by))
+        sharers = mask, block.rank - rank * boxes.apart if block.cluster > boxes.shared_by else 0
     panels = boxes.panels if boxes.by_rows else boxes.panels // boxes.shared_by
     first_row, first_panel = (rank * boxes.copy_rows, 0) if boxes.by_rows else (0, rank * panels)
     for panel in range(panels):
         byte = (first_panel + panel) * PANEL
         coordinates = [column + byte // tile.itemsize, row + first_row, *reversed(batch)]
-        do(tma_load(tile.base + tile.start(first_row, byte), boxes.map, narrowed(coordinates), barrier, mask))
+        place = tile.base + tile.start(first_row, byte)
+        do(tma_load(place, boxes.map, narrowed(coordinates), barrier, *sharers, block.is_paired))
 
 
 def narrowed(coordinates: list[Expr]) -> list[Expr]:

@@ -95,7 +95,7 @@ def fragment_rows(block: Block, count: int) -> Axis:
     down = block.warps // block.across
     if block.instruction == "mma":
         return Axis.of(*slab, ("register", count // SLAB_ROWS // down), ("warp", down, block.across))
-    if block.instruction == "wgmma":
+    if block.instruction == "wgmma" or count == 64:
         return Axis.of(*slab, ("warp", down), ("register", count // SLAB_ROWS // down))
     # A warp reaches 32 lanes of tensor memory, which it shares with one of the other warpgroup.
     half: tuple[Source, int, int] = ("warp", 2, GROUP_WARPS) if block.groups == 2 else ("register", 2, 1)
@@ -104,12 +104,17 @@ def fragment_rows(block: Block, count: int) -> Axis:
 
 def fragment_height(block: Block) -> int:
     """The fewest rows of a tile that tensor cores can hold."""
-    return 128 if block.instruction == "tcgen05" else SLAB_ROWS * block.warps // block.across
+    return (
+        128
+        if block.instruction == "tcgen05" and not block.has_multiplier
+        else SLAB_ROWS * block.warps // block.across
+    )
 
 
 def fragments(block: Block, rows: int, columns: int) -> tuple[Axis, Axis]:
     """As the block's tensor cores hold their sums."""
     height, width = fragment_height(block), 16 * block.across
+    height = 128 if block.instruction == "tcgen05" and rows > 64 else height
     if rows % height or (columns % width and columns > 1):
         raise OperandError(
             f"with {block.warps} warps and {block.instruction}, tensor cores hold a multiple of {height} "

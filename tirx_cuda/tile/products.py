@@ -15,11 +15,13 @@ from typing import Any, Protocol
 import tvm_ffi
 from tvm import ir, tirx
 
-from tirx_cuda.errors import ArchError, OperandError
+from tirx_cuda.errors import OperandError
 from tirx_cuda.intrinsics import wgmma
+from tirx_cuda.intrinsics.tcgen05 import tcgen05_fence
 from tirx_cuda.tile.block import GROUP_WARPS, Block
 from tirx_cuda.tile.language import Expr, assign, do, repeated, unrolled, when
 from tirx_cuda.tile.layouts import fragment_columns, fragments
+from tirx_cuda.tile.operands import kinds_of
 from tirx_cuda.tile.registers import HALVES, Tile, converted
 from tirx_cuda.tile.shared import STEP, Loan, SharedTile
 from tirx_cuda.tile.tensor_memory import TensorTile
@@ -27,16 +29,6 @@ from tirx_cuda.tile.tracing import Scopes, encloses, scopes, static_shape
 from tirx_cuda.tile.warp_products import a_fragment, sum_fragment, warp_product
 from tirx_cuda.tvm_compat.script import at_end_of, is_loop
 
-KINDS = {
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float32": "f32",
-    "int8": "s8",
-    "float8_e4m3fn": "e4m3",
-    "float8_e5m2": "e5m2",
-}
-
-_FP8 = {"e4m3", "e5m2"}
 _GROUP_ROWS, _MOST_COLUMNS = 64, 256  # of one wgmma
 
 
@@ -165,8 +157,10 @@ class Accumulator(Tile):
             self.assign(0)
 
     def _allocate(self) -> None:
+        if self.block.has_multiplier:
+            raise OperandError("with a multiplier, sums come from a tile.TensorRing")
         is_remote = self.block.instruction == "tcgen05"
-        self._remote = TensorTile(self.block, self.rows, self.columns.size) if is_remote else None
+        self._remote = TensorTile(self.shape, self.dtype) if is_remote else None
         if not is_remote:
             super()._allocate()
 
@@ -189,9 +183,8 @@ class Accumulator(Tile):
         self.check_use(writes=False)
         if not self._remote:
             return self
-        values = Tile(self.rows, self.columns, self.dtype)
-        self._remote.load(values)
-        return values
+        with self._in_tensor_memory():
+            return self._remote.load()
 
     @contextmanager
     def writing(self) -> Iterator[Tile]:
@@ -199,7 +192,8 @@ class Accumulator(Tile):
         values = Tile(self.rows, self.columns, self.dtype) if self._remote else self
         yield values
         if self._remote:
-            self._remote.store(values)
+            with self._in_tensor_memory():
+                self._remote.store(values)
         elif self.block.instruction == "wgmma":  # or NVRTC may sink the write to a wait, and serialise wgmma
             _pin(self)
 
@@ -217,7 +211,13 @@ class Accumulator(Tile):
         """As `mma`, but the product stays in flight until `wait`. More of them may follow it."""
         Tile.check_use(self, writes=False)
         a = a.read() if isinstance(a, Tile) else a
-        kinds, accumulate = self._kinds(a, b, tf32), _condition(accumulate)
+        if not isinstance(a, SharedTile | Tile):
+            raise OperandError(f"multiplies a tile by a shared tile, not {a!r} by {b!r}")
+        kinds, accumulate = kinds_of(self, a, b, tf32), _condition(accumulate)
+        if isinstance(a, Tile) and (
+            a.dtype not in HALVES or (a.rows, a.columns) != (self.rows, fragment_columns(a.shape[1]))
+        ):
+            raise OperandError("in registers, a must be halves that are laid out as sums are, with across=1")
         instruction = "mma" if kinds[0] == "f32" else self.block.instruction
         for operand in (a, b):
             if isinstance(operand, SharedTile):
@@ -225,7 +225,7 @@ class Accumulator(Tile):
         if instruction == "wgmma":
             self._by_warpgroups(a, b, kinds, accumulate)
         elif self._remote and instruction == "tcgen05":
-            self._remote.multiply(a, b, kinds, accumulate)
+            self._by_tcgen05(self._remote, a, b, tf32, accumulate)
         else:
             self._by_warps(a, b, kinds, accumulate)
         self.block.part(InFlight).start(_Product(self, (a, b), scopes(), instruction == "wgmma"))
@@ -240,39 +240,27 @@ class Accumulator(Tile):
             self.block.tensor_memory.drain()
             self.block.barrier()
 
-    def _kinds(self, a: Any, b: Any, tf32: bool) -> tuple[str, str]:
-        if not isinstance(a, SharedTile | Tile) or not isinstance(b, SharedTile):
-            raise OperandError(f"multiplies a tile by a shared tile, not {a!r} by {b!r}")
-        if a.shape[1] != b.shape[0] or (a.shape[0], b.shape[1]) != self.shape:
-            hint = "; is b.T meant?" * (a.shape[1] == b.shape[1] and b.shape[0] == self.shape[1])
-            raise OperandError(f"cannot add {list(a.shape)} @ {list(b.shape)} to {self!r}{hint}")
-        kinds = [KINDS.get(x.dtype, "") for x in (a, b)]
-        if not all(kinds) or (kinds[0] != kinds[1] and not _FP8.issuperset(kinds)):
-            raise OperandError(f"cannot multiply {a.dtype} by {b.dtype}; convert one with .to()")
-        if (kinds[0] == "s8") != (self.dtype == "int32"):
-            raise OperandError(
-                f"products of {a.dtype} need an accumulator of {'int32' if kinds[0] == 's8' else 'float32'}"
-            )
-        if not self.block.arch.has("sm_80"):
-            raise ArchError(f"a product needs sm_80 or later, but the target is {self.block.arch}")
-        kinds = ["tf32"] * 2 if tf32 and kinds[0] == "f32" else kinds
-        if b.shape[0] * b.itemsize % STEP:
-            raise OperandError(f"K must be a multiple of {STEP // b.itemsize}, not {b.shape[0]}")
+    @contextmanager
+    def _in_tensor_memory(self) -> Iterator[None]:
+        """Around the threads' own loads and stores there."""
+        self.block.tensor_memory.drain()
+        yield
+        self.block.barrier()
+
+    def _by_tcgen05(self, sums: TensorTile, a: Any, b: SharedTile, tf32: bool, accumulate: Any) -> None:
         if isinstance(a, Tile):
-            if a.dtype not in HALVES or (a.rows, a.columns) != (self.rows, fragment_columns(a.shape[1])):
-                raise OperandError(
-                    "in registers, a must be halves that are laid out as sums are, with across=1"
-                )
-        elif kinds[0] not in ("f16", "bf16", "f32") and not (a.is_k_major("a") and b.is_k_major("b")):
-            raise OperandError(
-                f"for {kinds[0]}, K must be the contiguous axis of both: store b as [N, K], and pass b.T"
-            )
-        return kinds[0], kinds[1]
+            with self._in_tensor_memory():
+                (held := TensorTile(a.shape, a.dtype)).store(a)
+            a = held
+        with self.block.elected():
+            do(tcgen05_fence("after"))
+            sums.mma(a, b, accumulate, tf32=tf32)
 
     def _by_warps(self, a: Any, b: SharedTile, kinds: tuple[str, str], accumulate: Any) -> None:
         sums: Tile = self
         if self._remote:
-            self._remote.load(sums := Tile(self.rows, self.columns, self.dtype))
+            with self._in_tensor_memory():
+                sums = self._remote.load()
         if accumulate is not True:
             with nullcontext() if accumulate is False else when(tirx.Not(accumulate)):
                 sums.set(lambda *_: tirx.const(0, self.dtype))
@@ -281,7 +269,8 @@ class Accumulator(Tile):
             product.load(0, a, b, step)
             product.multiply(0)
         if self._remote:
-            self._remote.store(sums)
+            with self._in_tensor_memory():
+                self._remote.store(sums)
 
     def _by_warpgroups(self, a: Any, b: SharedTile, kinds: tuple[str, str], accumulate: Any) -> None:
         first_row, transposes_b = self.block.warp // GROUP_WARPS * _GROUP_ROWS, not b.is_k_major("b")

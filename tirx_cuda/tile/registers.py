@@ -339,10 +339,10 @@ class Tile(KernelValue):
 
 def _across_warps(totals: Tile, kept: Axis, digits: list[Digit], reduction: Reduction) -> None:
     block, warps = totals.block, Axis.of(*((d.source, d.count, d.divisor) for d in digits))
-    scratch = block.alloc((warps.size, kept.size), totals.dtype)
+    scratch = block.alloc((warps.size, block.teams * kept.size), totals.dtype)
 
     def place(i: Expr, j: Expr) -> Expr:
-        return totals.row(i) + totals.column(j)  # one of which is 0
+        return block.team * kept.size + totals.row(i) + totals.column(j)  # one of which is 0
 
     with totals.each() as (i, j):
         assign(scratch[warps.start(block), place(i, j)], totals.held[i, j])

@@ -55,7 +55,7 @@ class SharedTile(KernelObject):
             self.rows * self.columns * self.itemsize,
         )
         self.base = Block.current().reserve(self.size, SWIZZLE_ALIGNMENT) if base is None else base
-        self.is_transposed = False
+        self.is_transposed, self._panel_rows = False, self.rows
         self.loan: Loan | None = None
         self.readers: list[Any] = []  # products in flight; its views share these lists
         self.writes: list[Any] = []  # the loops in which it has been written
@@ -71,6 +71,16 @@ class SharedTile(KernelObject):
         moved = copy.copy(self)
         moved.base, moved.loan, moved.readers, moved.writes = base, loan, [], []
         return moved
+
+    def part(self, axis: int, first: Expr, count: int) -> SharedTile:
+        """A view of `count` rows, for axis 0, or columns. As stored: rows in eights, or whole panels."""
+        view, is_rows = copy.copy(self), axis == self.is_transposed
+        if is_rows:
+            view.rows, view.base = count, self.base + self.start(first, 0)
+        else:
+            view.columns, view.base = count, self.base + self.start(0, first * self.itemsize)
+            view.panels = -(-count * self.itemsize // PANEL)
+        return view
 
     def __getitem__(self, index: tuple[Expr, Expr]) -> Expr:
         if not isinstance(index, tuple) or len(index) != 2:
@@ -111,7 +121,7 @@ class SharedTile(KernelObject):
 
     def start(self, row: Expr, byte: Expr) -> Expr:
         """The offset of a row, in the panel that holds this byte."""
-        return (byte // PANEL * self.rows + row) * PANEL
+        return (byte // PANEL * self._panel_rows + row) * PANEL
 
     def is_k_major(self, role: Role) -> bool:
         """Whether K runs along its stored rows. If not, tensor cores take only 16-bit elements."""
@@ -135,7 +145,9 @@ class SharedTile(KernelObject):
         else:
             start, along = self.start(0, first * 2), step * 16 * PANEL
         describe = wgmma_descriptor if Block.current().instruction == "wgmma" else tcgen05_descriptor
-        return describe(self.base + start, self.rows * PANEL, 8 * PANEL) + tirx.Cast("uint64", along // CHUNK)
+        return describe(self.base + start, self._panel_rows * PANEL, 8 * PANEL) + tirx.Cast(
+            "uint64", along // CHUNK
+        )
 
     @property
     def T(self) -> SharedTile:

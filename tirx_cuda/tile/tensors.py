@@ -185,11 +185,14 @@ class Boxes(KernelObject):
     `boxes[..., row, column]` is the box of `shape` with that first element. What lies past an edge is zero.
 
     shared_by: so many blocks of a cluster load the same boxes, and each fetches its share for all.
+    apart: the distance between the ranks of those blocks.
     """
 
-    def __init__(self, tensor: Any, shape: Sequence[int], shared_by: int = 1) -> None:
+    def __init__(self, tensor: Any, shape: Sequence[int], shared_by: int = 1, apart: int = 1) -> None:
         self.tensor, self.shape = GlobalTensor.of(tensor), static_shape(shape)
         self.shared_by, self.dtype = static("shared_by", shared_by), self.tensor.dtype
+        self.apart = static("apart", apart) if self.shared_by > 1 else 1
+        self.kind = self.shape, self.dtype, self.shared_by, self.apart
         check_panels(self.shape, self.dtype)
         self.tensor.require_chunks()
         # Blocks share a box by panels if there are enough, and otherwise by rows.

@@ -11,7 +11,14 @@ from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.errors import OperandError
 from tirx_cuda.runtime.gpu import default_arch
 from tirx_cuda.tvm_compat.parsing.targets import traced_target
-from tirx_cuda.tvm_compat.script import is_branch, is_device_entry, is_function, is_loop, open_frames
+from tirx_cuda.tvm_compat.script import (
+    declare_early_launch,
+    is_branch,
+    is_device_entry,
+    is_function,
+    is_loop,
+    open_frames,
+)
 
 Scopes = tuple[Any, ...]  # outermost first
 
@@ -21,6 +28,7 @@ class Trace:
     function: Any
     arch: Arch | None = None
     block: Any = None
+    must_await: bool = False  # the previous launch
 
 
 _latest: ContextVar[Trace | None] = ContextVar("tirx_cuda_tile_trace", default=None)
@@ -46,6 +54,18 @@ def target(arch: str | None = None) -> Arch:
     if current.arch is None:
         current.arch = traced_target(default_arch) if arch is None else get_arch(arch)
     return current.arch
+
+
+def launch_early() -> None:
+    """From sm_90, let the kernel start during the stream's previous one. It stands before `T.device_entry()`.
+
+    Its threads must touch no tensor before `block.await_previous_launch()`.
+    """
+    trace().must_await = True
+    if not is_function(open_frames()[-1]):
+        raise OperandError("tile.launch_early() stands before T.device_entry(), and in no loop or branch")
+    if target().has("sm_90"):
+        declare_early_launch()
 
 
 def is_in_device_code() -> bool:

@@ -27,14 +27,14 @@ from tirx_cuda.tile.language import (
     when,
     wide,
 )
-from tirx_cuda.tile.layouts import SINGLE, SLAB, SLAB_ROWS, Axis, fragment_columns, layout_for
+from tirx_cuda.tile.layouts import SINGLE, SLAB_ROWS, Axis, layout_for
+from tirx_cuda.tile.panels import Corner, is_fragments, own_width, panel, panels
 from tirx_cuda.tile.registers import HALVES, Tile, converted
 from tirx_cuda.tile.shared import STEP, SharedTile
 from tirx_cuda.tile.tensors import PANEL, GlobalTensor
 from tirx_cuda.tile.tracing import static_shape
 from tirx_cuda.tile.warp_products import a_fragment
 
-Corner = tuple[Expr, ...]
 # Takes one warp's panel of a tile and that panel's corner, and gives what to store there.
 Epilogue = Callable[[Tile, Corner], Tile]
 
@@ -125,12 +125,14 @@ def store(target: Any, corner: Any, value: Tile | None = None, *, epilogue: Epil
             raise OperandError(f"{target!r} takes one whole tile of its own shape, not {value!r}")
         return _store_shared(target, value.read())
     (tensor, corner), value = GlobalTensor.of(target).place(corner, value.shape), value.read()
-    if tensor.store_map is not None and _width(value) % PANEL_COLUMNS == 0 and _is_fragments(value):
-        return _store_by_tma(tensor, corner, value, epilogue)
-    if not epilogue:
-        return _store_directly(tensor, corner, value, _is_first_copy(value))
-    for panel, at in panels(value, corner, tensor.shape, PANEL // tensor.itemsize):
-        _store_directly(tensor, at, epilogue(panel, at))
+    is_staged = tensor.store_map is not None and is_fragments(value)
+    if by_tma := own_width(value) // PANEL_COLUMNS * PANEL_COLUMNS * is_staged:
+        _store_by_tma(tensor, corner, value, epilogue)
+    elif not epilogue:
+        return store_directly(tensor, corner, value, _is_first_copy(value))
+    if by_tma < own_width(value):
+        for part, at in panels(value, corner, tensor.shape, PANEL // tensor.itemsize, by_tma):
+            store_directly(tensor, at, epilogue(part, at) if epilogue else part)
     return None
 
 
@@ -144,7 +146,7 @@ def _is_first_copy(tile: Tile) -> Expr:
     return tirx.all(True, *tests) if tests else True
 
 
-def _store_directly(tensor: GlobalTensor, corner: Corner, tile: Tile, is_own: Expr = True) -> None:
+def store_directly(tensor: GlobalTensor, corner: Corner, tile: Tile, is_own: Expr = True) -> None:
     with _accesses(tensor, corner, tile, is_own) as (i, columns, element):
         values, pointer = [tile.element(i, j) for j in columns], T.address_of(element)
         if tile.dtype == "float32" and tensor.dtype in ("float32", *HALVES):
@@ -165,51 +167,14 @@ def _store_shared(target: SharedTile, tile: Tile) -> None:
     tile.block.sync()
 
 
-def _width(tile: Tile) -> int:
-    """The columns of one warp, if the tile is laid out as tensor cores' sums are."""
-    return tile.columns.own * 4
-
-
-def _is_fragments(tile: Tile) -> bool:
-    columns = fragment_columns(_width(tile)).digits
-    return (
-        tile.rows.digits[:2] == SLAB.digits
-        and tile.columns.digits[: len(columns)] == columns
-        and bool(columns)
-    )
-
-
-def _panel(
-    tile: Tile, corner: Corner, slab: Expr, across: Expr, width: int
-) -> tuple[Callable[[], Tile], Corner]:
-    """A function that gives 16 of this warp's rows and `width` of its columns; and their corner."""
-
-    def values() -> Tile:
-        panel = Tile(SLAB, fragment_columns(width), tile.dtype)
-        panel.set(lambda i, j: tile.element(2 * slab + i, across * panel.columns.own + j))
-        return panel
-
-    *batch, row, column = corner
-    row += tile.rows.start(tile.block, "warp") + tile.rows.offset(2 * slab)
-    return values, (*batch, row, column + tile.columns.start(tile.block, "warp") + across * width)
-
-
-def panels(tile: Tile, corner: Corner, shape: Sequence[Expr], most: int) -> Iterator[tuple[Tile, Corner]]:
-    """Yields once, in loops over this warp's panels of up to `most` columns that are inside `shape`."""
-    if not _is_fragments(tile):
-        raise OperandError(f"an epilogue takes tensor cores' sums, but {tile!r} is not laid out so")
-    width = math.gcd(_width(tile), most)
-    with unrolled(tile.rows.own // 2) as slab, unrolled(_width(tile) // width) as across:
-        values, at = _panel(tile, corner, slab, across, width)
-        with when(tirx.all(at[-2] < shape[-2], at[-1] < shape[-1])):
-            yield values(), at
-
-
 class _Staging:
     """Two panels of shared memory for each warp."""
 
     def __init__(self, block: Block) -> None:
-        self.block, self.base = block, block.reserve(block.warps * STAGING_BYTES, SWIZZLE_ALIGNMENT)
+        self.block, self.base = (
+            block,
+            block.reserve(block.teams * block.warps * STAGING_BYTES, SWIZZLE_ALIGNMENT),
+        )
         block.at_the_end(lambda: self.wait(0))  # shared memory must outlive the stores that read it
 
     def wait(self, pending: int) -> None:
@@ -220,17 +185,19 @@ class _Staging:
 def _store_by_tma(tensor: GlobalTensor, corner: Corner, tile: Tile, epilogue: Epilogue | None) -> None:
     block, places = (
         tile.block,
-        [(s, n) for s in range(tile.rows.own // 2) for n in range(_width(tile) // PANEL_COLUMNS)],
+        [(s, n) for s in range(tile.rows.own // 2) for n in range(own_width(tile) // PANEL_COLUMNS)],
     )
     staging, lane = block.part(_Staging), block.lane
     # Every store ends in the second buffer. One of an odd number of panels begins there too.
     for number, (slab, across) in enumerate(places):
         half = (number + len(places)) % 2
-        start = staging.base + block.warp * STAGING_BYTES + half * STAGING_BYTES // 2
+        start = (
+            staging.base + (block.team * block.warps + block.warp) * STAGING_BYTES + half * STAGING_BYTES // 2
+        )
         buffer = SharedTile((SLAB_ROWS, PANEL_COLUMNS), tensor.dtype, start)
         staging.wait(0 if number == 0 and half else 1)  # for the store that last read this buffer
         do(T.cuda.warp_sync())
-        values, at = _panel(tile, corner, slab, across, PANEL_COLUMNS)
+        values, at = panel(tile, corner, slab, across * PANEL_COLUMNS, PANEL_COLUMNS)
         # Skipping a panel past the edge also keeps ptxas from loading all panels' operands at once.
         with when(at[-1] < tensor.shape[-1]):
             halves = (epilogue(values(), at) if epilogue else values()).to(tensor.dtype)

@@ -56,3 +56,8 @@ def get_gpu(name: str) -> Gpu:
     if not isinstance(name, str) or name.upper() not in GPUS:
         raise ArchError(f"there is no estimate for the GPU {name!r}; choose one of {', '.join(GPUS)}")
     return GPUS[name.upper()]
+
+
+def like(arch: Arch) -> Gpu | None:
+    """The first that has this compute capability."""
+    return next((gpu for gpu in GPUS.values() if gpu.arch.capability == arch.capability), None)

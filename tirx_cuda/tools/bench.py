@@ -11,7 +11,7 @@ from tirx_cuda import emulator
 from tirx_cuda.arch import Arch
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels.op import FLOATS, OPS, Op, Shape
+from tirx_cuda.kernels.op import BENCHMARKS, FLOATS, OPS, Op, Shape
 from tirx_cuda.runtime.gpu import target_arch
 from tirx_cuda.runtime.kernel import build
 from tirx_cuda.runtime.timing import time_on_gpu
@@ -33,17 +33,17 @@ _FLOPS_PER_ELEMENT = 256  # that take the emulator about as long
 
 def select(names: list[str], dtype_name: str, shape: str | None, arch: str | None) -> list[str]:
     """The kernels named, or else all that take these options."""
-    if unknown := [name for name in names if name not in OPS]:
-        raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(sorted(OPS))}")
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(sorted(BENCHMARKS))}")
     target = target_arch(arch)
     fitting = [
         name
-        for name, op in sorted(OPS.items())
-        if _DTYPES.get(dtype_name) in (case := op.benchmark).dtypes
+        for name, case in sorted(BENCHMARKS.items())
+        if _DTYPES.get(dtype_name) in case.dtypes
         and target.has(case.oldest)
         and (shape is None or len(shape.lower().split("x")) == len(case.axes))
     ]
-    return names or fitting or sorted(OPS)  # if none fits, running the first says why
+    return names or fitting or sorted(BENCHMARKS)  # if none fits, running the first says why
 
 
 def run(
@@ -52,20 +52,21 @@ def run(
     """The estimate for `gpu` is of the full size, even where the check must be of a smaller one."""
     if dtype_name not in _DTYPES:
         raise LaunchError(f"unknown dtype {dtype_name!r}; choose from {', '.join(_DTYPES)}")
-    case, dtype, has_gpu = OPS[name].benchmark, _DTYPES[dtype_name], torch.cuda.is_available()
+    case, dtype, has_gpu = BENCHMARKS[name], _DTYPES[dtype_name], torch.cuda.is_available()
     arch = target_arch(arch_name)
     sizes = _sizes(name, shape) if shape else case.on_gpu if has_gpu else case.in_emulator
     estimated = sizes if shape else case.on_gpu
-    work = sum(map(math.prod, case.input_shapes(*sizes))) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
+    work = sum(x.numel() for x in case.blanks(dtype, *sizes)) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
     if not has_gpu and work > _MOST_EMULATED_ELEMENTS:
         if not gpu:
             raise LaunchError(f"{name}: {shape} is too large to emulate; choose a smaller --shape")
         sizes = case.in_emulator
-    shapes = case.input_shapes(*sizes)
     generator = torch.Generator("cuda" if has_gpu else "cpu").manual_seed(0)
-    inputs = [torch.randn(s, generator=generator, device=generator.device).to(dtype) for s in shapes]
+    inputs = case.inputs(
+        lambda *s: torch.randn(s, generator=generator, device=generator.device).to(dtype), *sizes
+    )
 
-    expected = (case.exact or case.reference)(*(tensor.double() for tensor in inputs))
+    expected = (case.exact or case.reference)(*(x.double() if x.is_floating_point() else x for x in inputs))
     out = torch.full_like(expected, torch.nan, dtype=dtype, memory_format=torch.contiguous_format)
     with emulator.record() as profiles:
         OPS[name].function(*inputs, arch=arch.name, out=out)
@@ -78,7 +79,8 @@ def run(
         "dtype": name_of(dtype),
         "arch": arch.name,
         "device": torch.cuda.get_device_name() if has_gpu else "emulator",
-        "passed": error <= _TOLERANCE[dtype] + (dtype == torch.float32) * 2 * math.sqrt(case.terms(*sizes)),
+        "passed": error
+        <= _TOLERANCE[dtype] * case.roundings + (dtype == torch.float32) * 2 * math.sqrt(case.terms(*sizes)),
         "error_in_epsilons": error,
         "registers": resources.registers,
         "spill_bytes": resources.spill_bytes,
@@ -87,7 +89,7 @@ def run(
         "flops": case.flops(*sizes),
     }
     if gpu:
-        blanks = [torch.empty(each, dtype=dtype, device="meta") for each in case.input_shapes(*estimated)]
+        blanks = case.blanks(dtype, *estimated)
         summary = tirx_cuda.estimate(OPS[name].function, *blanks, gpu=gpu).summary()
         record["estimate"] = summary | {"shape": dict(zip(case.axes, estimated, strict=True))}
     if not has_gpu:
@@ -135,9 +137,9 @@ def error_of(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> floa
 
 
 def _sizes(name: str, shape: str) -> Shape:
-    parts, axes = shape.lower().split("x"), OPS[name].benchmark.axes
+    parts, axes = shape.lower().split("x"), BENCHMARKS[name].axes
     if len(parts) != len(axes) or not all(part.isdecimal() and int(part) > 0 for part in parts):
-        example = "x".join(map(str, OPS[name].benchmark.in_emulator))
+        example = "x".join(map(str, BENCHMARKS[name].in_emulator))
         raise LaunchError(f"{name} takes --shape {' x '.join(axes)}, such as {example}; got {shape!r}")
     return tuple(map(int, parts))
 
@@ -161,7 +163,7 @@ def _times(
 
     source = torch.zeros(max(record["bytes"] // 2, 1), dtype=torch.uint8, device=out.device)
     destination = torch.empty_like(source)  # a copy that moves as many bytes as the kernel does
-    case, ours = op.benchmark, median(lambda: op.function(*inputs, arch=arch.name, out=out))
+    case, ours = BENCHMARKS[op.name], median(lambda: op.function(*inputs, arch=arch.name, out=out))
     times: dict[str, Any] = {
         "median_us": ours,
         "gigabytes_per_second": record["bytes"] / ours / 1e3,

@@ -65,6 +65,11 @@ def declare_dynamic_shared(size: int) -> None:
     )
 
 
+def declare_early_launch() -> None:
+    """Let the kernel start before the previous one in its stream has ended."""
+    builder.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
+
+
 def allocate_registers(dtype: str, length: int) -> Any:
     return builder.alloc_local((length,), dtype)
 

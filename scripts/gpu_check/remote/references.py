@@ -1,5 +1,6 @@
 """torch's version of each kernel, and how far a result is from it."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -19,19 +20,42 @@ FUNCTIONS: dict[str, Any] = {
     "column_sums": lambda x: (x * x).sum(0),
     "running_sums": lambda x: x.cumsum(-1),
     "linear_relu": lambda x, weight, bias: F.linear(x, weight, bias).relu(),
+    "relu_linear": lambda x, weight: F.linear(x.relu(), weight),
+    "block_maxima": lambda x, weight: F.linear(x, weight).unflatten(-1, (-1, 16)).amax(-1),
     "merged_heads": _merged_heads,
+    "quantised": F.linear,
+}
+# For each, its inputs, from a function that draws a tensor of a shape, and from its sizes.
+INPUTS: dict[str, Any] = {
+    "transposed_add": lambda draw, m, n: [draw(m, n), draw(n, m)],
+    "layer_norm": lambda draw, m, n: [draw(m, n), draw(n), draw(n)],
+    "column_sums": lambda draw, m, n: [draw(m, n)],
+    "running_sums": lambda draw, m, n: [draw(m, n)],
+    "linear_relu": lambda draw, m, n, k: [draw(m, k), draw(n, k), draw(n)],
+    "relu_linear": lambda draw, m, n, k: [draw(m, k), draw(n, k)],
+    "block_maxima": lambda draw, m, n, k: [draw(m, k), draw(n, k)],
+    "merged_heads": lambda draw, *shape: [draw(*shape) for _ in range(3)],
+    # Small integers, with a 6 in every block, which each format holds exactly or nearly so.
+    "quantised": lambda draw, m, n, k: [
+        draw(rows, k).round().clamp(-4, 4).masked_fill(torch.arange(k, device=draw(1).device) % 16 == 0, 6)
+        for rows in (m, n)
+    ],
 }
 
 
-def draw(inputs: list[dict[str, Any]], device: torch.device) -> list[Tensor]:
+def draw(inputs: dict[str, Any], device: torch.device) -> list[Tensor]:
+    """`inputs` may give other shapes for some of the tensors that are drawn, and say which are transposed."""
     torch.manual_seed(0)
-    drawn = []
-    for wanted in inputs:
-        shape, dtype = list(wanted["shape"]), getattr(torch, wanted["dtype"])
-        values = torch.randn(shape[::-1] if wanted["transposed"] else shape, device=device)
+    dtype, numbers = getattr(torch, inputs["dtype"]), itertools.count()
+
+    def random(*shape: int) -> Tensor:
+        number = next(numbers)
+        shape, is_transposed = inputs["shapes"].get(str(number), shape), number in inputs["transposed"]
+        values = torch.randn(shape[::-1] if is_transposed else shape, device=device)
         values = (values if dtype.is_floating_point else values * 20).to(dtype)
-        drawn.append(values.T if wanted["transposed"] else values)
-    return drawn
+        return values.T if is_transposed else values
+
+    return list(INPUTS[inputs["function"]](random, *inputs["sizes"]))
 
 
 def error_of(found: Tensor, check: dict[str, Any], inputs: list[Tensor]) -> float:
@@ -39,7 +63,10 @@ def error_of(found: Tensor, check: dict[str, Any], inputs: list[Tensor]) -> floa
 
     A value under `floor` times the typical size in its row counts as that large.
     """
-    function, wide = FUNCTIONS[check["function"]], [tensor.float().double() for tensor in inputs]
+    function, wide = (
+        FUNCTIONS[check["function"]],
+        [x if x.dtype == torch.int32 else x.float().double() for x in inputs],
+    )
     if check["function"] == "attention":  # one sequence at a time, since float64 holds every score
         exact = torch.cat(
             [function(*(t[None] for t in parts), **check["options"]) for parts in zip(*wide, strict=True)]

@@ -29,7 +29,7 @@ def biased(accum, bias, alpha=1):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("n", [264, pytest.param(320, marks=slow)])
 def test_bias_gelu_residual_costs_only_its_operands(arch, n, monkeypatch):
-    monkeypatch.setattr(launches, "_processors", lambda device: 4)  # for the tiles of a large problem
+    monkeypatch.setattr(launches, "_processors", lambda *_: 4)  # for the tiles of a large problem
     (a, b), bias, c = factors(136, n, k=64), randn(n), randn(136, n)
     with held_to_standard(seed=1) as (profiles, kernels):
         actual = gemm(a, b, epilogue=bias_gelu, bias=bias, C=c, alpha=0.5, arch=arch)

@@ -102,6 +102,13 @@ minifloats.unpack_fp4.reference(lambda word: _unpack(word, _FP4))
 bits.popcount.reference(lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")))
 
 
+@bits.lop3.reference(cases={"table": [0xEA, 0x96, 0x01]})
+def _lop3(a: Array, b: Array, c: Array, table: int) -> Any:
+    places = np.arange(32, dtype=np.uint32)
+    rows = sum((x[..., None] >> places & 1) << bit for x, bit in ((a, 2), (b, 1), (c, 0)))
+    return ((table >> rows & 1) << places).sum(-1)
+
+
 def _funnel(high: Array, low: Array, count: Array, wrap: bool) -> tuple[Any, Any]:
     return high.astype(np.uint64) << 32 | low, count % 32 if wrap else np.minimum(count, 32)
 

@@ -89,7 +89,7 @@ def _round_tf32(bits: Array) -> Any:
     return np.copysign(np.floor(np.abs(x) / unit + 0.5) * unit, x).astype(np.float32).view(np.uint32)
 
 
-@covers(ops.shared_address, ops.load_shared_floats)
+@covers(ops.shared_address, ops.load_shared_floats, ops.store_shared)
 def _shared_rows(run: Run) -> None:
     @T.prim_func
     def reverse_rows(A: T.Buffer((32, 4), "float32"), B: T.Buffer((32, 4), "float32")) -> None:
@@ -97,8 +97,7 @@ def _shared_rows(run: Run) -> None:
         T.cta_id([1])
         t = T.thread_id([32])
         tile = T.alloc_buffer((32, 4), "float32", scope="shared", align=16)
-        for i in range(4):
-            tile[t, i] = A[t, i]
+        ops.store_shared(ops.shared_address(tile) + t * 16, A[t, 0:4])
         T.cuda.cta_sync()
         ops.load_shared_floats(B[t, 0:4], ops.shared_address(tile) + (31 - t) * 16)
 

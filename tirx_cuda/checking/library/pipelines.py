@@ -194,6 +194,55 @@ def _multicast_when_both_are_ready(run: Run) -> None:
     assert_same(b, torch.stack([a, a]))
 
 
+@covers(ops.store_in_block, ops.cp_async_word)
+def _to_the_other_block(run: Run) -> None:
+    @T.prim_func
+    def swap(A: T.Buffer((2, 32), "float32"), B: T.Buffer((2, 32), "float32")) -> None:
+        T.device_entry()
+        rank = T.cta_id_in_cluster([2])
+        T.cta_id([2])
+        t = T.thread_id([32])
+        own, other = T.alloc_shared((32,), "float32"), T.alloc_shared((32,), "float32")
+        ops.cp_async_word(ops.shared_address(own) + 4 * t, A.ptr_to([rank, t]), t >= 20)
+        ops.cp_async_commit()
+        ops.cp_async_wait()
+        ops.cluster_barrier(relaxed=True)
+        ops.store_in_block(ops.shared_address(other) + 4 * t, 1 - rank, [own[t]])
+        ops.cluster_barrier()
+        B[rank, t] = other[31 - t]
+
+    a, b = _numbers(2, 32), torch.ones(2, 32)
+    run(swap, a, b)
+    assert_same(b, (a * (torch.arange(32) < 20)).flip(0, 1))
+
+
+@covers(ops.await_previous_launch, ops.allow_next_launch, ops.prefetch_tensor_map)
+def _launches_that_overlap(run: Run) -> None:
+    """The emulator runs one launch after another, so only the SASS and a GPU can show these at work."""
+
+    @T.prim_func
+    def double(A: T.Buffer((8, 32), "float32")) -> None:
+        T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
+        source: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+        _encode(source, A)
+        T.device_entry()
+        row = T.cta_id([8])
+        t = T.thread_id([32])
+        ops.prefetch_tensor_map(T.address_of(source))
+        ops.await_previous_launch()
+        ops.allow_next_launch()
+        A[row, t] *= 2
+
+    a = _numbers(8, 32)
+    for _ in range(3):
+        run(double, a)
+    assert_same(a, 8 * _numbers(8, 32))
+    before = compiled(double).sass.partition("LDG")[0]
+    assert all(name in before for name in ("UTMACCTL.PF", "ACQBULK", "PREEXIT")), (
+        "one of them is not in the SASS"
+    )
+
+
 @ops.setmaxnreg.scenario
 def _registers_change_hands(run: Run) -> None:
     """Each thread starts with 168 registers, so it can hold 200 values only if the exchange is made."""

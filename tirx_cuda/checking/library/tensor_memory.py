@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from tvm.script import tirx as T
 
@@ -153,6 +154,77 @@ def _one_thread_continues_anothers_sum(run: Run) -> None:
     assert_same(c, np.full_like(c, 32))
 
 
+def _scaled_product(run: Run, format: str, block: int) -> None:
+    """128 x 128 sums over 128 bytes of K. Scales are 1/2, 1 or 2, so the result is exact."""
+    each = (64 if format == "e2m1" else 32) // block  # scales for one instruction
+
+    def multiply(base: Any, tiles: Any) -> None:
+        for step in range(4):
+            (word, first), (a, b) = divmod(step * each, 4), (tiles + 32 * step + at for at in (0, 128 * 128))
+            operands = (
+                *(ops.tcgen05_descriptor(x, 16, 1024) for x in (a, b)),
+                base + 128 + 4 * word,
+                base + 144 + 4 * word,
+            )
+            T.evaluate(ops.tcgen05_mma_scaled(base, *operands, step > 0, 128, format, format, block, first))
+
+    @T.prim_func
+    def product(Tiles: T.Buffer((288, 32), "uint32"), C: T.Buffer((128, 128), "float32")) -> None:
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([128])
+        tiles = T.alloc_buffer((288, 32), "uint32", scope="shared", align=1024)
+        base, done = T.alloc_shared((1,), "int32"), T.alloc_shared((1,), "uint64")
+        sums = T.alloc_local((128,), "float32")
+        if t < 32:
+            ops.tmem_alloc(ops.shared_address(base), 256)
+        if t == 0:
+            ops.mbarrier_init(ops.shared_address(done), 1)
+        for i in range(t, 288 * 32, 128):
+            tiles[i // 32, i % 32] = Tiles[i // 32, i % 32]
+        ops.fence_async_proxy()
+        T.cuda.cta_sync()
+        if t == 0:
+            for i in T.unroll(8):
+                source = ops.tcgen05_descriptor(ops.shared_address(tiles) + 256 * 128 + 512 * i, 16, 128, 0)
+                ops.tcgen05_copy_scales(base[0] + 128 + 4 * i, source)
+            multiply(base[0], ops.shared_address(tiles))
+            ops.tcgen05_commit(ops.shared_address(done))
+        ops.mbarrier_wait(ops.shared_address(done), 0)
+        ops.tcgen05_fence("after")
+        ops.tmem_load(sums, base[0] + (t // 32 * 32 << 16), "32x32b")
+        for i in T.unroll(128):
+            C[t, i] = sums[i]
+        T.cuda.cta_sync()
+        if t < 32:
+            ops.tmem_free(base[0], 256)
+
+    random, scale_type = (
+        np.random.default_rng(0),
+        ml_dtypes.float8_e8m0fnu if block == 32 else ml_dtypes.float8_e4m3fn,
+    )
+    values, scales = (
+        random.integers(-3, 4, (256, 128 << (format == "e2m1"))),
+        2.0 ** random.integers(-1, 2, (256, 16)),
+    )
+    codes = values.astype(ml_dtypes.float4_e2m1fn if format == "e2m1" else ml_dtypes.float8_e4m3fn).view(
+        np.uint8
+    )
+    words = np.ascontiguousarray(codes[:, ::2] | codes[:, 1::2] << 4 if format == "e2m1" else codes).view(
+        np.uint32
+    )
+    # By operand, word, and then row % 32 and row // 32.
+    placed = scales.astype(scale_type).view(np.uint32).reshape(2, 4, 32, 4).transpose(0, 3, 2, 1)
+    tiles = np.concatenate([*map(swizzled, np.split(words, 4)), placed.reshape(32, 32)])
+    run(product, tiles, c := np.zeros((128, 128), np.float32))
+    a, b = np.split(values * scales[:, : 4 * each].repeat(block, 1), 2)
+    assert_same(c, a @ b.T)
+
+
+for _format, _block in ("e4m3", 32), ("e2m1", 32), ("e2m1", 16):
+    covers(ops.tcgen05_copy_scales, ops.tcgen05_mma_scaled)(
+        partial(_scaled_product, format=_format, block=_block)
+    )
 for _shape in ("16x256b", "16x128b"):
     covers(*_MEMORY)(partial(_shapes, shape=_shape))
 for _a, _b in FLOAT_PAIRS:

@@ -23,7 +23,7 @@ from tirx_cuda.kernels import checks
 from tirx_cuda.kernels.matmul import api
 from tirx_cuda.kernels.matmul.api import Options
 from tirx_cuda.kernels.matmul.config import Problem
-from tirx_cuda.kernels.matmul.product import kind_of
+from tirx_cuda.kernels.matmul.product import check_config, kind_of
 
 SCALES = ("scale_a", "scale_b")
 
@@ -62,7 +62,7 @@ def checked(
         api.broadcast_scale(name, call.factors[name], shape, shape)
     if max(*a.shape, *b.shape) > checks.MAX_EXTENT:
         raise LaunchError(f"each of M, N, K and the batch must be at most {checks.MAX_EXTENT}")
-    api.check_config(options.config, Problem(1, 1, 1, 1, kind_of(a.dtype, options.tf32, arch), arch, 1))
+    check_config(options.config, Problem(1, 1, 1, 1, kind_of(a.dtype, options.tf32, arch), arch, ()))
     place = next(iter(real.values())).device
     return arch, place.index if place.type == "cuda" else None, default
 

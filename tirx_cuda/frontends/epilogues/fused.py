@@ -34,8 +34,11 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
 from tirx_cuda.kernels import checks, launches
 from tirx_cuda.kernels.matmul.api import Options
-from tirx_cuda.kernels.matmul.config import SKINNY_ROWS, GemmConfig
+from tirx_cuda.kernels.matmul.config import GemmConfig
+from tirx_cuda.plan.prologues import FOLDS
 from tirx_cuda.runtime import gradients
+
+_FEW_ROWS = 64
 
 
 def multiply(recipe: Recipe, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
@@ -169,8 +172,12 @@ def _planned(
         return Executable(Graph.of(structure, arguments), device, fuse=True), arguments
 
     outputs = order.with_permutations_last(outputs)
-    rows = next((node.shape[1] for node in reachable(outputs) if node.op == "matmul"), 0)
-    if config.splits == 1 if config else rows > SKINNY_ROWS:
+    nodes = reachable(outputs)
+    rows = next((node.shape[1] for node in nodes if node.op == "matmul"), 0)
+    may_fold = any(OPS[node.op].kind == "reduce" and node.inputs[0].shape[-1] in FOLDS for node in nodes)
+    if may_fold and len((folded := attempt(outputs))[0].plan.schedule.work_items) == 1:
+        return folded
+    if (config.splits == 1 or config.template != "mma") if config else rows > _FEW_ROWS:
         with contextlib.suppress(InvalidPlan):
             return attempt(order.with_partials(outputs))
     return attempt(outputs)

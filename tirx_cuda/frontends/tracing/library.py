@@ -22,7 +22,7 @@ from tirx_cuda.frontends.tracing.memory import Memory
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
-from tirx_cuda.kernels.op import OPS, Op
+from tirx_cuda.kernels.op import OPS, SEVERAL, Op, as_list
 from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import Kernel
 
@@ -38,9 +38,12 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: Any
 def _declared(op: Op, first: Tensor, *rest: Any) -> Any:
     """Its own nodes if it has them, and otherwise a call that nothing fuses with."""
     arguments = op.arguments((first, *rest))
-    shape, dtype = op.result(*arguments.values())
-    if not math.prod(shape):
-        return first._new(build.full(tuple(shape), build.const(0, name_of(dtype))))
+    types = as_list(declared := op.result(*arguments.values()))
+    if not math.prod(types[0][0]):
+        empty = [
+            first._new(build.full(tuple(shape), build.const(0, name_of(dtype)))) for shape, dtype in types
+        ]
+        return empty if declared is types else empty[0]
     del arguments["arch"]
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     if op.graph:
@@ -50,9 +53,12 @@ def _declared(op: Op, first: Tensor, *rest: Any) -> Any:
     names = [*tensors, "out"]
 
     def call(*given: Any, arch: str) -> None:
-        op.function(**dict(zip(names, given, strict=True)), **options, arch=arch)
+        found = op.function(**dict(zip(names, given, strict=False)), **options, arch=arch)
+        for target, result in zip(given[len(names) :], found[1:] if types[1:] else (), strict=True):
+            copy = _copier(result.numel(), name_of(result.dtype), emulator_for(first._device))
+            copy([target.view(-1), result.view(-1)])
 
-    return launches_of(op.name, call, *tensors.values(), Output(shape, dtype))
+    return launches_of(op.name, call, *tensors.values(), *(Output(*each) for each in types))
 
 
 def lowering(name: str) -> Callable[..., Any] | None:
@@ -63,7 +69,7 @@ def lowering(name: str) -> Callable[..., Any] | None:
         "gemm": _gemm,
         "intrinsic": intrinsics.lowering,
     }
-    declared = functools.partial(_declared, OPS[op]) if op in OPS else None
+    declared = functools.partial(_declared, OPS[base]) if (base := op.removesuffix(SEVERAL)) in OPS else None
     return own.get(op, declared) if namespace == "tirx_cuda" else None
 
 

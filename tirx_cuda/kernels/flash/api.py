@@ -3,6 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,14 +33,19 @@ def _by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.stack([F.scaled_dot_product_attention(*head) for head in heads]).view_as(q)
 
 
+def _inputs(draw: Any, *sizes: int) -> list[Tensor]:
+    return [draw(*sizes) for _ in range(3)]
+
+
 _BENCHMARK = Benchmark(
     _reference,
-    lambda *sizes: [sizes] * 3,
+    _inputs,
     axes=("batch", "heads", "length", "head_dim"),
     on_gpu=(4, 16, 4096, 128),
     in_emulator=(1, 2, 512, 128),
     flops=lambda batch, heads, length, head_dim: 4 * batch * heads * length**2 * head_dim,
     error_floor=1.0,
+    roundings=2,
     peer="SDPA",
     dtypes=(torch.float16, torch.bfloat16),
     oldest="sm_80",
@@ -141,7 +147,12 @@ class _Operands:
         sizes = (problem.heads, queries, keys, problem.head_dim)
         key = ("attention", *sizes, self.causal, name_of(out.dtype), problem.arch.name)
         return tuning.Task(
-            key, out, configs.default(problem), lambda: configs.candidates(bucket), self.launch, expected
+            key,
+            list(dict.fromkeys([configs.default(problem), *configs.candidates(bucket)])),
+            lambda c: configs.why_not(c, problem),
+            lambda call: call.empty(out.shape, out.dtype),
+            self.launch,
+            expected,
         )
 
     def launch(self, call: Launches, config: AttentionConfig, out: Tensor) -> None:

@@ -6,7 +6,8 @@ from tirx_cuda import tile
 from tirx_cuda.kernels.matmul.spec import GemmSpec, Parameters
 from tirx_cuda.tile.block import SWIZZLE_ALIGNMENT
 from tirx_cuda.tile.copies import Copier, await_copies, commit_copies
-from tirx_cuda.tile.language import Expr, assign, ceil_div, divide, integers, keep, loop, template, variable
+from tirx_cuda.tile.language import Expr, assign, ceil_div, integers, keep, loop, template, variable
+from tirx_cuda.tile.schedule import Divisor
 from tirx_cuda.tile.tensors import PANEL
 from tirx_cuda.tile.warp_products import warp_product
 
@@ -15,15 +16,21 @@ from tirx_cuda.tile.warp_products import warp_product
 def gemm_mma(spec: GemmSpec) -> None:
     """With `splits` above 1, `out` has that many matrices for each product, each over a part of K."""
     config, p, (splits,) = spec.config, Parameters(spec), integers("splits")
+    schedule = tile.Schedule((p.batches, p.m, p.n), p.tile)
+    tiles, span = (
+        Divisor(schedule.count),
+        T.Bind(ceil_div(ceil_div(p.k, spec.block_k), splits) * spec.block_k),
+    )
+    tile.launch_early()
     T.device_entry()
-    split, number = divide(T.cta_id([p.schedule.count * splits]), p.schedule.count)
-    block = tile.Block(warps=8 if config.block_m >= 64 else 4, across=4)  # at most 64 x 64 sums each
+    number, block = T.cta_id([schedule.count * splits]), tile.Block(config.warps, across=4)
+    block.await_previous_launch()
+    split, number = tiles.divide(number)
     a, b = (tile.SharedTile(operand.box, operand.tensor.dtype, base=0) for operand in (p.a, p.b))
     stage_bytes, last = a.size + b.size, (config.stages - 1) * (a.size + b.size)
     ring = block.reserve(last + stage_bytes, SWIZZLE_ALIGNMENT)
 
-    batch, row, column = p.schedule.corner(number)
-    span = ceil_div(ceil_div(p.k, spec.block_k), splits) * spec.block_k
+    batch, row, column = schedule.corner(number)
     k_start = keep("k_start", split * span)
     k_left = variable("k_left", T.min(p.k - k_start, span))  # of what is not yet being copied
     k_tiles = keep("k_tiles", ceil_div(T.max(k_left, 0), spec.block_k))
@@ -66,4 +73,4 @@ def gemm_mma(spec: GemmSpec) -> None:
             sums += partial
             partial.assign(0)
     await_copies(is_barrier=False)
-    p.results.store((split * p.batches + batch, row, column), sums)
+    p.results.store((split * p.batches + batch, row, column), sums, config)

@@ -1,7 +1,9 @@
 """`gemm`: its arguments, checked and brought to one form."""
 
+import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,10 +12,10 @@ from torch import Tensor
 
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels import checks, tuning
+from tirx_cuda.kernels import checks
 from tirx_cuda.kernels.launches import Launches
-from tirx_cuda.kernels.matmul import config as configs
-from tirx_cuda.kernels.matmul.config import GemmConfig, Problem
+from tirx_cuda.kernels.matmul.choice import rows_like
+from tirx_cuda.kernels.matmul.config import GemmConfig
 from tirx_cuda.kernels.matmul.product import DTYPES, FP8, Product
 from tirx_cuda.kernels.op import FLOATS, Benchmark, library_op, refuse_keyword, traced_as
 
@@ -83,6 +85,27 @@ def _reference(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+def _inputs(draw: Any, m: int, n: int, k: int) -> list[Tensor]:
+    return [draw(m, k), draw(k, n)]
+
+
+def family(a: Tensor, b: Tensor, *_: Any) -> Any:
+    return b.shape, rows_like(a.numel() // a.shape[-1]).stop
+
+
+def free_rows(call: Launches, a: Tensor, *others: Tensor | None) -> int:
+    """M, over all of the leading axes of `a`. The last of them that is longer than 1 may vary."""
+    m, axes = math.prod(a.shape[:-1]), [axis for axis in range(-a.ndim, -1) if a.shape[axis] > 1]
+    if not (axes and a.numel() and a.stride(-1) == 1):
+        return m
+    axis, like = axes[-1], rows_like(m)
+    outer, alike = (
+        m // a.shape[axis],
+        (x for x in others if x is not None and x.ndim >= -axis and x.shape[axis] > 1),
+    )
+    return call.vary(range(-(-like.start // outer), like[-1] // outer + 1), axis, a, *alike) * outer
+
+
 def _result(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, dtype: Any, *_: Any) -> tuple[Any, torch.dtype]:
     dtype = result_dtype(a, b, scale_a is not None or scale_b is not None, dtype)
     return torch.matmul(a.float(), b.float()).shape, dtype
@@ -90,7 +113,7 @@ def _result(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, dtype: Any, *_: An
 
 _BENCHMARK = Benchmark(
     _reference,
-    lambda m, n, k: [(m, k), (k, n)],
+    _inputs,
     axes=("M", "N", "K"),
     on_gpu=(4096, 4096, 4096),
     in_emulator=(512, 512, 512),
@@ -102,7 +125,7 @@ _BENCHMARK = Benchmark(
 )
 
 
-@library_op(_BENCHMARK, _result)
+@library_op(_BENCHMARK, _result, family=family)
 def _gemm(
     a: Tensor,
     b: Tensor,
@@ -119,7 +142,8 @@ def _gemm(
     tensors: dict[str, Any] = {name: s for name, s in scales.items() if not isinstance(s, numbers.Real)}
     call = Launches({"a": a, "b": b, **tensors}, out, arch, oldest="sm_80")
     shape, left, right = as_matrices(a, b)
-    result = call.output(shape, result_dtype(a, b, bool(scales), out_dtype))
+    m = free_rows(call, a, out, *tensors.values()) if b.ndim == 2 else 0
+    result = call.output(call.lengthened(shape), result_dtype(a, b, bool(scales), out_dtype))
     full_shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
     factors = [broadcast_scale(name, s, shape, full_shape) for name, s in scales.items()]
     if result.numel() == 0 or a.shape[-1] == 0:
@@ -127,17 +151,14 @@ def _gemm(
         return call
 
     product = Product.of(call, left, right, full_shape, factors, tf32)
-    problem = product.problem(call)
-    check_config(config, problem)
+    if product.m == m:
+        product = replace(product, m=m)
+    else:  # its matrices are not one tall one
+        call.varying = None
     is_direct = result.is_contiguous() and not checks.overlaps(result, a, b, *tensors.values())
     with call.writing(result, is_direct) as written:
-        matrices = written.view(problem.batch, problem.m, problem.n)
-        product.launch(call, config or tuning.choose(call, product.task(problem, matrices)), matrices)
+        product.run(call, config, written.view(product.batch, -1, full_shape[-1]))
     return call
-
-
-def check_config(config: Any, problem: Problem) -> None:
-    checks.config(config, GemmConfig, lambda given: configs.why_not(given, problem))
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], Tensor, Tensor]:

@@ -1,15 +1,17 @@
-"""Tile shapes: the default for a problem, and the autotuner's candidates."""
+"""How a GEMM can be cut up, and which ways can serve a problem."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from tirx_cuda.arch import Arch
+from tirx_cuda.arch import KIB, MOST_IN_CLUSTER, TENSOR_COLUMNS, WARP_SIZE, Arch
 from tirx_cuda.intrinsics import tcgen05
+from tirx_cuda.tile.panels import scratch_bytes
+from tirx_cuda.tile.tensor_memory import LANES, SCALE_BYTES
 from tirx_cuda.tile.tensors import PANEL
+from tirx_cuda.tile.transfers import STAGING_BYTES
 
-SKINNY_ROWS = 64
-_BESIDE_STAGES = 33 * 1024  # bytes of shared memory, for barriers and for staging the result
-_FEWEST_TILES_IN_A_SPLIT = 4  # of K: fewer would not fill the pipeline
+MOST_GROUPS = 1024
+MOST_SCALE_WORDS = 4  # for one row of a stage
 
 
 @dataclass(frozen=True)
@@ -20,34 +22,74 @@ class GemmConfig:
     block_m: int
     block_n: int
     stages: int
-    cluster: int = 1  # not mma: 2 makes a pair of blocks share each tile of B
-    splits: int = 1  # mma: this many blocks share K, and a second kernel adds up their sums
+    cluster: int = 1  # not mma: so many blocks along M share each tile of B. For tcgen05 each two are a pair.
+    splits: int = 1  # so many blocks share K. Their cluster adds up their sums, or for mma a second kernel.
+    cluster_n: int = 1  # not mma: so many blocks along N share each tile of A
+    swap: bool = False  # not mma: it computes the transpose, so M and N change places in all of the above
+    pingpong: bool = False  # wgmma: each of two warpgroups has its own tiles, and they multiply in turn
 
     @property
-    def shared_bytes(self) -> int:
-        return self.stages * (self.block_m + self.block_n) * PANEL + _BESIDE_STAGES * (self.template != "mma")
+    def warps(self) -> int:
+        """That share a tile."""
+        is_small = self.pingpong or self.block_m < (64 if self.template == "mma" else 128)
+        return 4 if is_small else 12 if self.block_m == 192 else 8
+
+    @property
+    def own_sums(self) -> int:
+        """In one thread."""
+        return self.block_m * self.block_n // (self.warps * WARP_SIZE)
+
+    @property
+    def cluster_splits(self) -> int:
+        return 1 if self.template == "mma" else self.splits
+
+    @property
+    def blocks(self) -> int:
+        """In a cluster."""
+        return self.cluster * self.cluster_n * self.cluster_splits
+
+    @property
+    def panel(self) -> int:
+        """The most columns that a warp finishes at once, unless they leave by TMA."""
+        return 16 if self.swap else 32 if self.cluster_splits > 1 else PANEL // 2
+
+    @property
+    def scratch_bytes(self) -> int:
+        return scratch_bytes(self.block_m, self.block_n, self.warps, self.panel, self.splits)
+
+    @property
+    def can_stage(self) -> bool:
+        """Whether its results can leave by TMA."""
+        return self.template != "mma" and self.splits == 1 and not self.swap and self.block_n >= PANEL // 2
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What the choice of a configuration depends on."""
+    """What the choice of a configuration depends on. Pairs are of A and B."""
 
     batch: int
     m: int
     n: int
     k_tiles: int
-    kind: str  # the instruction's type: f16, bf16, tf32, e4m3, e5m2, s8; or f32 for no tensor cores
+    kind: str  # the instruction's type: f16, bf16, tf32, e4m3, e5m2, e2m1, s8; or f32 for no tensor cores
     arch: Arch
-    processors: int  # SMs
+    clusters: tuple[int, ...]  # that run at once, for each size from 1
+    transposed: tuple[bool, bool] = (False, False)  # whether M or N is contiguous, and not K
+    computed: tuple[bool, bool] = (False, False)  # whether threads make it
+    scales: Literal["", "promoted", "hardware"] = ""  # how those along K are applied
+    groups: int = 0
+    grain: int = 1  # columns that its epilogue must see together
+    epilogue: int = 0  # about how many instructions that takes for each element
 
     @property
-    def holds_two_sums(self) -> bool:
-        """Whether a thread needs about twice the registers for each sum, which halves the largest tile."""
-        return self.kind in ("e4m3", "e5m2", "f32")
+    def processors(self) -> int:
+        return self.clusters[0]
 
     @property
     def templates(self) -> tuple[str, ...]:
-        """Those that can serve it."""
+        """Those that can serve it, the best last."""
+        if self.scales == "hardware":
+            return ("tcgen05",)
         if self.kind != "f32" and self.arch.has("sm_90a"):
             return "mma", "wgmma"
         targets = tcgen05.INT8_TARGETS if self.kind == "s8" else tcgen05.TARGETS
@@ -58,64 +100,118 @@ class Problem:
         """For sm_90 to sm_110 ptxas turns an fp8 `mma.sync` into f16 ones, which take more registers."""
         return self.kind in ("e4m3", "e5m2") and 90 <= self.arch.capability < 120
 
+    @property
+    def has_loaders(self) -> bool:
+        return any(self.computed) or self.scales == "hardware"
+
+    def has_roles(self, config: GemmConfig) -> bool:
+        """Whether it takes the warp-specialised kernel."""
+        return config.template != "mma" or any((*self.computed, self.scales, self.groups))
+
+    def promotes(self, config: GemmConfig) -> bool:
+        """Whether each tile of K is added on in float32. Before Blackwell, fp8's sums keep only 14 bits."""
+        is_coarse = config.template == "wgmma" or (config.template == "mma" and not self.widens_fp8)
+        return self.scales == "promoted" or (self.kind in ("e4m3", "e5m2") and is_coarse)
+
+    def stores_late(self, config: GemmConfig) -> bool:
+        """Whether a result of halves can be stored during the next tile's products, with no second team."""
+        is_plain = not (self.has_loaders or self.epilogue or self.groups or self.promotes(config))
+        return (
+            is_plain
+            and config.template == "wgmma"
+            and config.can_stage
+            and config.own_sums <= (64 if config.warps == 12 else 128)
+            and not config.pingpong
+        )
+
+    def is_paired(self, config: GemmConfig) -> bool:
+        return (
+            config.template == "tcgen05"
+            and config.cluster > 1
+            and config.block_m > 64
+            and not self.has_loaders
+        )
+
+    def stage_bytes(self, config: GemmConfig) -> int:
+        scales = (
+            MOST_SCALE_WORDS * (1 + -(-config.block_n // LANES)) * SCALE_BYTES * (self.scales == "hardware")
+        )
+        return (config.block_m + (config.block_n >> self.is_paired(config))) * PANEL + scales
+
+    def beside_stages(self, config: GemmConfig) -> int:
+        """Bytes of shared memory: for barriers, and for a table of groups or for staging the result."""
+        staging = config.warps * (1 + config.pingpong) * STAGING_BYTES * config.can_stage
+        return (KIB + (9 * KIB if self.groups else staging)) * self.has_roles(config)
+
+
+def _choices(config: GemmConfig, problem: Problem) -> dict[str, Any]:
+    if config.template == "mma":
+        is_tight = problem.widens_fp8 or problem.scales
+        is_narrow = problem.kind in ("e4m3", "e5m2", "f32") or problem.has_roles(config)
+        heights, widths = (16, 32, 64, 128)[: 3 if is_tight else 4], (64, 128, 256)[: 2 if is_narrow else 3]
+        return {"block_m": heights, "block_n": widths, "splits": range(1, 65)}
+    has_three = config.template == "wgmma" and not (config.pingpong or problem.has_loaders)  # warpgroups
+    sharers = (1,) if any(problem.computed) else (1, 2, 4)
+    return {
+        "block_m": (128,) if problem.scales == "hardware" else (64, 128, *[192] * has_three, 256),
+        "block_n": range(16, 257, 16),
+        "cluster": sharers,
+        "splits": range(1, MOST_IN_CLUSTER + 1),
+        "cluster_n": sharers,
+        "swap": (False, True),
+        "pingpong": (False, True) if config.template == "wgmma" else (False,),
+    }
+
 
 def why_not(config: GemmConfig, problem: Problem) -> str | None:
     """The reason that a configuration cannot serve a problem, if there is one."""
-    is_specialised = config.template != "mma"
-    is_narrow = problem.holds_two_sums and config.template != "tcgen05"
-    allowed = {
-        "template": problem.templates,
-        "block_m": (128,) if is_specialised else (16, 32, 64) if problem.widens_fp8 else (16, 32, 64, 128),
-        "block_n": (64, 128) if is_narrow else (64, 128, 256),
-        "stages": range(2, 9),
-        "cluster": (1, 2) if is_specialised else (1,),
-        "splits": (1,) if is_specialised else range(1, 65),
-    }
+    allowed: dict[str, Any] = {"template": problem.templates, "stages": range(2, 17)}
+    allowed |= {"cluster": (1,), "cluster_n": (1,), "swap": (False,), "pingpong": (False,)}
+    allowed |= _choices(config, problem) | ({"splits": (1,)} if problem.groups else {})
     for name, choices in allowed.items():
         value = getattr(config, name)
         if type(value) is not type(choices[0]) or value not in choices:
-            listed = (
-                f"{choices[0]} to {choices[-1]}"
-                if isinstance(choices, range)
-                else " or ".join(map(str, choices))
-            )
+            listed = " or ".join(map(str, choices))
+            if isinstance(choices, range):
+                listed = f"{choices[0]} to {choices[-1]}" + f" in steps of {choices.step}" * (
+                    choices.step > 1
+                )
             return f"{name} must be {listed} for {problem.kind} on {problem.arch}, not {value!r}"
-    if config.shared_bytes > problem.arch.shared_per_block:
-        return f"it needs {config.shared_bytes} bytes of shared memory, more than {problem.arch} has"
-    return None
+    stages = config.stages * problem.stage_bytes(config)
+    if (needed := stages + problem.beside_stages(config)) > problem.arch.shared_per_block:
+        return f"it needs {needed} bytes of shared memory, more than {problem.arch} has"
+    if problem.grain > (16 if config.swap else config.block_n & -config.block_n) // (
+        4 if config.template == "mma" else 1
+    ):
+        return f"the epilogue takes {problem.grain} columns together, which would lie in several warps"
+    if config.template == "mma":
+        return "a second kernel cannot run this epilogue" if config.splits > 1 and problem.grain > 1 else None
+    is_plain = not (problem.has_loaders or problem.epilogue or problem.promotes(config) or config.splits > 1)
+    most = 160 if is_plain and config.template == "wgmma" else 128
+    if config.warps == 12:
+        most = 64 if problem.promotes(config) else 96
+    rules = {
+        f"a cluster has at most {MOST_IN_CLUSTER} blocks": config.blocks <= MOST_IN_CLUSTER,
+        f"a thread holds at most {most} sums": config.own_sums <= most,
+        "each block's share of B is a multiple of 8 columns": config.block_n % (8 * config.cluster) == 0,
+        "a pair takes int8 in 32s of columns": problem.kind != "s8"
+        or config.block_n % 32 == 0
+        or not problem.is_paired(config),
+        "fp8 or scales leave no room for 256 rows": config.block_m < 256 or not problem.promotes(config),
+        "scales leave no room for over 128 columns": config.block_n <= 128
+        or config.template == "wgmma"
+        or not problem.promotes(config),
+        "loaders leave wgmma 192 columns": config.block_n <= 192
+        or config.template != "wgmma"
+        or not problem.has_loaders,
+        "split sums must fit in the stages": config.splits == 1 or config.scratch_bytes <= stages,
+        "pingpong takes no splits, fp8, scales or computed operands": not config.pingpong
+        or not (config.splits > 1 or problem.has_loaders or problem.promotes(config)),
+    }
+    return next((rule for rule, holds in rules.items() if not holds), None)
 
 
-def default(problem: Problem) -> GemmConfig:
-    """M matters only through three thresholds, so that a new M seldom means a new kernel."""
-    if problem.m <= SKINNY_ROWS:
-        return _skinny(problem, 128, waves=2)
-    # The widest tile reads the fewest bytes, but is worth it only if there are enough to go round.
-    wide_tiles = problem.batch * -(-problem.m // 128) * -(-problem.n // 256)
-    widest = 256 if problem.n > 128 and 2 * wide_tiles > problem.processors else 128
-    return next(c for c in _wide_configs() if c.block_n <= widest and not why_not(c, problem))
-
-
-def candidates(problem: Problem) -> list[GemmConfig]:
-    skinny = [_skinny(problem, block_n, waves) for block_n in (64, 128) for waves in (0, 1, 2, 4)]
-    found = [default(problem), *(skinny if problem.m <= 4 * SKINNY_ROWS else ()), *_wide_configs()]
-    return [config for config in dict.fromkeys(found) if not why_not(config, problem)]
-
-
-def _wide_configs() -> list[GemmConfig]:
-    """The best for a large problem comes first."""
-    specialised = [
-        GemmConfig(template, 128, n, stages, cluster)
-        for template in ("wgmma", "tcgen05")
-        for n, stages in ((256, 4), (128, 6), (64, 8))
-        for cluster in (2, 1)
-    ]
-    shapes = ((128, 256, 3), (128, 128, 4), (128, 128, 3), (128, 128, 2), (64, 128, 3), (64, 64, 4))
-    return [*specialised, *(GemmConfig("mma", *shape) for shape in shapes)]
-
-
-def _skinny(problem: Problem, block_n: int, waves: int) -> GemmConfig:
-    """Few rows make few tiles, so K is split until every SM has `waves` blocks reading B."""
-    config = GemmConfig("mma", 16 if problem.m <= 16 else SKINNY_ROWS, block_n, stages=4)
-    tiles = problem.batch * -(-problem.m // config.block_m) * -(-problem.n // block_n)
-    splits = min(waves * problem.processors // tiles, problem.k_tiles // _FEWEST_TILES_IN_A_SPLIT, 64)
-    return replace(config, splits=max(1, splits))
+def accumulators(config: GemmConfig, has_scales: bool) -> int:
+    """How many tensor memory holds, beside any scales."""
+    columns = TENSOR_COLUMNS - 4 * MOST_SCALE_WORDS * 3 * has_scales
+    return min(columns // (-(-config.block_m // LANES) * config.block_n), 4)

@@ -22,6 +22,10 @@ class Fused(NamedTuple):
     epilogue: Epilogue
     args: Sequence[Any]  # the loop's, without the buffer that the GEMM stores to
 
+    @property
+    def has_partials(self) -> bool:
+        return any(store.partial for store in self.epilogue.loop.stores)
+
 
 def plain_store(loop: Loop, n: int) -> Store | None:
     """A store of a whole matrix in order, if the GEMM can make one."""
@@ -37,11 +41,11 @@ def of_loop(loop: Loop, last: Store | None, n: int, args: Sequence[Any]) -> Fuse
     return Fused(Epilogue(loop, last, math.gcd(n, PANEL_COLUMNS)), others)
 
 
-def of_scales(scales: Sequence[Any], sum_dtype: str, out: torch.Tensor) -> Fused | None:
+def of_scales(scales: Sequence[Any], sum_dtype: str, out: torch.Tensor, m: int) -> Fused | None:
     """Each is a float, or a tensor of the shape of `out`. Even with none, int32 sums may need converting."""
     if not scales and out.is_floating_point() == (sum_dtype == "float32"):
         return None
-    (batch, m, n), steps = out.shape, [Step("accum", sum_dtype)]
+    (batch, _, n), steps = out.shape, [Step("accum", sum_dtype)]
     steps += [Step("cast", "float32", (0,))] * (sum_dtype != "float32")
     tensors, numbers = list[torch.Tensor](), list[float]()
     for scale in scales:
@@ -57,7 +61,7 @@ def of_scales(scales: Sequence[Any], sum_dtype: str, out: torch.Tensor) -> Fused
         steps.append(Step("mul", "float32", (len(steps) - 2, len(steps) - 1)))
     buffers = [Buffer(name_of(x.dtype), x.data_ptr() % CHUNK == 0, False) for x in tensors]
     store = Store(Access(len(buffers), Index()), len(steps) - 1)  # the GEMM knows where
-    is_large = max(batch * m, *(checks.span(x) // x.itemsize for x in tensors), 0) >= LARGE
+    is_large = 2 * max(batch * m, *(checks.span(x) // x.itemsize for x in tensors), 0) >= LARGE  # M may grow
     buffers.append(Buffer(name_of(out.dtype), False, True))
     loop = Loop(
         tuple(buffers), ("float32",) * len(numbers), 0, tuple(steps), (store,), COLUMN, None, is_large

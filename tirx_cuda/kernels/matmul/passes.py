@@ -1,15 +1,23 @@
 """The small kernels around a GEMM: packing an operand, and adding up the sums of a split K."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+from torch import Tensor
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.arch import CHUNK, WARP_SIZE
+from tirx_cuda.codegen.arithmetic import decode_e8m0
+from tirx_cuda.codegen.casts import bitcast, cast
 from tirx_cuda.codegen.epilogue import Epilogue
 from tirx_cuda.codegen.partials import Line
-from tirx_cuda.dtypes import BY_TVM_NAME
-from tirx_cuda.kernels.matmul.spec import Results
+from tirx_cuda.dtypes import BY_TVM_NAME, name_of
+from tirx_cuda.graph.elements import E8M0
+from tirx_cuda.intrinsics.minifloats import unpack_fp4
+from tirx_cuda.kernels.launches import Launches, strided
+from tirx_cuda.kernels.matmul.spec import Results, Scales
 from tirx_cuda.tile.language import (
     Expr,
     assign,
@@ -33,16 +41,29 @@ _TILE, _WARPS = 64, 8
 @dataclass(frozen=True)
 class PackSpec:
     source: str
-    packed: str  # the same dtype, or float16 for fp8 where tensor cores lack it
+    packed: str
     transposes: bool  # whether the source's columns, not its rows, are contiguous
+    scales: Scales | None  # to multiply by. A source of uint8 is then pairs of fp4.
+
+
+def packed(call: Launches, x: Tensor, dtype: torch.dtype, rows: int, scaled: Any = None) -> Tensor:
+    """A copy of matrices in aligned rows, which end in zeros. `scaled` is their `Scales` and that tensor."""
+    blocks = scaled[0] if scaled else None
+    batch, k = len(x), x.shape[2] * (2 if scaled and x.dtype == torch.uint8 else 1)
+    result = call.empty((batch, rows, -(-k // CHUNK) * CHUNK), dtype)
+    spec = PackSpec(name_of(x.dtype), name_of(dtype), x.stride(1) < x.stride(2), blocks)
+    tensors = *strided(x, rows), *strided(result, rows), *(strided(scaled[1]) if scaled else ())
+    call.launch(gemm_pack, spec, batch, rows, k, result.shape[2], *tensors)
+    return result
 
 
 @template
 def gemm_pack(spec: PackSpec) -> None:
-    """Copy matrices with any strides into aligned rows of `padded` elements, which end in zeros."""
     batches, rows, columns, padded = integers("batches", "rows", "columns", "padded")
     source = GlobalTensor.parameter("source", spec.source, (batches, rows, columns), any_strides=True)
     packed = GlobalTensor.parameter("packed", spec.packed, (batches, rows, padded))
+    if spec.scales:
+        scales = GlobalTensor.parameter("scales", spec.scales.dtype, (rows, columns), any_strides=True)
     down, across = ceil_div(rows, _TILE), ceil_div(padded, _TILE)
     block, warp, lane = launch(batches * down * across, _WARPS)
     batch, tile = divide(block, down * across)
@@ -50,24 +71,30 @@ def gemm_pack(spec: PackSpec) -> None:
     staged = T.alloc_shared((_TILE, _TILE + 1), "uint32")  # the odd width spreads a column over the banks
     bits = f"uint{BY_TVM_NAME[spec.packed].bits}"
 
-    def bits_of(value: Expr) -> Expr:
-        value = value if spec.source == spec.packed else T.Cast(spec.packed, value)
-        return T.Cast("uint32", T.reinterpret(bits, value))
+    def element(row: Expr, column: Expr) -> Expr:
+        if not spec.scales:
+            return source[batch, row, column]
+        scale = scales[row // spec.scales.extent, column // spec.scales.depth]
+        scale = decode_e8m0(bitcast("uint8", scale)) if spec.scales.dtype == E8M0 else cast("float32", scale)
+        if spec.source != "uint8":
+            return cast("float32", source[batch, row, column]) * scale
+        return (
+            unpack_fp4(cast("uint32", source[batch, row, column // 2]) >> cast("uint32", column % 2 * 4))[0]
+            * scale
+        )
 
     with unrolled(_TILE // _WARPS) as i, unrolled(_TILE // WARP_SIZE) as j:
         row, column = (i * _WARPS + warp, j * WARP_SIZE + lane)[:: -1 if spec.transposes else 1]
-        inside = tirx.all(top + row < rows, left + column < columns)
-        assign(
-            staged[row, column],
-            T.if_then_else(inside, bits_of(source[batch, top + row, left + column]), T.uint32(0)),
-        )
+        word = variable("word", T.uint32(0))
+        with when(tirx.all(top + row < rows, left + column < columns)):
+            assign(word, cast("uint32", bitcast(bits, cast(spec.packed, element(top + row, left + column)))))
+        assign(staged[row, column], word)
     do(T.cuda.cta_sync())
     with unrolled(_TILE // _WARPS) as i, unrolled(_TILE // WARP_SIZE) as j:
         row, column = i * _WARPS + warp, j * WARP_SIZE + lane
         with when(tirx.all(top + row < rows, left + column < padded)):
             assign(
-                packed[batch, top + row, left + column],
-                T.reinterpret(spec.packed, T.Cast(bits, staged[row, column])),
+                packed[batch, top + row, left + column], bitcast(spec.packed, cast(bits, staged[row, column]))
             )
 
 

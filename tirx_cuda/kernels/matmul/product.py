@@ -1,26 +1,26 @@
 """One checked product, and the launches that it needs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tirx_cuda.arch import CHUNK, Arch
+from tirx_cuda.arch import Arch
+from tirx_cuda.codegen.prologue import Prologue
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import checks, tuning
 from tirx_cuda.kernels.launches import Launches, strided
-from tirx_cuda.kernels.matmul import config as configs
-from tirx_cuda.kernels.matmul import epilogues
+from tirx_cuda.kernels.matmul import choice, epilogues
 from tirx_cuda.kernels.matmul.ampere import gemm_mma
-from tirx_cuda.kernels.matmul.config import GemmConfig, Problem
-from tirx_cuda.kernels.matmul.passes import AddSpec, PackSpec, gemm_add_splits, gemm_pack
-from tirx_cuda.kernels.matmul.spec import GemmSpec, Side
+from tirx_cuda.kernels.matmul.config import GemmConfig, Problem, why_not
+from tirx_cuda.kernels.matmul.passes import AddSpec, gemm_add_splits, packed
+from tirx_cuda.kernels.matmul.spec import GemmSpec, Scales, Side
 from tirx_cuda.kernels.matmul.specialised import gemm_specialised
-from tirx_cuda.plan.loop import Loop
-from tirx_cuda.tile.products import KINDS
+from tirx_cuda.tile.operands import KINDS
 from tirx_cuda.tile.tensors import PANEL
 
 DTYPES = [getattr(torch, name) for name in KINDS]
@@ -32,21 +32,40 @@ def dtype_in_kernel(dtype: torch.dtype, arch: Arch) -> torch.dtype:
 
 
 def kind_of(dtype: torch.dtype, tf32: bool, arch: Arch) -> str:
-    """See `Problem.kind`."""
-    kind = KINDS[name_of(dtype_in_kernel(dtype, arch))]
+    """See `Problem.kind`. Pairs of fp4 are uint8."""
+    kind = KINDS.get(name_of(dtype_in_kernel(dtype, arch)), "e2m1")
     return "tf32" if kind == "f32" and tf32 else kind
 
 
 @dataclass(frozen=True)
-class Product:
-    """One product, with each operand as (batch or 1, M or N, K) and each scale a float or (batch, M, N)."""
+class Factor:
+    """A, or B transposed, as (batch or 1, M or N, K). If a prologue makes it, that is a meta tensor."""
 
-    a: Tensor
-    b: Tensor
+    matrices: Tensor
+    prologue: Prologue | None = None
+    scales: Scales | None = None
+    args: Sequence[Any] = ()  # of the prologue or the scales
+
+    def is_transposed(self, kind: str) -> bool:
+        """Whether it can be read in place only so. Tensor cores transpose only 16-bit elements."""
+        x, can = self.matrices, kind in ("f16", "bf16", "f32") and self.matrices.itemsize > 1
+        return can and not checks.is_in_chunks(x) and checks.is_in_chunks(x.mT)
+
+
+@dataclass(frozen=True)
+class Product:
+    a: Factor
+    b: Factor
     batch: int
-    scales: list[Any]
-    tf32: bool
+    m: int  # which may be a `Length`
+    scales: Sequence[Any] = ()  # of the result: each a float, or (batch, M, N)
+    tf32: bool = False
     fused: epilogues.Fused | None = None  # in place of the scales
+    ends: Tensor | None = None  # of the groups of A's rows, each of which has its own B
+
+    def __post_init__(self) -> None:
+        if max(*self.a.matrices.shape, *self.b.matrices.shape, self.batch) > checks.MAX_EXTENT:
+            raise LaunchError(f"each of M, N, K and the batch must be at most {checks.MAX_EXTENT}")
 
     @staticmethod
     def of(
@@ -61,107 +80,135 @@ class Product:
         a, b, count = stack(a), stack(b.mT), math.prod(batch)
         scales = [s if isinstance(s, float) else call.reshaped(s, count, m, n) for s in scales]
         by_row = [a, *(scale for scale in scales if not isinstance(scale, float))]
-        if len(b) == 1 and len(a) == count and all(m == 1 or t.stride(0) == m * t.stride(1) for t in by_row):
+        if (
+            len(b) == 1
+            and len(a) == count
+            and all(m == 1 or t.stride(0) == m * t.stride(1) for t in by_row if count > 1)
+        ):
             a, count = a.view(1, -1, a.shape[-1]), 1  # one tall product reads B once
             scales = [s if isinstance(s, float) else s.view(1, -1, n) for s in scales]
-        if max(*a.shape, n, count) > checks.MAX_EXTENT:
-            raise LaunchError(f"each of M, N, K and the batch must be at most {checks.MAX_EXTENT}")
-        return Product(a, b, count, scales, tf32)
+        return Product(Factor(a), Factor(b), count, a.shape[1], scales, tf32)
 
     def problem(self, call: Launches) -> Problem:
-        (_, m, k), kind = self.a.shape, kind_of(self.a.dtype, self.tf32, call.arch)
-        k_tiles = -(-k * dtype_in_kernel(self.a.dtype, call.arch).itemsize // PANEL)
-        return Problem(self.batch, m, self.b.shape[1], k_tiles, kind, call.arch, call.processors)
+        (a, b), dtype = (self.a, self.b), self.a.matrices.dtype
+        kind, (groups, n, k) = kind_of(dtype, self.tf32, call.arch), b.matrices.shape
+        loop = self.fused.epilogue.loop if self.fused else None
+        return Problem(
+            *(self.batch, int(self.m), n, -(-k * dtype_in_kernel(dtype, call.arch).itemsize // PANEL)),
+            *(kind, call.arch, call.clusters),
+            transposed=(a.is_transposed(kind), b.is_transposed(kind)),
+            computed=(bool(a.prologue), bool(b.prologue)),
+            scales="" if not a.scales else "promoted" if a.scales.depth >= PANEL else "hardware",
+            groups=0 if self.ends is None else groups,
+            grain=loop.grain if loop else 1,
+            epilogue=max(loop.cost, 1) if loop else len(self.scales) or int(kind == "s8"),
+        )
 
-    def task(self, problem: Problem, out: Tensor) -> tuning.Task[GemmConfig]:
-        def expected() -> Tensor:
-            return math.prod(self.scales, start=self.a.double() @ self.b.double().mT)
+    def run(self, call: Launches, config: GemmConfig | None, out: Tensor | None) -> None:
+        """With the user's configuration, or a tuned one, or the default."""
+        problem = self.problem(call)
+        check_config(config, problem)
+        self.launch(call, config or tuning.choose(call, self._task(problem, out)), out)
 
-        majors = [operand.stride(-1) == 1 for operand in (self.a, self.b)]
-        bucket = replace(problem, m=1 << (problem.m - 1).bit_length())
-        key = (
+    def _task(self, problem: Problem, out: Tensor | None) -> tuning.Task[GemmConfig]:
+        """An epilogue may write anywhere, so the trials do without it."""
+        a, b, sums = self.a.matrices, self.b.matrices, torch.int32 if problem.kind == "s8" else torch.float32
+        trial = replace(self, fused=None)
+        sizes = problem.batch, 1 << (problem.m - 1).bit_length(), problem.n, problem.k_tiles
+        key: tuple[Any, ...] = (
             "gemm",
-            bucket.batch,
-            bucket.m,
-            bucket.n,
-            bucket.k_tiles,
-            bucket.kind,
-            bucket.arch.name,
-            *majors,
+            *sizes,
+            problem.kind,
+            problem.arch.name,
+            a.stride(-1) == 1,
+            b.stride(-1) == 1,
         )
-        return tuning.Task(
-            key, out, configs.default(problem), lambda: configs.candidates(bucket), self.launch, expected
-        )
+        if is_special := any((*problem.computed, problem.scales, problem.groups)):
+            key += (*problem.computed, problem.scales, problem.groups)
+
+        def refusal(config: GemmConfig) -> str | None:
+            is_split_later = config.template == "mma" and config.splits > 1
+            return (
+                "partials"
+                if is_split_later and self.fused and self.fused.has_partials
+                else why_not(config, problem)
+            )
+
+        def expected() -> Tensor:
+            return math.prod(self.scales, start=a.double() @ b.double().mT)
+
+        def allocate(call: Launches) -> Tensor:
+            return call.empty(
+                (problem.batch, problem.m, problem.n), sums if self.fused or out is None else out.dtype
+            )
+
+        allowed = [config for config in choice.candidates(problem) if not refusal(config)]
+        allowed = allowed or [replace(choice.default(problem), splits=1)]
+        return tuning.Task(key, allowed, refusal, allocate, trial.launch, None if is_special else expected)
 
     def launch(self, call: Launches, config: GemmConfig, out: Tensor | None) -> None:
         """There is no `out` if the epilogue makes every store."""
-        batch, (_, m, k), n = self.batch, self.a.shape, self.b.shape[1]
-        a, a_side = self._prepare(call, self.a, config.block_m)
-        b, b_side = self._prepare(call, self.b, config.block_n)
-        operands = [batch, m, n, k, len(a), *strided(a), len(b), *strided(b)]
-        dtype, vector = (None, 1) if out is None else (name_of(out.dtype), _vector(out))
-        is_coarse = config.template == "wgmma" or (
-            config.template == "mma" and not self.problem(call).widens_fp8
+        problem, batch, m, (_, n, k) = self.problem(call), self.batch, self.m, self.b.matrices.shape
+        span = -(-problem.k_tiles // config.splits)
+        splits = (
+            -(-problem.k_tiles // span) if config.template == "mma" else min(config.splits, problem.k_tiles)
         )
-        spec = GemmSpec(
-            replace(config, splits=1), a_side, b_side, dtype, vector, None, a.dtype in FP8 and is_coarse
+        config, paired = replace(config, splits=splits), problem.is_paired(config)  # no split is empty
+        blocks = (config.block_m, config.block_n >> paired)[:: -1 if config.swap else 1]
+        a_side, a = self._prepare(call, self.a, blocks[0], m)
+        b_side, b = self._prepare(call, self.b, blocks[1], n)
+        operands = [batch, m, n, k, *a, *b]
+
+        can_stage = config.can_stage and self.ends is None
+        dtype, vector = (None, 1) if out is None else (name_of(out.dtype), _vector(out, can_stage))
+        spec = GemmSpec(config, a_side, b_side, dtype, vector, None, problem.promotes(config), paired)
+        spec = replace(spec, stores_late=vector == 8 and problem.stores_late(config))
+        fused = self.fused or (
+            None if out is None else epilogues.of_scales(self.scales, spec.sum_dtype, out, m)
         )
-        fused = self.fused or (None if out is None else epilogues.of_scales(self.scales, spec.sum_dtype, out))
-        results = [*(() if out is None else strided(out)), *(fused.args if fused else ())]
-        spec = replace(spec, epilogue=fused.epilogue if fused else None)
-        if config.template != "mma":
-            call.launch(gemm_specialised, spec, *operands, *results, call.processors)
-        elif config.splits == 1:
-            call.launch(gemm_mma, replace(spec, out_vector=min(vector, 2)), *operands, *results, 1)
-        else:
-            parts = call.empty((config.splits * batch, m, n), getattr(torch, spec.sum_dtype))
-            partial = replace(spec, out_dtype=spec.sum_dtype, out_vector=_vector(parts), epilogue=None)
-            call.launch(gemm_mma, partial, *operands, *strided(parts), config.splits)
-            add = AddSpec(spec.sum_dtype, dtype, spec.epilogue)
-            call.launch(gemm_add_splits, add, batch, m, n, config.splits, *strided(parts), *results)
+        results = [*(() if out is None else strided(out, m)), *(fused.args if fused else ())]
+        epilogue = (
+            fused.epilogue._replace(grain=math.gcd(fused.epilogue.grain, config.block_n)) if fused else None
+        )
+        rest: list[Any] = [problem.clusters[config.blocks - 1]]
+        if self.ends is not None:
+            spec, rest = (
+                replace(spec, most_groups=max(1 << (problem.groups - 1).bit_length(), 64)),
+                [*rest, self.ends],
+            )
+        elif config.template == "mma":
+            spec, rest = replace(spec, config=replace(config, splits=1)), [*rest, span]
+        template, rest = (gemm_specialised, rest) if problem.has_roles(config) else (gemm_mma, [splits])
+        if config.template != "mma" or splits == 1:
+            call.launch(template, replace(spec, epilogue=epilogue), *operands, *results, *rest)
+            return
+        parts = call.empty((splits * batch, m, n), getattr(torch, spec.sum_dtype))
+        partial = replace(spec, out_dtype=spec.sum_dtype, out_vector=_vector(parts, False))
+        call.launch(template, partial, *operands, *strided(parts, m), *rest)
+        add = AddSpec(spec.sum_dtype, dtype, epilogue)
+        call.launch(gemm_add_splits, add, batch, m, n, splits, *strided(parts, m), *results)
 
-    def _prepare(self, call: Launches, operand: Tensor, block: int) -> tuple[Tensor, Side]:
-        """The operand as the kernel can read it: in place if possible, and otherwise packed."""
-        dtype = dtype_in_kernel(operand.dtype, call.arch)
-        side = Side(name_of(dtype), kind_of(dtype, self.tf32, call.arch), k_major=True)
-        if dtype == operand.dtype and checks.is_in_chunks(operand):
-            return operand, side
-        # Tensor cores can transpose only 16-bit elements, and a tile is made of whole panels.
-        transposes = side.kind in ("f16", "bf16", "f32") and block * dtype.itemsize >= PANEL
-        if dtype == operand.dtype and transposes and checks.is_in_chunks(operand.mT):
-            return operand.mT, replace(side, k_major=False)
-        batch, rows, k = operand.shape
-        packed = call.empty((batch, rows, -(-k // CHUNK) * CHUNK), dtype)
-        spec = PackSpec(name_of(operand.dtype), side.dtype, transposes=operand.stride(1) < operand.stride(2))
-        call.launch(gemm_pack, spec, batch, rows, k, packed.shape[2], *strided(operand), *strided(packed))
-        return packed, side
-
-
-def with_loop(
-    a: Tensor, b: Tensor, loop: Loop, arch: Arch, tf32: bool, config: GemmConfig | None, *args: Any
-) -> Launches:
-    """Run a plan's loop on the sums of [batch, m, k] times [batch, k, n]. `args` are the loop's."""
-    call, n = Launches({"a": a}, None, arch.name), b.shape[2]
-    has_partials = any(store.partial for store in loop.stores)
-    if has_partials:  # a part must not span two products, as it could if they became one
-        product = Product(a, b.mT, len(a), [], tf32)
-    else:
-        product = Product.of(call, a, b, (*a.shape[:2], n), [], tf32)
-    problem, last = product.problem(call), epilogues.plain_store(loop, n)
-    shape, sums = (problem.batch, problem.m, n), torch.float32 if a.is_floating_point() else torch.int32
-    if config is None:  # it is tuned as a plain product, which needs somewhere else to write
-        trial = a.new_empty(shape if tuning.is_tuning() else 0, dtype=sums)
-        config = tuning.choose(call, product.task(problem, trial))
-        config = replace(config, splits=1) if has_partials else config
-    if loop.grain > 1:  # the pass that adds up a split K has one column in each thread
-        config = replace(config, splits=1)
-    product = replace(product, fused=epilogues.of_loop(loop, last, n, args))
-    product.launch(call, config, args[last.access.buffer].view(shape) if last else None)
-    return call
+    def _prepare(self, call: Launches, factor: Factor, block: int, rows: int) -> tuple[Side, list[Any]]:
+        """The operand as the kernel reads it, in place or else packed; and its arguments."""
+        x, dtype = factor.matrices, dtype_in_kernel(factor.matrices.dtype, call.arch)
+        side = Side(
+            name_of(dtype), kind_of(dtype, self.tf32, call.arch), True, factor.prologue, factor.scales
+        )
+        if factor.is_transposed(side.kind) and block * dtype.itemsize % PANEL == 0:
+            side, x = replace(side, k_major=False), x.mT
+        elif dtype != x.dtype or not checks.is_in_chunks(x):
+            x = packed(call, x, dtype, rows)
+        if factor.prologue:
+            return side, [len(x), *factor.prologue.layout(x), *factor.args]
+        return side, [len(x), *strided(x, rows), *factor.args]
 
 
-def _vector(out: Tensor) -> int:
+def check_config(config: Any, problem: Problem) -> None:
+    checks.config(config, GemmConfig, lambda given: why_not(given, problem))
+
+
+def _vector(out: Tensor, can_stage: bool) -> int:
     """See `GemmSpec.out_vector`."""
-    if out.itemsize == 2 and checks.is_in_chunks(out):
+    if can_stage and out.itemsize == 2 and checks.is_in_chunks(out):
         return 8
     return math.gcd(2, out.shape[-1], out.data_ptr() // out.itemsize)
