@@ -211,9 +211,9 @@ def new_sizes() -> None:
         )
     }
     for name, (function, make) in cases.items():
+        sizes = sorted(random.Random(0).sample(range(1, 1025), 1024), key=lambda size: size % 3 != 1)
         times = []
-        for size in sorted(random.Random(0).sample(range(1, 1025), 1024), key=lambda size: size % 3 != 1):
-            *inputs, out = make(size)
+        for size, (*inputs, out) in zip(sizes, [*map(make, sizes)], strict=True):
             start = time.perf_counter()
             function(*inputs, out=out)
             times += [(time.perf_counter() - start) * 1e6] * (size % 3 != 1)

@@ -32,6 +32,7 @@ _EXPOSED = 1.5  # a cycle of waiting costs more than it seems to, since somethin
 _THROTTLING = 0.3  # of a cycle of tensor cores, padding included, is lost to the power limit
 
 
+@functools.lru_cache(maxsize=2**15)
 def rows_like(m: int) -> range:
     """The values of M that get the same configuration."""
     return bucket(m, 8 if m <= 2048 else 32)

@@ -1,6 +1,7 @@
 """One specialisation of a GEMM, and the parameters that both kernels take. Sizes are run-time values."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tvm.tirx.script import builder as T
 
