@@ -196,6 +196,13 @@ def launch_cost() -> None:
     new_sizes()
 
 
+@functools.cache
+def scratch(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """The stand-in has no allocator."""
+    return standin.as_cuda(torch.empty(shape, dtype=dtype))
+
+
+@mock.patch.object(torch.Tensor, "new_empty", lambda _, shape, dtype: scratch(tuple(shape), dtype))
 def new_sizes() -> None:
     """Each is timed once, at sizes that no call has had, after every third size of the same range."""
     x, y, weight = (
@@ -204,16 +211,29 @@ def new_sizes() -> None:
         torch.zeros(1024, 1024).bfloat16(),
     )
     weight = standin.as_cuda(weight.T)
+    q, cache = torch.zeros(4, 32, 1, 128).bfloat16(), torch.zeros(2, 4, 8, 1024, 128).bfloat16()
+    pages = torch.zeros(1024, dtype=torch.int32)
     cases = {
         "gemm, M to 1024": (
             tc.kernels.gemm,
             lambda m: (standin.as_cuda(x[:m]), weight, standin.as_cuda(y[:m])),
-        )
+        ),
+        "attention, one query": (
+            tc.kernels.attention,
+            lambda n: map(standin.as_cuda, (q, *cache[:, :, :, :n], q.clone())),
+        ),
+        "paged_attention, one query": (
+            tc.kernels.paged_attention,
+            lambda n: map(
+                standin.as_cuda,
+                (q[:, :, 0], *cache.view(2, -1, 16, 8, 128), pages[:5], pages[:n], q[:, :, 0].clone()),
+            ),
+        ),
     }
     for name, (function, make) in cases.items():
         sizes = sorted(random.Random(0).sample(range(1, 1025), 1024), key=lambda size: size % 3 != 1)
         times = []
-        for size, (*inputs, out) in zip(sizes, [*map(make, sizes)], strict=True):
+        for size, (*inputs, out) in zip(sizes, [[*make(size)] for size in sizes], strict=True):
             start = time.perf_counter()
             function(*inputs, out=out)
             times += [(time.perf_counter() - start) * 1e6] * (size % 3 != 1)

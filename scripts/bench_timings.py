@@ -22,6 +22,8 @@ from tirx_cuda.timing.estimate import Estimate
 
 Row = dict[str, Any]
 
+PAGE_SIZE = 16
+
 
 class Part(NamedTuple):
     file: str
@@ -59,10 +61,51 @@ def product(gpu: str, peer: str, dtype: str, estimate: Callable[[Row, str], Esti
     return Part("gemm", gpu, peer, takes, estimate, lambda row: 2 * row["m"] * row["n"] * row["k"])
 
 
+def ends(count: int, each: int) -> torch.Tensor:
+    return torch.arange(count + 1, dtype=torch.int32) * each
+
+
+def prefill(row: Row, gpu: str) -> Estimate:
+    tokens, indptr = row["batch"] * row["length"], ends(row["batch"], row["length"])
+    q, k, v = (blank(tokens, row[name], row["head_dim"]) for name in ("heads", "kv_heads", "kv_heads"))
+    function, window = tc.kernels.ragged_attention, row["window"] or None
+    return tc.estimate(function, q, k, v, indptr, indptr, True, window=window, gpu=gpu)
+
+
+def decode(row: Row, gpu: str) -> Estimate:
+    batch, pages = row["batch"], -(-row["length"] // PAGE_SIZE)
+    q = blank(batch, row["heads"], row["head_dim"])
+    k, v = (blank(batch * pages, PAGE_SIZE, row["kv_heads"], row["head_dim"]) for _ in range(2))
+    last = torch.full([batch], (row["length"] - 1) % PAGE_SIZE + 1, dtype=torch.int32)
+    tables = ends(batch, pages), torch.randperm(batch * pages, dtype=torch.int32), last
+    return tc.estimate(tc.kernels.paged_attention, q, k, v, *tables, window=row["window"] or None, gpu=gpu)
+
+
+def attention(estimate: Callable[[Row, str], Estimate], gpu: str, peer: str, kernel: str = "") -> Part:
+    def takes(row: Row) -> bool:
+        is_long = estimate is decode or row["length"] >= 1024
+        return is_long and row["head_dim"] <= 256 and kernel in ("", row["kernel"])
+
+    def flops(row: Row) -> float:
+        seen = min(row["window"] or row["length"], row["length"])
+        pairs = seen if estimate is decode else seen * (row["length"] - seen / 2)
+        return 4 * row["batch"] * row["heads"] * row["head_dim"] * pairs
+
+    return Part(estimate.__name__, gpu, peer, takes, estimate, flops)
+
+
 PARTS = {
     "gemm-H100": product("H100", "cuBLAS", "bfloat16", gemm),
     "gemm-B200": product("B200", "cuBLAS", "bfloat16", gemm),
     "fp8-H100": product("H100", "DeepGEMM", "fp8_block", block_scaled),
+} | {
+    f"{estimate.__name__}-{gpu}": attention(estimate, gpu, *peer)
+    for estimate in (prefill, decode)
+    for gpu, *peer in [
+        ("H100", "FlashAttention-3", "fa3"),
+        ("B200", "the best"),
+        ("A100", "FlashAttention-2"),
+    ]
 }
 
 

@@ -34,6 +34,13 @@ def load() -> None:
     packs.load_all()
 
 
+def trace_mod(kind: str, function: Any) -> Any:
+    """For attention, which lies below the front end that traces its functions."""
+    from tirx_cuda.frontends.epilogues.mods import trace
+
+    return trace(kind, function)
+
+
 def _apply_to_tensors(intrinsic: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     from tirx_cuda.frontends.intrinsics import apply  # only now, since it needs torch
 

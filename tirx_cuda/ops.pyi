@@ -171,6 +171,16 @@ def unpack_fp8(word: _Value, format: Literal["e4m3", "e5m2"] = "e4m3") -> _Regis
     Effect: pure.
     """
 
+def widen_fp8(
+    word: _Value, format: Literal["e4m3", "e5m2"] = "e4m3", dtype: Literal["f16", "bf16"] = "f16"
+) -> _Registers:
+    """The four fp8 values in a word, as the bits of two pairs of halves.
+
+        widen_fp8(word: u32, format: 'e4m3' | 'e5m2' = 'e4m3', dtype: 'f16' | 'bf16' = 'f16') -> u32[2]
+
+    Needs sm_80. Effect: pure.
+    """
+
 def pack_fp4(values: _Registers) -> _Value:
     """Eight values rounded to nearest even in e2m1, in four instructions on Blackwell's a and f targets.
 
@@ -428,7 +438,7 @@ def shared_address(pointer: _Pointer) -> _Value:
     """
 
 def load_shared_floats(values: _Registers, address: _Value) -> None:
-    """One, two or four float32 values or other words, from a shared address that is a multiple of their size.
+    """One, two or four 32-bit values, from a shared address that is a multiple of their size.
 
         load_shared_floats(values: out[Word[...]], address: i32)
 
@@ -971,7 +981,7 @@ def await_previous_launch() -> None:
     """
 
 def allow_next_launch() -> None:
-    """Once a thread of every block has called this, the stream's next kernel may start, if it has that tag.
+    """Once every block has called this, the stream's next kernel may start, if it has that tag.
 
         allow_next_launch()
 

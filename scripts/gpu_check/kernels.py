@@ -64,6 +64,11 @@ GENERATED = {
 }
 # fp8's own rounding is worth 8 of bfloat16's epsilons, in each operand.
 CASES = BENCHMARKS | GENERATED | {"quantised": _generated("quantised", roundings=8)}
+CASES["capped_window"] = _generated("capped_window", roundings=2)
+_OURS = {name: op.function for name, op in OPS.items()} | {
+    "quantised": _quantised,
+    "capped_window": functools.partial(tc.kernels.attention, window=70, softcap=2.0),
+}
 
 
 @dataclass(frozen=True)
@@ -116,8 +121,7 @@ class Call:
     @property
     def ours(self) -> Callable[..., torch.Tensor]:
         if self.function not in GENERATED:
-            function = OPS[self.function].function if self.function in OPS else _quantised
-            return functools.partial(function, **self.options)
+            return functools.partial(_OURS[self.function], **self.options)
         reference = CASES[self.function].reference
         return lambda *inputs, arch: tc.compile(reference, device="emulator", arch=arch)(*inputs)
 
@@ -173,9 +177,7 @@ def _gemm_configs(call: Call, arch: Arch) -> Iterator[Call]:
 
 def _attention_configs(call: Call, arch: Arch) -> Iterator[Call]:
     batch, heads, length, head_dim = call.sizes
-    problem = flash.Problem(
-        batch * heads, length, length, head_dim, call.options["causal"], arch, _PROCESSORS
-    )
+    problem = flash.Problem(batch * heads, length, length, head_dim, head_dim, True, arch, _PROCESSORS)
     return (replace(call, options=call.options | {"config": config}) for config in flash.candidates(problem))
 
 
@@ -209,6 +211,9 @@ def _small(arch: Arch) -> Iterator[Call]:
                 Call("attention", (1, 1, 400, head_dim), dtype, {"causal": causal}), arch
             )
     yield Call("attention", (1, 8, 1, 128), cache=(2, 700))
+    for head_dim in (40, 256):
+        yield Call("attention", (1, 2, 200, head_dim), options={"causal": True})
+    yield Call("capped_window", (1, 2, 300, 128))
 
 
 def large_calls(arch: Arch) -> Iterator[Call]:

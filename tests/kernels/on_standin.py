@@ -134,6 +134,35 @@ def test_a_new_m_is_not_planned_and_launches_what_a_plan_would(slow_calls, leadi
         multiply(a, scale, calls[1][2])
 
 
+@standin.with_properties
+@pytest.mark.parametrize("kind", ["grown", "filled", "ragged", "paged"])
+def test_a_new_length_is_not_planned_and_launches_what_a_plan_would(slow_calls, kind):
+    def integers(count):
+        return standin.as_cuda(torch.zeros(count, dtype=torch.int32))
+
+    def caches(length):
+        filled = torch.zeros(2, 140, 2, 400, 64).half()[..., :length, :]
+        return {
+            "grown": lambda: [halves(140, 2, length, 64) for _ in "kv"],
+            "filled": lambda: [*map(standin.as_cuda, filled)],
+            "ragged": lambda: [*(halves(length, 2, 64) for _ in "kv"), integers(141), integers(141)],
+            "paged": lambda: [*(halves(9, 4, 2, 64) for _ in "kv"), integers(141), integers(length)],
+        }[kind]()
+
+    function = getattr(tc.kernels, f"{kind}_attention", tc.kernels.attention)
+    q, out = (halves(140, 8, 1, 64) if function is tc.kernels.attention else halves(140, 8, 64) for _ in "qo")
+    calls = [caches(length) for length in (2, 3, 130, 399)]
+
+    def attend(args):
+        return launched(lambda: function(q, *args, out=out), [ctypes.c_int] * 3)
+
+    quick = [*map(attend, calls)]
+    assert len(slow_calls) == 1
+    for args, found in zip(calls, quick, strict=True):
+        launches.forget()
+        assert attend(args) == found
+
+
 def test_the_driver_says_how_many_clusters_fit():
     found = capacity.clusters_at_once(torch.device("cuda", 0), get_arch("sm_90a"), 132, False)
     assert found == (132, 66, 44, 29, 22, 22, 14, 14)

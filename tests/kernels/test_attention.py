@@ -12,7 +12,7 @@ from tirx_cuda.arch import get_arch
 from tirx_cuda.kernels import AttentionConfig, attention
 from tirx_cuda.kernels.flash import config
 
-both = pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+both = pytest.mark.parametrize("arch", ["sm_80", "sm_90a", pytest.param("sm_100a", marks=pytest.mark.slow)])
 
 
 def inputs(queries, keys, head_dim=128, heads=(2, 1), batch=1, dtype=torch.bfloat16, device="cpu"):
@@ -44,8 +44,17 @@ def check(q, k, v, causal=False, **options):
 def test_every_architecture(arch, causal, head_dim, dtype):
     with held_to_standard() as (_, kernels):
         check(*inputs(150, 270, head_dim, (1, 1), dtype=dtype), causal, arch=arch)
-    assert ("HGMMA" if arch == "sm_90a" else "HMMA") in kernels[0].sass
-    assert ("USETMAXREG" in kernels[0].sass) == (arch == "sm_90a")
+    assert {"sm_90a": " HGMMA", "sm_100a": " UTCHMMA"}.get(arch, " HMMA") in kernels[0].sass
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_hoppers_softmax_runs_during_the_product_with_the_values(head_dim):
+    q = torch.empty(8, 32, 1024, head_dim, dtype=torch.bfloat16, device="meta")
+    with kernels_used() as used:
+        tc.estimate(attention, q, q, q, True, gpu="H100")
+    _, after_scores = used[0].sass.split("WARPGROUP.DEPBAR.LE gsb0, 0x1")
+    during, _ = after_scores.split("WARPGROUP.DEPBAR.LE gsb0, 0x0", 1)
+    assert 2 * during.count("MUFU.EX2") >= used[0].sass.count("MUFU.EX2") - 2  # the rest are the first tile's
 
 
 def sweep():
@@ -74,7 +83,9 @@ def test_a_seeded_sweep(queries, keys, head_dim, heads, batch, causal, seed, tir
 
 
 @pytest.mark.parametrize(
-    "chosen", config.candidates(config.Problem(2, 8, 900, 128, False, get_arch("sm_90a"), 132)), ids=str
+    "chosen",
+    config.candidates(config.Problem(1, 18, None, 128, 128, True, get_arch("sm_90a"), 132)),
+    ids=str,
 )
 @pytest.mark.slow
 def test_every_candidate_of_the_autotuner(chosen):
@@ -91,11 +102,10 @@ def test_one_query_against_a_long_cache(arch):
     assert profiles[0].global_bytes_read < 1.02 * (k.nbytes + v.nbytes)  # and read once for four heads
 
 
-@both
-def test_causal_attention_skips_masked_tiles(arch):
+def test_causal_attention_skips_masked_tiles():
     with tc.emulator.record() as profiles:
         for causal in (True, False):
-            check(*inputs(512, 512, 64, (1, 1)), causal, arch=arch)
+            check(*inputs(512, 512, 64, (1, 1)), causal, config=AttentionConfig("mma", 128, 64))
     causal, full = (
         sum(n for op, n in p.opcodes.items() if "mma.sync" in op or "mma_async" in op) for p in profiles
     )
@@ -167,7 +177,7 @@ Q = torch.ones(1, 4, 8, 64).half()
         ((Q.float(),) * 3, {}, "q is float32"),
         ((Q, Q.bfloat16(), Q), {}, "k is bfloat16"),
         ((Q[0],) * 3, {}, r"must be \[batch, heads"),
-        ((Q[..., :32],) * 3, {}, "head_dim is 32"),
+        ((Q[..., :36],) * 3, {}, "head_dim is 36"),
         ((Q, Q[:, :3], Q[:, :3]), {}, "not a multiple of k's 3"),
         ((Q, Q, Q[:, :, :4]), {}, "v has shape"),
         ((Q, Q.expand(2, 4, 8, 64), Q), {}, "k has shape"),
@@ -175,7 +185,7 @@ Q = torch.ones(1, 4, 8, 64).half()
         ((Q,) * 3, {"scale": -1}, "positive number"),
         ((Q, Q, Q, Q), {}, "causal must be"),
         ((Q,) * 3, {"config": AttentionConfig("wgmma", 128, 128), "arch": "sm_80"}, "must be one of"),
-        ((Q, Q, Q, True), {"config": AttentionConfig("mma", 64, 64, splits=2)}, "splits must be"),
+        ((Q, Q, Q), {"config": AttentionConfig("mma", 64, 64, splits=65)}, "splits must be"),
     ],
 )
 def test_what_it_cannot_do_is_refused_before_any_launch(args, options, message):

@@ -8,7 +8,7 @@ import torch
 import tirx_cuda as tc
 from scripts.launched import kernels_used
 from tirx_cuda.kernels import AttentionConfig, GemmConfig, launches, tuning
-from tirx_cuda.kernels.flash import api as flash
+from tirx_cuda.kernels.flash import call as flash
 from tirx_cuda.kernels.matmul import choice
 from tirx_cuda.kernels.matmul.product import Product
 from tirx_cuda.runtime.timing import Timing
@@ -27,13 +27,13 @@ def timed(monkeypatch, tmp_path):
         return Timing(1 / getattr(seen[-1], "stages", seen[-1].block_n), 0, 0, repeats)
 
     def watched(launch):
-        return lambda self, call, c, out: launched.append(c) or c == BROKEN or launch(self, call, c, out)
+        return lambda self, call, c, *out: launched.append(c) or c == BROKEN or launch(self, call, c, *out)
 
     monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_gpu_name", lambda device: "a GPU")
     monkeypatch.setattr(tuning, "time_on_gpu", time)
     monkeypatch.setattr(choice, "candidates", lambda problem: [SLOW, FAST, BROKEN])
-    for operands in (Product, flash._Operands):
+    for operands in (Product, flash.Attention):
         monkeypatch.setattr(operands, "launch", watched(operands.launch))
     launches.forget()
     yield seen
@@ -107,7 +107,7 @@ def test_attention(timed, monkeypatch):
     with tc.kernels.autotune(), kernels_used() as used:
         tc.kernels.attention(q, q[:, :1], q[:, :1], True, arch="sm_80")
     assert timed == shapes
-    assert used[-1] is used[1] is not used[0]
+    assert used[-1] is used[2] is not used[1]  # after a run of the default, for the expected result
 
 
 def test_with_no_gpu_it_ranks_by_estimate_and_no_gpu_takes_that(monkeypatch, tmp_path):

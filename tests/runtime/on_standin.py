@@ -138,7 +138,7 @@ def test_tvms_runtime_accepts_the_hopper_kernels_launches(driver, monkeypatch, n
     else:
         q = torch.zeros(1, 300, 2, 128).half().transpose(1, 2)
         tc.kernels.attention(q, q[:, :1], q[:, :1], arch="sm_90a")
-        expected = ((6, 1, 1), None, [[64, rows, 1, 1] for rows in (128, 16, 128, 128)])
+        expected = ((5, 1, 1), None, [[64, 128, 1, 1]] * 2)
     (launch,) = driver.launches
     assert (launch.grid, launch.cluster, [tensor_map["box"] for tensor_map in driver.tensor_maps]) == expected
     assert launch.block == (384, 1, 1)

@@ -40,7 +40,7 @@ class Finisher:
 
     def __init__(self, epilogue: Epilogue, m: Expr, n: Expr) -> None:
         self.loop, self.handed_over, self._grain = epilogue
-        self.frame = Frame.declared(self.loop, self.handed_over.access.buffer if self.handed_over else None)
+        self.frame = Frame.declared(self.loop, [self.handed_over.access.buffer] if self.handed_over else [])
         self.arithmetic, self.m, self.n = CudaArithmetic(self.loop), m, n
 
     def panel(self, sums: Tile, corner: Corner) -> Tile:

@@ -1,6 +1,6 @@
 """A loop's parameters and indices in TIR, for any target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from tvm import tirx
@@ -28,12 +28,12 @@ class Frame:
         self.parameters = {f"p{number}": value for number, value in enumerate(parameters)}
 
     @staticmethod
-    def declared(loop: Loop, without: int | None = None, prefix: str = "") -> "Frame":
-        """As a GPU kernel's parameters, except a buffer that the template declares itself."""
+    def declared(loop: Loop, without: Container[int] = (), prefix: str = "") -> "Frame":
+        """As a GPU kernel's parameters, except the buffers that the template does without."""
         buffers = {
             number: flat_parameter(f"{prefix}tensor{number}", buffer.dtype)
             for number, buffer in enumerate(loop.buffers)
-            if number != without
+            if number not in without
         }
         held = [computed_in(dtype) if dtype in FLOATS else "int64" for dtype in loop.scalars]
         scalars = [_argument(f"{prefix}scalar{number}", dtype) for number, dtype in enumerate(held)]

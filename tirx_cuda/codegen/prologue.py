@@ -111,7 +111,7 @@ class _ByLoop(Computed):
         self._loop, (self._store,) = loop, loop.stores
         self._vector = CHUNK // itemsize(loop.buffers[self._store.access.buffer].dtype)
         self._layout = [T.arg(f"{name}_{part}", T.int64()) for part in ("offset", "stride0", "stride1")]
-        self._frame = Frame.declared(loop, self._store.access.buffer, prefix=f"{name}_")
+        self._frame = Frame.declared(loop, [self._store.access.buffer], prefix=f"{name}_")
         vectors = Vectors(loop, ROW, self._vector)
         self.loaded = sum(1 if vectors.stride(x.element) == 0 else self._vector for x in loop.loads)
 

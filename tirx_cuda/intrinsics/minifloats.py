@@ -12,6 +12,14 @@ from tirx_cuda.intrinsics.snippets import widen_pair
 Fp8 = Literal["e4m3", "e5m2"]
 Four: Any = tc.f32[4]
 Eight: Any = tc.f32[8]
+TwoWords: Any = tc.u32[2]
+
+# Adding one unit to a NaN's code, and to no other, carries into the exponent's top bit.
+_FROM_E4M3 = """{ .reg .b32 carries, factor;
+    and.b32 signs, halves, 0x80008000; xor.b32 halves, halves, signs; shr.u32 halves, halves, 1;
+    add.u32 carries, halves, 0x00800080; and.b32 carries, carries, 0x40004000;
+    lop3.b32 halves, halves, signs, carries, 0xFE;
+    mov.b32 factor, 0x5C005C00; mul.rn.f16x2 halves, halves, factor; }"""
 
 
 class _Format(NamedTuple):
@@ -118,6 +126,23 @@ def pack_fp8(values: Four, format: Fp8 = "e4m3", *, arch: tc.Arch) -> tc.u32:
 def unpack_fp8(word: tc.u32, format: Fp8 = "e4m3", *, arch: tc.Arch) -> Four:
     """The four fp8 values in a word."""
     return _unpack(arch, format)
+
+
+@tc.register_codegen("cuda.tc.widen_fp8", pure=True, arch="sm_80")
+def widen_fp8(
+    word: tc.u32, format: Fp8 = "e4m3", dtype: Literal["f16", "bf16"] = "f16", *, arch: tc.Arch
+) -> TwoWords:
+    """The four fp8 values in a word, as the bits of two pairs of halves."""
+    lines = [".reg .b16 pair<2>; .reg .b32 halves, signs; .reg .f32 x, y;"]
+    for n in range(2):
+        if arch.has("sm_89"):
+            lines += [f"mov.b32 {{pair0, pair1}}, $word; cvt.rn.f16x2.{format}x2 halves, pair{n};"]
+        else:  # e5m2 is the upper byte of an f16. One place lower, e4m3 is an f16 times 2**-8.
+            lines += [f"prmt.b32 halves, $word, 0, {0x1404 + 0x2020 * n};"]
+            lines += [_FROM_E4M3] * (format == "e4m3")
+        through_floats = f"{widen_pair('f16', 'x', 'y', 'halves')} cvt.rn.bf16x2.f32 $out[{n}], y, x;"
+        lines.append(f"mov.b32 $out[{n}], halves;" if dtype == "f16" else through_floats)
+    return tc.asm("\n".join(lines))
 
 
 @tc.register_codegen("cuda.tc.pack_fp4", pure=True)

@@ -13,7 +13,7 @@ norms.py       `rmsnorm`
 activations.py `softmax` and `silu_mul`
 quantisation.py `quantise_fp8`, `quantise_mxfp8` and `quantise_nvfp4`
 matmul/        `gemm`, `scaled_gemm`, `int4_gemm` and `grouped_gemm`
-flash/         `attention`
+flash/         `attention`, `ragged_attention`, `paged_attention` and `mla_attention`
 """
 
 from tirx_cuda import _plugin
@@ -23,6 +23,7 @@ _plugin.load()
 from tirx_cuda.kernels.activations import silu_mul, softmax  # noqa: E402
 from tirx_cuda.kernels.flash.api import attention  # noqa: E402
 from tirx_cuda.kernels.flash.config import AttentionConfig  # noqa: E402
+from tirx_cuda.kernels.flash.serving import mla_attention, paged_attention, ragged_attention  # noqa: E402
 from tirx_cuda.kernels.matmul.api import gemm  # noqa: E402
 from tirx_cuda.kernels.matmul.config import GemmConfig  # noqa: E402
 from tirx_cuda.kernels.matmul.grouped import grouped_gemm  # noqa: E402
@@ -34,6 +35,6 @@ from tirx_cuda.kernels.tuning import autotune  # noqa: E402
 
 __all__ = [
     "AttentionConfig", "GemmConfig", "attention", "autotune", "gemm", "grouped_gemm", "int4_gemm",
-    "pack_int4", "quantise_fp8", "quantise_int4", "quantise_mxfp8", "quantise_nvfp4", "rmsnorm",
-    "scaled_gemm", "silu_mul", "softmax",
+    "mla_attention", "pack_int4", "paged_attention", "quantise_fp8", "quantise_int4", "quantise_mxfp8",
+    "quantise_nvfp4", "ragged_attention", "rmsnorm", "scaled_gemm", "silu_mul", "softmax",
 ]  # fmt: skip

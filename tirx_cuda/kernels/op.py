@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
-from tirx_cuda.errors import TraceError
+from tirx_cuda import _plugin
+from tirx_cuda.errors import LaunchError, TraceError
 from tirx_cuda.graph.node import Node
 from tirx_cuda.kernels import calls, checks, launches, shortcuts
 from tirx_cuda.kernels.launches import Launches
@@ -21,6 +23,8 @@ F = TypeVar("F")
 Shape = tuple[int, ...]
 Result = Callable[..., Any]
 Family = Callable[..., Hashable]
+Causal = Literal[False, True, "bottom_right"]
+Mod = Callable[..., Any] | None  # a user's function of one score
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALVES)
@@ -34,6 +38,7 @@ _TORCH_TYPES = {
     int: "int",
     int | None: "int?",
     bool: "bool",
+    Causal: "int",  # its place among the choices
     str | None: "str?",
     torch.dtype | None: "ScalarType?",
 }
@@ -84,12 +89,16 @@ class Op:
         self.result, self.graph, self._family = result, graph, family
         self._several = several
         signature = inspect.signature(launches, eval_str=True)
+        named = [p for p in signature.parameters.values() if p.name != "captured"]
+        signature = signature.replace(parameters=named)
         self._names = list(signature.parameters)
+        self._mods = [n for n, p in enumerate(named) if p.annotation == Mod]
         # Those that its torch op takes. It cannot be traced with any other but `out`.
         self.parameters = [
             p for p in signature.parameters.values() if p.annotation in _TORCH_TYPES and p.name != "out"
         ]
         self._types = {p.name: _TORCH_TYPES[p.annotation] for p in self.parameters}
+        self._choices = [p.name for p in self.parameters if p.annotation == Causal]
         self.function = self._function(signature)
         self._define()
 
@@ -125,6 +134,8 @@ class Op:
     def call(self, *values: Any) -> Any:
         if is_tracing():
             return self.traced(*values)
+        if any(values[n] is not None for n in self._mods):
+            return self._call_with_mods(list(values))
         results, recording, varying = calls.run(self._plan, values, values[-1])
         if recording and recording.is_direct and type(values[0]) is Tensor and not count_modes():
             older = launches.remembered.get(key := (self, self._family(*values)), ())
@@ -132,9 +143,20 @@ class Op:
                 launches.remember(key, (shortcuts.shortcut(self.name, recording, values, varying), *older))
         return shortcuts.finished(self.name, results, values)
 
+    def _call_with_mods(self, values: list[Any]) -> Any:
+        """`launches` gets each as a `Loop`, and their own tensors and numbers as `captured`."""
+        captured = []
+        for place in self._mods:
+            with checks.naming(self.name):
+                values[place], args = _plugin.trace_mod(self._names[place], values[place])
+            captured += args
+        results, *_ = calls.run(self._plan, (*values, *captured), values[-1])
+        return shortcuts.finished(f"{self.name} with a function", results, values)
+
     def _plan(self, *values: Any) -> Launches:
+        captured = {"captured": values[len(self._names) :]} if self._mods else {}
         with checks.naming(self.name):
-            return self.launches(**dict(zip(self._names, values, strict=True)))
+            return self.launches(**dict(zip(self._names, values, strict=False)), **captured)
 
     def traced(self, *values: Any) -> Any:
         """A call of its torch op, which Dynamo and other tracers can follow."""
@@ -145,6 +167,9 @@ class Op:
                 refuse_keyword(name)
             if kind == "Tensor?" and value is not None and not torch.is_tensor(value):
                 value = values[0].new_full((), value, dtype=torch.float32)
+            if name in self._choices:
+                value = causal_of(value)
+                value = 2 if isinstance(value, str) else int(value)
             if kind is not None:
                 args.append(bool(value) if kind == "bool" and isinstance(value, int) else value)
         is_several = (
@@ -157,7 +182,8 @@ class Op:
 
     def arguments(self, given: tuple[Any, ...]) -> dict[str, Any]:
         """By name, from those of its torch op, which leaves out trailing defaults."""
-        return {p.name: given[n] if n < len(given) else p.default for n, p in enumerate(self.parameters)}
+        found = {p.name: given[n] if n < len(given) else p.default for n, p in enumerate(self.parameters)}
+        return found | {name: get_args(Causal)[found[name]] for name in self._choices}
 
     def _define(self) -> None:
         def fake(*args: Any) -> Any:
@@ -171,7 +197,8 @@ class Op:
             return list(found) if isinstance(found, tuple) else found
 
         parts = (
-            f"{self._types[p.name]} {p.name}" + f"={p.default!r}" * (p.default is not p.empty)
+            f"{self._types[p.name]} {p.name}"
+            + f"={0 if p.name in self._choices else p.default!r}" * (p.default is not p.empty)
             for p in self.parameters
         )
         taken = ", ".join(parts)
@@ -179,6 +206,13 @@ class Op:
             gradients.define(f"{self.name}({taken}) -> Tensor", real, fake)
         if self._several:
             gradients.define(f"{self.name}{SEVERAL}({taken}) -> Tensor[]", real, fake)
+
+
+def causal_of(given: Any) -> Any:
+    if isinstance(given, int | np.bool_) or (isinstance(given, str) and given == "bottom_right"):
+        return given if isinstance(given, str) else bool(given)
+    found = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"  # torch's fourth is a mask
+    raise LaunchError(f"causal must be True, False or 'bottom_right', not {found}; a mask is mask=")
 
 
 def as_list(types: Any) -> list[tuple[Any, torch.dtype]]:

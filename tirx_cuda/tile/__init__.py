@@ -12,6 +12,7 @@ tensors.py        tensors in global memory, and their boxes
 transfers.py      loads and stores between those and registers
 shared.py         a swizzled matrix in shared memory
 copies.py         filling one, by `cp.async` or TMA
+gathering.py      or with rows from anywhere
 rings.py          the barriers of a ring of stages, and turns
 pipeline.py       a ring of shared tiles between a producer and its consumers
 operands.py       which tiles tensor cores can multiply

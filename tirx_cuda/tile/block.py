@@ -32,7 +32,6 @@ SWIZZLE_ALIGNMENT = 1024  # bytes: TMA and tensor cores repeat their swizzle eve
 MBARRIER_BYTES = 8
 
 _PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 24}  # by the number of consumer warpgroups, which get the rest
-_LOADER_REGISTERS = 88
 _MOST_REGISTERS = 255
 _MOST_MBARRIERS = 120  # which leave a few bytes of their KiB for other small things
 
@@ -47,6 +46,7 @@ class Block(KernelObject):
     across: `"mma"` cuts a tile's columns among this many warps, which saves reads of B. Others ignore it.
     teams: so many sets of `warps` consumers, each with tiles of its own. `team` is a thread's.
     loaders: adds so many warpgroups, whose threads fill pipelines in the role `loaders`.
+    loader_registers: what each of those threads keeps, where the consumers can take the rest.
     multiplier: for `"tcgen05"`, one thread makes all the products, in the role `multiplier`.
     paired: each two blocks of the cluster have one multiplier, and each holds half of B.
     """
@@ -61,6 +61,7 @@ class Block(KernelObject):
         across: int = 1,
         teams: int = 1,
         loaders: int = 0,
+        loader_registers: int = 88,
         multiplier: bool = False,
         paired: bool = False,
     ) -> None:
@@ -71,6 +72,7 @@ class Block(KernelObject):
         self.warps, self.cluster = static("warps", warps), static("cluster", cluster)
         self.teams, self.loader_groups = static("teams", teams), loaders and static("loaders", loaders)
         self.threads, self.groups = self.warps * WARP_SIZE, self.warps // GROUP_WARPS
+        self._loader_registers = static("loader_registers", loader_registers)
         self.has_roles = self.has_producer or self.loader_groups > 0
         self._first_consumer = GROUP_WARPS * (self.has_producer + self.loader_groups)
         self._all_warps = self._first_consumer + self.warps * self.teams
@@ -143,7 +145,7 @@ class Block(KernelObject):
             and barriers.setmaxnreg._codegen.exists_on(self.arch)
         ):
             shares["producer"] = _PRODUCER_REGISTERS.get(groups, _PRODUCER_REGISTERS[2])
-            shares["loaders"] = min(at_launch, _LOADER_REGISTERS)
+            shares["loaders"] = min(at_launch, self._loader_registers)
             left = at_launch * self._all_warps // GROUP_WARPS
             left -= shares["producer"] * self.has_producer + shares["loaders"] * self.loader_groups
             shares["consumers"] = min(left // groups, _MOST_REGISTERS) // 8 * 8

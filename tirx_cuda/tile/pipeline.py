@@ -12,7 +12,7 @@ from tirx_cuda.intrinsics import barriers
 from tirx_cuda.intrinsics.copies import cp_async_arrive, cp_async_wait, fence_async_proxy, prefetch_tensor_map
 from tirx_cuda.intrinsics.tcgen05 import tcgen05_fence
 from tirx_cuda.tile import copies
-from tirx_cuda.tile.block import GROUP_THREADS, GROUP_WARPS, SWIZZLE_ALIGNMENT, Block
+from tirx_cuda.tile.block import GROUP_THREADS, SWIZZLE_ALIGNMENT, Block
 from tirx_cuda.tile.language import Expr, do, either, variable, when
 from tirx_cuda.tile.products import InFlight
 from tirx_cuda.tile.rings import Ring
@@ -23,12 +23,12 @@ from tirx_cuda.tile.tensors import Box, Boxes
 class Slot(NamedTuple):
     """A shared tile in each stage of a pipeline, which loaders fill.
 
-    is_copied: by `cp.async`, and not by plain stores.
+    by_threads: whether they write it themselves, by stores or `cp.async`; and not only by TMA.
     """
 
     shape: tuple[int, int]
     dtype: str
-    is_copied: bool = False
+    by_threads: bool = True
 
 
 class Pipeline(Ring):
@@ -42,23 +42,23 @@ class Pipeline(Ring):
         slots = [each for each in parts if isinstance(each, Slot)]
         if not parts or len(parts) not in (len(self._boxes), len(slots)):
             raise OperandError(f"a pipeline takes one or more tile.Boxes, or else Slots; not {list(parts)}")
-        if slots and (block.is_paired or not block.loader_groups or len({x.is_copied for x in slots}) > 1):
-            raise OperandError("slots need a block with loaders that is not paired, and must be filled alike")
+        if slots and (block.is_paired or not block.loader_groups):
+            raise OperandError("slots need a block with loaders that is not paired")
         # Those that write into each other's buffers.
         self._blocks = max(1 + block.is_paired, *(each.shared_by * each.apart for each in self._boxes), 1)
         if stray := [each for each in self._boxes if block.cluster % (each.shared_by * each.apart)]:
             raise OperandError(f"{stray[0]} are shared by {stray[0].shared_by} blocks, not {block.cluster}")
-        self._is_copied = slots[0].is_copied if slots else not block.has_tma
+        self._by_threads = any(x.by_threads for x in slots) if slots else not block.has_tma
         self._copiers = GROUP_THREADS if block.has_roles else block.threads
         super().__init__(
             stages,
-            self._copiers if self._is_copied else GROUP_WARPS if slots else 1,
+            self._copiers if slots or not block.has_tma else 1,
             self._blocks >> block.is_paired if block.has_multiplier else self._blocks * block.warps,
         )
         self._tiles = [SharedTile(each.shape, each.dtype, base=0) for each in parts]
         *self._offsets, self._stage_bytes = itertools.accumulate((t.size for t in self._tiles), initial=0)
         self.buffers = block.reserve(self.stages * self._stage_bytes, SWIZZLE_ALIGNMENT)
-        if self._is_copied:  # a thread must outlive its copies
+        if self._by_threads:  # a thread must outlive its copies
             role = "loaders" if slots else "producer" if block.has_producer else None
             block.at_the_end(lambda: do(cp_async_wait()), role)
         for boxes in self._boxes if block.has_tma else ():
@@ -92,21 +92,22 @@ class Pipeline(Ring):
             for tile, box in pairs:
                 copies.start_by_tma(tile, box, self.full(stage))
 
-    @contextmanager
-    def filling(self) -> Iterator[Any]:
-        """For a warpgroup of loaders: waits for the next stage to be free, and gives its tiles to fill."""
-        block = self._block
-        if block.role != "loaders" or self._boxes:
+    def acquire(self) -> tuple[Any, Expr]:
+        """For a warpgroup of loaders: waits for the next stage to be free. Gives its tiles, and a barrier.
+
+        Each of its threads must arrive there once, when it has filled its share.
+        """
+        if self._block.role != "loaders" or self._boxes:
             raise OperandError("only loaders fill, and only slots; put this inside `with block.loaders():`")
         tiles = self._stage(stage := self.await_empty())
-        yield tuple(tiles) if len(tiles) > 1 else tiles[0]
-        if self._is_copied:
-            do(cp_async_arrive(self.full(stage)))
-            return
-        if block.instruction != "mma":
-            do(fence_async_proxy())
-        do(T.cuda.warp_sync())
-        self.arrive(self.full(stage))
+        return tuple(tiles) if len(tiles) > 1 else tiles[0], self.full(stage)
+
+    @contextmanager
+    def filling(self, by_cp_async: bool = False) -> Iterator[Any]:
+        """`acquire`, and then the arrival."""
+        tiles, barrier = self.acquire()
+        yield tiles
+        do(cp_async_arrive(barrier) if by_cp_async else barriers.mbarrier_arrive(barrier))
 
     @contextmanager
     def next(self) -> Iterator[Any]:
@@ -120,7 +121,7 @@ class Pipeline(Ring):
         elif block.role != "multiplier":
             raise OperandError("the multiplier drains pipelines; put this inside `with block.multiplier():`")
         stage = self.await_full()
-        if self._is_copied and block.instruction != "mma":
+        if self._by_threads and block.instruction != "mma":
             do(fence_async_proxy())
         if block.has_multiplier:
             do(tcgen05_fence("after"))

@@ -63,6 +63,12 @@ class Ring(KernelObject):
         do(barriers.mbarrier_wait(self.full(self._reading.stage), self._reading.parity))
         return self._reading.advance()
 
+    def await_again(self) -> None:
+        """For the stage that it last waited for, which it still holds. It returns at once."""
+        reading = self._reading
+        stage = T.Select(reading.stage == 0, self.stages, reading.stage) - 1
+        do(barriers.mbarrier_wait(self.full(stage), reading.parity ^ T.Cast("int32", reading.stage == 0)))
+
     def full(self, stage: Expr) -> Expr:
         return self._full + stage * MBARRIER_BYTES
 

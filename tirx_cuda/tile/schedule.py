@@ -55,26 +55,32 @@ class Schedule(KernelObject):
     Tiles go down a group of rows before they move across, so those that run at one time form a square and
     share their inputs in L2. A persistent block takes `range(its number, count, blocks)`. If it is made
     before `T.device_entry()`, its threads divide by nothing.
+
+    height: of a group, in tiles.
     """
 
-    def __init__(self, shape: Sequence[Expr], tile: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[Expr], tile: Sequence[int], height: Expr = None) -> None:
         if len(shape) not in (2, 3):
             raise OperandError(f"a schedule's shape has 2 or 3 sizes, not {len(shape)}")
-        self._tile, self._height = static_shape(tile), max(1, _GROUP_ROWS // static_shape(tile)[0])
+        self._tile = static_shape(tile)
+        self._height = height = max(1, _GROUP_ROWS // self._tile[0]) if height is None else height
         sizes = [T.int32(size) if isinstance(size, int) else as_it_is_now(size) for size in shape]
         self._down, across = map(ceil_div, sizes[-2:], self._tile)
         self.count = (sizes[0] if len(shape) == 3 else 1) * self._down * across
         self._matrix = Divisor(self._down * across) if len(shape) == 3 else None
-        self._group, self._last = Divisor(self._height * across), Divisor(T.max(self._down % self._height, 1))
+        self._group, self._whole, self._last = map(
+            Divisor, (height * across, height, T.max(self._down % height, 1))
+        )
 
     def corner(self, number: Expr) -> tuple[Expr, ...]:
         """A tile's first element."""
         *batch, number = self._matrix.divide(number) if self._matrix else (number,)
         group, within = self._group.divide(number)
-        is_whole, parts = (group + 1) * self._height <= self._down, divide(within, self._height)
-        across, down = (
-            T.Select(is_whole, *pair) for pair in zip(parts, self._last.divide(within), strict=True)
+        is_whole, parts = (
+            (group + 1) * self._height <= self._down,
+            (x.divide(within) for x in (self._whole, self._last)),
         )
+        across, down = (T.Select(is_whole, *pair) for pair in zip(*parts, strict=True))
         return (
             *batch,
             keep("row", (group * self._height + down) * self._tile[0]),

@@ -52,6 +52,12 @@ class TensorTile(KernelObject):
         moved.address = address
         return moved
 
+    def parts(self, most: int = 64) -> Iterator[tuple[TensorTile, int]]:
+        """Of at most 128 rows of sums: each few columns, and the first of them."""
+        for first in range(0, self.width, most):
+            shape = self.shape[0], min(most, self.width - first)
+            yield TensorTile(shape, self.dtype, self.address + first), first
+
     def load(self) -> Tile:
         values = Tile(self.rows, self.columns, self.dtype)
         self._move(values, lambda address, words, shape: tcgen05.tmem_load(words, address, shape))

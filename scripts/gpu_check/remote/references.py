@@ -13,6 +13,11 @@ def _merged_heads(*qkv: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2).contiguous()
 
 
+def _capped_window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = 2 * (q @ k.mT * q.shape[3] ** -0.5 / 2).tanh()
+    return scores.where(torch.ones_like(scores).tril().triu(-69).bool(), -torch.inf).softmax(3) @ v
+
+
 # One for each kind of kernel that the graph compiler generates. The library's ops add their own.
 FUNCTIONS: dict[str, Any] = {
     "transposed_add": lambda a, b: torch.sigmoid(a) + b.T,
@@ -24,6 +29,7 @@ FUNCTIONS: dict[str, Any] = {
     "block_maxima": lambda x, weight: F.linear(x, weight).unflatten(-1, (-1, 16)).amax(-1),
     "merged_heads": _merged_heads,
     "quantised": F.linear,
+    "capped_window": _capped_window,
 }
 # For each, its inputs, from a function that draws a tensor of a shape, and from its sizes.
 INPUTS: dict[str, Any] = {
@@ -35,6 +41,7 @@ INPUTS: dict[str, Any] = {
     "relu_linear": lambda draw, m, n, k: [draw(m, k), draw(n, k)],
     "block_maxima": lambda draw, m, n, k: [draw(m, k), draw(n, k)],
     "merged_heads": lambda draw, *shape: [draw(*shape) for _ in range(3)],
+    "capped_window": lambda draw, *shape: [draw(*shape) for _ in range(3)],
     # Small integers, with a 6 in every block, which each format holds exactly or nearly so.
     "quantised": lambda draw, m, n, k: [
         draw(rows, k).round().clamp(-4, 4).masked_fill(torch.arange(k, device=draw(1).device) % 16 == 0, 6)

@@ -97,6 +97,13 @@ minifloats.pack_fp4.reference(lambda values: _pack(values, _FP4, 0x7))
 minifloats.unpack_fp8.reference(lambda word, format: _unpack(word, _FP8[format]))
 minifloats.unpack_fp4.reference(lambda word: _unpack(word, _FP4))
 
+
+@minifloats.widen_fp8.reference(domain={"word": lambda word: word & 0xFBFBFBFB})  # a NaN's bits are not fixed
+def _widen(word: Array, format: str, dtype: str) -> Any:
+    halves = _unpack(word, _FP8[format]).astype(np.float16 if dtype == "f16" else ml_dtypes.bfloat16)
+    return np.ascontiguousarray(halves).view(np.uint32)
+
+
 # Bits
 
 bits.popcount.reference(lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")))

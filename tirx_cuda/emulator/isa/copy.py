@@ -50,7 +50,7 @@ class _Copies(Unit):
                     batch, done, copy.values.data if part.all() else copy.values.data[:, part]
                 )
                 if copy.access is not None:
-                    batch.unit(Sanitizer).landed(done, copy.access.pc, time * needs_fence)
+                    batch.unit(Sanitizer).landed(done, copy.access.pc, time * needs_fence, agent)
                     copy.access = batch.unit(Races).complete(copy.access, time, agent, part)
                 if part.all():
                     flights.end(batch, copy.source)

@@ -62,8 +62,8 @@ class Sanitizer(Unit):
         size = batch.shared.shape[1]
         self.state = np.full(size, _UNWRITTEN, np.uint8)  # of each byte; 0 once it is defined
         self.spoiled_by: Origin | None = None
-        # For each word that a thread wrote last: who, when and at which step. Time 0: no fence is due.
-        self.unfenced = np.zeros((3, size // 4), np.int32) if batch.launch.kernel.has_async_reads else None
+        # For each word that a thread wrote last: the agent, time, step and thread. Time 0: no fence is due.
+        self.unfenced = np.zeros((4, size // 4), np.int32) if batch.launch.kernel.has_async_reads else None
 
     def read(
         self,
@@ -112,7 +112,7 @@ class Sanitizer(Unit):
             if not fenced.all():
                 first, word = np.argwhere(~fenced)[0]
                 lane = footprint.lanes[first]
-                writer, _, pc = self.unfenced[:, words[first, word]]
+                _, _, pc, writer = self.unfenced[:, words[first, word]]
                 problem = (
                     f"{_subject(batch, lane, what)} reads {describe(batch, words[first, word] * 4, lane)} "
                     "through the async proxy, with no fence.proxy.async since it was written"
@@ -152,14 +152,18 @@ class Sanitizer(Unit):
             self.landed(access.footprint, access.pc, access.time)
         return access
 
-    def landed(self, footprint: Footprint, pc: int, time: int) -> None:
-        """A write has reached memory. `time` is 0 if it came through the async proxy."""
+    def landed(self, footprint: Footprint, pc: int, time: int, agent: int | None = None) -> None:
+        """A write has reached memory, at a time on the clock of its thread or of `agent`.
+
+        `time` is 0 if it came through the async proxy.
+        """
         self.state.view(CELLS[footprint.size])[footprint.index] = np.zeros((), CELLS[footprint.size])
         if self.unfenced is not None:
             words = footprint.word_index
             self.unfenced[1, words] = time
             if time:
-                self.unfenced[0, words] = footprint.lanes[:, None]
+                self.unfenced[0, words] = footprint.lanes[:, None] if agent is None else agent
+                self.unfenced[3, words] = footprint.lanes[:, None]
                 self.unfenced[2, words] = pc
 
     def spoil(self, footprint: Footprint, where: Array, origin: Origin) -> None:

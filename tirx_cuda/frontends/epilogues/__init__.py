@@ -6,6 +6,7 @@ names.py       what its names mean, and whether they still mean that
 precision.py   its dtypes: what it computes in, and its casts
 evaluation.py  runs it on lazy tensors
 recipe.py      what it takes and gives, however it is called
+mods.py        attention's `score_mod` and `mask_mod`, traced in the same way
 order.py       fits its permutations and reductions to the order in which a GEMM meets its sums
 call.py        the arguments of a `gemm` call with an epilogue, checked
 fused.py       one kind of such a call: planned, and ready to run

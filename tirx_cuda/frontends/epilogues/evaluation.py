@@ -13,7 +13,7 @@ from typing import Any
 from tirx_cuda.errors import Error, GraphError, TraceError
 from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.epilogues import names, vocabulary
-from tirx_cuda.frontends.epilogues.names import MISSING, Function, Outside, Scope
+from tirx_cuda.frontends.epilogues.names import MISSING, Capture, Function, Outside, Scope
 from tirx_cuda.frontends.epilogues.precision import Precision
 from tirx_cuda.frontends.epilogues.source import Source, body_of
 from tirx_cuda.frontends.tensor.tensor import Tensor
@@ -37,8 +37,8 @@ _ATTRIBUTES = ("shape", "ndim", "dtype", "T", "mT")
 class Evaluation:
     """One run of an epilogue, with every helper that it calls."""
 
-    def __init__(self, precision: Precision) -> None:
-        self.precision, self.outside = precision, Outside()
+    def __init__(self, precision: Precision, capture: Capture | None = None) -> None:
+        self.precision, self.outside = precision, Outside(capture)
         self._bare = {**vocabulary.BARE, **precision.functions}
         self._methods: dict[str, Any] = {**vocabulary.METHODS, **precision.methods}
         self._located: Error | None = None

@@ -21,6 +21,8 @@ from tirx_cuda.frontends.epilogues.source import Definition, Source
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.tvm_compat.script import SCRIPT
 
+Capture = Callable[[torch.Tensor], Tensor]
+
 MISSING: Any = object()
 IN_TEXT = {"torch": torch, "F": torch.nn.functional, "math": math, "tc": tirx_cuda, "T": SCRIPT}
 
@@ -67,15 +69,19 @@ def signature_of(arguments: ast.arguments, value_of: Callable[[ast.expr], Any]) 
 
 
 class Outside:
-    """Reads what a function does not define itself. A plan is good only while all of that stays the same."""
+    """Reads what a function does not define itself. A plan is good only while all of that stays the same.
 
-    def __init__(self) -> None:
+    capture: gives what stands for a torch tensor among that. Without it, tensors are refused.
+    """
+
+    def __init__(self, capture: Capture | None = None) -> None:
+        self._capture = capture
         self._seen: list[tuple[Callable[[], Any], Any]] = []
 
     def read(self, get: Callable[[], Any]) -> Any:
-        value = _frozen(get())
-        self._seen.append((get, value))
-        return value
+        is_captured = isinstance(found := get(), torch.Tensor) and self._capture
+        self._seen.append((get, value := found if is_captured else _frozen(found)))
+        return self._capture(found) if is_captured and self._capture else value
 
     def find(self, scope: Any, name: str) -> Any:
         while isinstance(scope, Scope):

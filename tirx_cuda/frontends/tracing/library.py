@@ -31,7 +31,11 @@ def _gemm(a: Tensor, b: Tensor, scale_a: Any = None, scale_b: Any = None, *_: An
     return a._scaled_product(b, scale_a, scale_b)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: Any = None, *_: Any) -> Tensor:
+def _attention(op: Op, *args: Any) -> Any:
+    """As tensor code where it is torch's, so that a device with no such kernel can run it."""
+    q, k, v, causal, scale, *rest, _ = op.arguments(args).values()
+    if causal == "bottom_right" or any(x is not None and x is not False for x in rest) or k.dtype != q.dtype:
+        return _declared(op, *args)
     return q.scaled_dot_product_attention(k, v, is_causal=causal, scale=scale, enable_gqa=True)
 
 
@@ -65,7 +69,7 @@ def lowering(name: str) -> Callable[..., Any] | None:
     """A plan has work items of its own for GEMM and attention."""
     namespace, _, op = name.partition(".")
     own: dict[str, Callable[..., Any]] = {
-        "attention": _attention,
+        "attention": functools.partial(_attention, OPS["attention"]),
         "gemm": _gemm,
         "intrinsic": intrinsics.lowering,
     }

@@ -1,26 +1,18 @@
-"""`attention`: from a call's tensors to the launches that it needs."""
+"""`attention`, on dense tensors."""
 
-import math
-import numbers
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
-from tirx_cuda.kernels import checks, tuning
-from tirx_cuda.kernels.flash import config as configs
-from tirx_cuda.kernels.flash.ampere import MergeSpec, attention_merge, attention_mma
-from tirx_cuda.kernels.flash.config import AttentionConfig, Problem
-from tirx_cuda.kernels.flash.hopper import attention_wgmma
-from tirx_cuda.kernels.flash.spec import AttentionSpec
-from tirx_cuda.kernels.launches import Launches, strided
-from tirx_cuda.kernels.op import Benchmark, library_op
-from tirx_cuda.plan.abilities import ATTENTION_DTYPES, HEAD_DIMS, LEAST_SCALE, MOST_SCALE
+from tirx_cuda.kernels import checks
+from tirx_cuda.kernels.flash.call import Attention, Options, any_length, check_heads
+from tirx_cuda.kernels.flash.config import AttentionConfig
+from tirx_cuda.kernels.launches import Launches
+from tirx_cuda.kernels.op import FLOATS, HALVES, Benchmark, Causal, Mod, library_op
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
@@ -47,129 +39,105 @@ _BENCHMARK = Benchmark(
     error_floor=1.0,
     roundings=2,
     peer="SDPA",
-    dtypes=(torch.float16, torch.bfloat16),
+    dtypes=HALVES,
     oldest="sm_80",
     exact=_by_head,
 )
 
 
-@library_op(_BENCHMARK)
+def results(q: Tensor, width: int, return_lse: bool) -> Any:
+    result = (*q.shape[:-1], width), q.dtype
+    return [result, (q.shape[:-1], torch.float32)] if return_lse else result
+
+
+@library_op(
+    _BENCHMARK,
+    lambda q, k, v, *rest: results(q, v.shape[-1], rest[-4]),
+    family=lambda q, k, *_: (q.shape, k.shape[1]),
+    several="return_lse",
+)
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    causal: bool = False,
+    causal: Causal = False,
     *,
     scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    score_mod: Mod = None,
+    mask_mod: Mod = None,
+    return_lse: bool = False,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    captured: Sequence[Any] = (),
     config: AttentionConfig | None = None,
     arch: str | None = None,
     out: Tensor | None = None,
 ) -> Launches:
     """`softmax(q @ k.mT * scale) @ v` on [batch, heads, length, head_dim], as torch's attention.
 
-    causal: query `i` sees keys `0` to `i`, as in torch. So a new token attends to its cache without it.
-    scale: by default `head_dim ** -0.5`.
     `k` and `v` may have fewer heads than `q`; each then serves a group of neighbouring query heads.
+    A query that sees no key gives zeros.
+
+    causal: True lets query `i` see keys `0` to `i`. "bottom_right" puts the last query at the last key.
+    scale: by default `head_dim ** -0.5`.
+    window: a query sees only its own position, and so many less one before it.
+    softcap: each scaled score becomes `softcap * tanh(score / softcap)`.
+    sinks: for each head, one more score whose value is zero.
+    mask: bools that say which keys are seen, or floats to add, for [batch, heads, queries, keys].
+    score_mod, mask_mod: FlexAttention's `f(score, batch, head, query, key)`, and the same with no score.
+    return_lse: also give each row's natural log-sum-exp, in float32.
+    k_scale, v_scale: what the keys and the values are multiplied by, as those of an fp8 cache need.
     """
-    call = Launches({"q": q, "k": k, "v": v}, out, arch, oldest="sm_80")
-    _check(q, k, v, causal, scale)
-    result = call.output(q.shape, q.dtype)
-    if result.numel() == 0 or k.shape[2] == 0:
-        call.zero(result)
-        return call
+    options = Options(
+        causal,
+        scale,
+        return_lse,
+        config,
+        k_scale,
+        v_scale,
+        window,
+        softcap,
+        sinks,
+        score_mod,
+        mask_mod,
+        captured,
+    )
+    call = Launches(
+        {"q": q, "k": k, "v": v, **options.tensors} | ({} if mask is None else {"mask": mask}),
+        out,
+        arch,
+        oldest="sm_80",
+    )
+    _check(q, k, v)
+    options.check(q.shape[1])
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    if mask is not None:
+        checks.dtype_among("mask", mask, [torch.bool, *FLOATS])
+        try:
+            mask = mask.expand(batch, heads, queries, keys)
+        except RuntimeError:
+            shapes = f"{tuple(mask.shape)}, which does not broadcast to {(batch, heads, queries, keys)}"
+            raise LaunchError(f"mask has shape {shapes}") from None
+    result = call.output((batch, heads, queries, v.shape[3]), q.dtype)
+    if options.is_causal and causal != "bottom_right":
+        # The rest may be a cache's unwritten part, and 0 * NaN is NaN.
+        k, v, keys = k[:, :, :queries], v[:, :, :queries], min(keys, queries)
+    elif mask is None:
+        keys = any_length(call, -2, k, v)
+    mask = mask if keys else None
+    return Attention([q], [k], v, "dense", batch, keys, options, mask).run(call, result, lambda x: x)
 
-    is_direct = checks.is_in_chunks(result) and not checks.overlaps(result, q, k, v)
-    if causal:  # no query sees the rest, which may be a cache's unwritten part: 0 * NaN is NaN
-        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-    if q.shape[2] == 1 and not causal:
-        # A group's heads become the rows of one tile, which reads its keys once.
-        q = call.reshaped(q, len(q), k.shape[1], -1, q.shape[3])
-    q, k, v = (x if checks.is_in_chunks(x) else call.copied(x) for x in (q, k, v))
-    operands = _Operands(q, k, v, bool(causal), q.shape[3] ** -0.5 if scale is None else float(scale))
-    problem = operands.problem(call)
-    checks.config(config, AttentionConfig, lambda given: configs.why_not(given, problem))
-    with call.writing(result, is_direct) as written:
-        written = written.view(q.shape)
-        operands.launch(call, config or tuning.choose(call, operands.task(problem, written)), written)
-    return call
 
-
-def _check(q: Tensor, k: Tensor, v: Tensor, causal: object, scale: object) -> None:
-    checks.dtype_among("q", q, [getattr(torch, name) for name in ATTENTION_DTYPES])
+def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, tensor in {"q": q, "k": k, "v": v}.items():
-        checks.dtype_among(name, tensor, [q.dtype])
-        if tensor.ndim != 4 or max(tensor.shape) > checks.MAX_EXTENT:
+        if tensor.ndim != 4:
             raise LaunchError(
                 f"{name} has shape {tuple(tensor.shape)}; it must be [batch, heads, length, head_dim]"
             )
-    if q.shape[3] not in HEAD_DIMS:
-        raise LaunchError(f"head_dim is {q.shape[3]}; it must be 64 or 128")
+    check_heads(q, k, v, q.shape[1], k.shape[1])
     checks.shape_is("k", k, (len(q), *k.shape[1:3], q.shape[3]))
-    checks.shape_is("v", v, k.shape)
-    if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
-        raise LaunchError(f"q has {q.shape[1]} heads, which is not a multiple of k's {k.shape[1]}")
-    if not isinstance(causal, int | np.bool_):  # torch's fourth argument is a mask
-        raise LaunchError(
-            f"causal must be True or False, not {type(causal).__name__}; there are no other masks"
-        )
-    if scale is not None and not (
-        isinstance(scale, numbers.Real) and LEAST_SCALE < float(scale) < MOST_SCALE
-    ):
-        raise LaunchError(
-            f"scale must be a positive number from {LEAST_SCALE} to {MOST_SCALE}, not {scale!r}"
-        )
-
-
-@dataclass(frozen=True)
-class _Operands:
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    causal: bool
-    scale: float
-
-    def problem(self, call: Launches) -> Problem:
-        batch, heads, queries, head_dim = self.q.shape
-        return Problem(
-            batch * heads, queries, self.k.shape[2], head_dim, self.causal, call.arch, call.processors
-        )
-
-    def task(self, problem: Problem, out: Tensor) -> tuning.Task[AttentionConfig]:
-        def expected() -> Tensor:
-            group = self.q.shape[1] // self.k.shape[1]
-            k, v = (tensor.float().repeat_interleave(group, 1) for tensor in (self.k, self.v))
-            return F.scaled_dot_product_attention(
-                self.q.float(), k, v, is_causal=self.causal, scale=self.scale
-            )
-
-        queries, keys = (1 << (length - 1).bit_length() for length in (problem.queries, problem.keys))
-        bucket = replace(problem, queries=queries, keys=keys)  # its candidates serve every length in it
-        sizes = (problem.heads, queries, keys, problem.head_dim)
-        key = ("attention", *sizes, self.causal, name_of(out.dtype), problem.arch.name)
-        return tuning.Task(
-            key,
-            list(dict.fromkeys([configs.default(problem), *configs.candidates(bucket)])),
-            lambda c: configs.why_not(c, problem),
-            lambda call: call.empty(out.shape, out.dtype),
-            self.launch,
-            expected,
-        )
-
-    def launch(self, call: Launches, config: AttentionConfig, out: Tensor) -> None:
-        (batch, heads, queries, head_dim), (_, key_heads, keys, _) = self.q.shape, self.k.shape
-        spec = AttentionSpec(replace(config, splits=1), name_of(out.dtype), head_dim, self.causal)
-        inputs = [batch, heads, key_heads, queries, keys, self.scale * math.log2(math.e)]
-        inputs += [value for tensor in (self.q, self.k, self.v) for value in strided(tensor)]
-        span = -(-keys // (config.splits * config.block_n)) * config.block_n
-        splits = -(-keys // span)  # so that none is empty
-        if config.template == "wgmma":
-            call.launch(attention_wgmma, spec, *inputs, *strided(out))
-        elif splits == 1:
-            call.launch(attention_mma, spec, *inputs, *strided(out), span)
-        else:
-            parts = call.empty((splits * batch, heads, queries, head_dim), torch.float32)
-            log_totals = call.empty((*parts.shape[:3], 1), torch.float32)
-            partial = [*strided(parts), *strided(log_totals)]
-            call.launch(attention_mma, replace(spec, is_split=True), *inputs, *partial, span)
-            merge = MergeSpec(spec.dtype, head_dim)
-            call.launch(attention_merge, merge, batch, heads, queries, splits, *partial, *strided(out))
+    checks.shape_is("v", v, (*k.shape[:3], v.shape[3]))

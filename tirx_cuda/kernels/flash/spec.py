@@ -1,12 +1,15 @@
-"""One specialisation of attention, and the parameters that both templates take."""
+"""One specialisation of attention, and its parameters. Sizes other than a head's are run-time values."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from tvm.tirx.script import builder as T
 
-from tirx_cuda import tile
-from tirx_cuda.kernels.flash.config import AttentionConfig
-from tirx_cuda.tile.language import Expr, ceil_div, divide, integers, keep
+from tirx_cuda.codegen.scalars import ScalarFunction
+from tirx_cuda.kernels.flash.config import MOST_WIDTH, AttentionConfig, padded
+from tirx_cuda.plan.loop import Loop
+from tirx_cuda.tile.language import Expr, flat_parameter, integers
+from tirx_cuda.tile.schedule import Divisor
 from tirx_cuda.tile.tensors import GlobalTensor
 
 
@@ -14,49 +17,94 @@ from tirx_cuda.tile.tensors import GlobalTensor
 class AttentionSpec:
     config: AttentionConfig
     dtype: str
-    head_dim: int
-    causal: bool
-    is_split: bool = False  # `out` is then float32, with one result for each split
+    cache_dtype: str  # of keys and values
+    depths: tuple[int, ...]  # a query or a key is these parts side by side, each from a tensor of its own
+    width: int  # of a value
+    group: int  # query heads for each key head
+    keys: Literal["dense", "ragged", "paged"]
+    has_ragged_queries: bool = False
+    has_last_page_lengths: bool = False
+    causal: bool = False
+    has_window: bool = False
+    has_softcap: bool = False
+    sinks: str | None = None  # their dtype
+    mask: str | None = None
+    score_mod: Loop | None = None  # of a score, the batch, the head, the query and the key
+    mask_mod: Loop | None = None  # the same. It gives 0 for a key that is visible, and otherwise the score.
+    has_lse: bool = False
+    is_split: bool = False  # `out` and `lse` are then float32, with 1 and 2 batches for each split
 
+    @property
+    def depth(self) -> int:
+        return sum(map(padded, self.depths))
 
-@dataclass(frozen=True)
-class Work:
-    """One block's queries."""
+    @property
+    def parts(self) -> int:
+        """Of the values, each of which is another block's."""
+        return -(-self.width // MOST_WIDTH)
 
-    batch: Expr
-    head: Expr
-    key_head: Expr
-    first_query: Expr
-    key_end: Expr  # no query of the block sees this key or a later one
+    @property
+    def own_width(self) -> int:
+        return min(-(-self.width // 16) * 16, MOST_WIDTH)
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether an earlier kernel has listed the tiles that `mask_mod` leaves."""
+        return bool(self.mask_mod) and self.keys == "dense"
 
 
 class Parameters:
+    """Tensors are [batch, heads, length, columns]. A ragged one's batch is 1, and a cache's is its pages."""
+
     def __init__(self, spec: AttentionSpec) -> None:
-        self.spec, config = spec, spec.config
-        self.batches, self.heads, self.key_heads, self.queries, self.keys = integers(
-            "batches", "heads", "key_heads", "queries", "keys"
+        self.spec = spec
+        self.batch, self.key_heads, self.queries, self.keys, self.pages = integers(
+            "batch", "key_heads", "queries", "keys", "pages"
         )
-        self.scale = T.arg("scale", T.float32())  # includes log2(e)
-        self.q = GlobalTensor.parameter(
-            "q", spec.dtype, (self.batches, self.heads, self.queries, spec.head_dim)
+        is_late, self.window, self.splits, self.section = integers(
+            "bottom_right", "window", "splits", "section"
         )
-        cache = self.batches, self.key_heads, self.keys, spec.head_dim
-        self.k, self.v = (GlobalTensor.parameter(name, spec.dtype, cache) for name in "kv")
-        self.out = GlobalTensor.parameter("out", "float32" if spec.is_split else spec.dtype, self.q.shape)
-        self._down = ceil_div(self.queries, config.block_m)
-        self.tiles = self.batches * self.heads * self._down
+        self.shift = is_late * (self.keys - self.queries)  # for dense keys; see `Work`
+        (self.blocks,) = integers("blocks")
+        self.scale, self.softcap, self.v_scale = (
+            T.arg(x, T.float32()) for x in ("scale", "softcap", "v_scale")
+        )
+        self.heads = self.key_heads * spec.group
+        rows = 1 if spec.has_ragged_queries else self.batch, self.heads, self.queries
+        cache = T.max(self.pages, 1), self.key_heads, T.max(self.keys, 1)  # a tensor map cannot be empty
+        self.q = [GlobalTensor.parameter(f"q{n}", spec.dtype, (*rows, x)) for n, x in enumerate(spec.depths)]
+        self.k = [
+            GlobalTensor.parameter(f"k{n}", spec.cache_dtype, (*cache, x)) for n, x in enumerate(spec.depths)
+        ]
+        self.v = GlobalTensor.parameter("v", spec.cache_dtype, (*cache, spec.width))
+        self.out = GlobalTensor.parameter(
+            "out", "float32" if spec.is_split else spec.dtype, (*rows, spec.width)
+        )
+        self.lse = _optional("lse", spec.has_lse and "float32", rows)
+        self.sinks = _optional("sinks", spec.sinks, (self.heads,))
+        self.mask = _optional("mask", spec.mask, (*rows, self.keys))
+        self.qo_indptr = _indices("qo_indptr", spec.has_ragged_queries)
+        self.kv_indptr = _indices("kv_indptr", spec.keys != "dense")
+        self.kv_indices = _indices("kv_indices", spec.keys == "paged")
+        self.last_page_lengths = _indices("kv_last_page_len", spec.has_last_page_lengths)
+        self.listed_pages = integers("listed_pages")[0] if spec.keys == "paged" else 0
+        self.score_mod, self.mask_mod = (
+            loop and ScalarFunction(loop, name)
+            for loop, name in ((spec.score_mod, "score"), (spec.mask_mod, "mask"))
+        )
+        # For each tile of rows: its count of visits, and then each one's first key and whether it is partial.
+        self.lists = _optional(
+            "lists",
+            spec.has_lists and "int32",
+            integers("list_batch", "list_heads", "tiles", "most") if spec.has_lists else (),
+        )
+        self.by_splits = Divisor(self.splits if spec.is_split else 1)
+        self.by_page_size = Divisor(self.keys if spec.keys == "paged" else 1)
 
-    def locate(self, number: Expr) -> Work:
-        """A head's blocks run together, to share its keys in L2, and the longest go first."""
-        block_m = self.spec.config.block_m
-        sequence, down = divide(number, self._down)
-        batch, head = (keep("head", part) for part in divide(sequence, self.heads))
-        key_head = keep("key_head", divide(head, divide(self.heads, self.key_heads)[0])[0])
-        first = keep("first_query", (self._down - 1 - down) * block_m)
-        end = T.min(self.keys, T.min(first + block_m, self.queries)) if self.spec.causal else self.keys
-        return Work(batch, head, key_head, first, keep("key_end", end))
 
-    def visible_keys(self, query: Expr) -> Expr:
-        """A query, or each of a tile of them, sees this many from the first on."""
-        least = tile.minimum if isinstance(query, tile.Tile) else T.min
-        return least(self.keys, query + 1) if self.spec.causal else self.keys
+def _optional(name: str, dtype: Any, shape: Any) -> Any:
+    return GlobalTensor.parameter(name, dtype, shape, any_strides=True) if dtype else None
+
+
+def _indices(name: str, exists: bool) -> Expr:
+    return flat_parameter(name, "int32") if exists else None

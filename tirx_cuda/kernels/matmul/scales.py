@@ -83,7 +83,7 @@ class Promotion:
 def slot_for_scales(spec: GemmSpec) -> tile.Slot:
     """A stage's, for `TensorTile.scaled_mma`."""
     size = _words(spec) * (1 + -(-spec.config.block_n // LANES)) * SCALE_BYTES
-    return tile.Slot((-(-size // (8 * PANEL)) * 8, PANEL), "uint8", is_copied=True)
+    return tile.Slot((-(-size // (8 * PANEL)) * 8, PANEL), "uint8")
 
 
 def copy_scales(spec: GemmSpec, p: Parameters, work: Work, step: Expr, into: tile.SharedTile) -> None:

@@ -113,7 +113,7 @@ class _Feed:
         for work in tiles:
             with loop(work.first, work.end) as step:
                 with either(wait == 0) as (own, others):
-                    with own, ring.filling() as stage:
+                    with own, ring.filling(by_cp_async=self.has_scales) as stage:
                         for x, shared in zip(self._computed, _several(stage), strict=False):
                             x.tensor.fill(shared, self._corner(x, work, step))
                         if self.has_scales:
