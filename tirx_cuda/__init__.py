@@ -73,6 +73,7 @@ if TYPE_CHECKING:
     from tirx_cuda.runtime.recording import export
     from tirx_cuda.selection.rules import register_rule
     from tirx_cuda.timing.estimate import Estimate
+    from tirx_cuda.workloads.matching import solves
 
 __all__ = [
     "CODEGEN_REGISTRY", "Arch", "ArchError", "Artifact", "BuildError", "CheckError", "CompiledFunction",
@@ -83,7 +84,7 @@ __all__ = [
     "e5m2", "e5m2x2", "e8m0", "emulate", "emulator", "epilogue", "estimate", "export", "f16", "f16x2", "f32",
     "f64", "get_codegen", "i8", "i16", "i32", "i64", "inout", "iterate", "kernel_call", "kernels", "load",
     "load_safetensors", "ops", "out", "override_codegen", "pred", "ptr", "realize", "register_codegen",
-    "register_rule", "save_safetensors", "tile", "u8", "u16", "u32", "u64",
+    "register_rule", "save_safetensors", "solves", "tile", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 
 _SUBMODULES = ("emulator", "kernels", "ops", "tile")
@@ -98,6 +99,7 @@ _HOMES = {  # every other name is an operand type
     "runtime.cuda_module": ("CudaKernel", "CudaModule", "build_cuda"),
     "emulation.session": ("emulate",),
     "estimation.api": ("estimate",),
+    "workloads.matching": ("solves",),
     "timing.estimate": ("Estimate",),
     "checking.api": ("check_intrinsic",),
     "runtime.recording": ("export",),

@@ -98,7 +98,7 @@ def test_names_never_become_code_or_paths(tmp_path):
 )
 def test_a_sample_of_the_public_problems(tmp_path, name):
     case = run_definitions.small_case(public_problems() / name / "definition.json")
-    assert [is_fine for _, is_fine, _ in run_definitions.build([case])] == [True, True]
+    assert [is_fine for _, is_fine, _ in run_definitions.build([case])] == [True] * 3
     for device in ("cpu", "emulator"):
         trace = evaluate(tmp_path, case, device=device, draws=1)
         assert trace.passed, trace.evaluation.log

@@ -42,6 +42,10 @@ def run(
     solution: Annotated[
         Path | None, typer.Option(help="Check this instead: a Python file with `run`, or a solution record.")
     ] = None,
+    matches: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="A Python file with more `tc.solves` functions."),
+    ] = None,
     rule: Annotated[
         Rule, typer.Option(help="strict: the format's rule and also ours. official: the format's alone.")
     ] = Rule.strict,
@@ -89,6 +93,7 @@ def run(
             time_limit=timeout,
             solution=mine,
             solution_file=solution and solution.absolute(),
+            matches=matches and matches.absolute(),
             rule=workload.Rule(rule.value),
         )
         cases, errors = gather(paths, sizes, max_workloads, mine.definition if mine else None)

@@ -90,6 +90,7 @@ class Report(logging.Handler):
             "problem": lambda t: printable(t.definition),
             "axes": lambda t: printable(label("", t.workload.axes).strip()) or None,
             "status": self._status,
+            "solved by": lambda t: printable(t.facts.get("solver", "")) or None,
             ">largest\nerror": lambda t: _error(t.evaluation.correctness),
             ">launches": lambda t: t.facts.get("launches"),
             ">bytes": lambda t: t.facts.get("bytes"),
@@ -102,6 +103,7 @@ class Report(logging.Handler):
             columns[f">estimate for\n{estimates[0]['gpu']}, us"] = lambda t: tables.estimate(
                 t.facts.get("estimate")
             )
+            columns[">share of\nroofline"] = lambda t: tables.figure(t.facts.get("roofline_share"), ".2f")
         if baseline:
             columns[">SOL\nscore"] = lambda t: tables.figure(baseline.score(t), ".2f")
         tables.print_table(list(columns), ([cell(trace) for cell in columns.values()] for trace in traces))
@@ -131,7 +133,7 @@ def _failures(traces: Sequence[Trace]) -> list[str]:
     logs = dict.fromkeys(
         (t.definition, t.evaluation.log)
         for t in traces
-        if not t.passed or t.evaluation.log.startswith(("not timed", "not estimated"))
+        if not t.passed or t.evaluation.log.startswith(("not timed", "not estimated", "drawn"))
     )
     lines = [line for name, text in logs for line in f"{name}: {text}".split("\n")[:_MOST_LOG_LINES]]
     return [""] * bool(lines) + [printable(line) for line in lines]

@@ -14,6 +14,9 @@ activations.py `softmax` and `silu_mul`
 quantisation.py `quantise_fp8`, `quantise_mxfp8` and `quantise_nvfp4`
 matmul/        `gemm`, `scaled_gemm`, `int4_gemm` and `grouped_gemm`
 flash/         `attention`, `ragged_attention`, `paged_attention` and `mla_attention`
+experts/       `moe` and `route`
+sampling.py    `sample`
+recurrences.py `gated_delta_rule` and `mamba_update`
 """
 
 from tirx_cuda import _plugin
@@ -21,6 +24,7 @@ from tirx_cuda import _plugin
 _plugin.load()
 
 from tirx_cuda.kernels.activations import silu_mul, softmax  # noqa: E402
+from tirx_cuda.kernels.experts.api import moe, route  # noqa: E402
 from tirx_cuda.kernels.flash.api import attention  # noqa: E402
 from tirx_cuda.kernels.flash.config import AttentionConfig  # noqa: E402
 from tirx_cuda.kernels.flash.serving import mla_attention, paged_attention, ragged_attention  # noqa: E402
@@ -31,10 +35,13 @@ from tirx_cuda.kernels.matmul.int4 import int4_gemm, pack_int4, quantise_int4  #
 from tirx_cuda.kernels.matmul.scaled import scaled_gemm  # noqa: E402
 from tirx_cuda.kernels.norms import rmsnorm  # noqa: E402
 from tirx_cuda.kernels.quantisation import quantise_fp8, quantise_mxfp8, quantise_nvfp4  # noqa: E402
+from tirx_cuda.kernels.recurrences import gated_delta_rule, mamba_update  # noqa: E402
+from tirx_cuda.kernels.sampling import sample  # noqa: E402
 from tirx_cuda.kernels.tuning import autotune  # noqa: E402
 
 __all__ = [
-    "AttentionConfig", "GemmConfig", "attention", "autotune", "gemm", "grouped_gemm", "int4_gemm",
-    "mla_attention", "pack_int4", "paged_attention", "quantise_fp8", "quantise_int4", "quantise_mxfp8",
-    "quantise_nvfp4", "ragged_attention", "rmsnorm", "scaled_gemm", "silu_mul", "softmax",
+    "AttentionConfig", "GemmConfig", "attention", "autotune", "gated_delta_rule", "gemm", "grouped_gemm",
+    "int4_gemm", "mamba_update", "mla_attention", "moe", "pack_int4", "paged_attention", "quantise_fp8",
+    "quantise_int4", "quantise_mxfp8", "quantise_nvfp4", "ragged_attention", "rmsnorm", "route", "sample",
+    "scaled_gemm", "silu_mul", "softmax",
 ]  # fmt: skip

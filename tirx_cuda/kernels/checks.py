@@ -1,6 +1,7 @@
 """Checks that the library's functions share. Each runs before any launch."""
 
 import contextlib
+import numbers
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -42,6 +43,16 @@ def target(inputs: Mapping[str, Any], out: Any, arch: str | None, oldest: str = 
     if not chosen.has(oldest):
         raise ArchError(f"needs {oldest} or later, but the target is {chosen}")
     return chosen
+
+
+def present(optional: Mapping[str, Any], **required: Any) -> dict[str, torch.Tensor]:
+    """A call's tensors by name, without the optional ones that it was not given."""
+    return required | {name: x for name, x in optional.items() if x is not None}
+
+
+def integer(name: str, value: Any, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise LaunchError(f"{name} must be an integer from {low} to {high}, not {value!r:.40}")
 
 
 def dtype_among(name: str, tensor: torch.Tensor, allowed: Collection[torch.dtype]) -> None:

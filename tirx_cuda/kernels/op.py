@@ -39,6 +39,7 @@ _TORCH_TYPES = {
     int | None: "int?",
     bool: "bool",
     Causal: "int",  # its place among the choices
+    str: "str",
     str | None: "str?",
     torch.dtype | None: "ScalarType?",
 }

@@ -1,8 +1,9 @@
 """The least time that a reference GPU could take. A bound from data sheets, never a measurement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tirx_cuda.arch import Arch
+from tirx_cuda.timing.gpus import Gpu
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ _BY_CAPABILITY = {
     100: ReferenceGPU("B200", 8000, 2250),
     120: ReferenceGPU("RTX 5090", 1792, 209),
 }
+
+
+def of(gpu: Gpu) -> ReferenceGPU:
+    """One that has estimates. An H200 is an H100 with faster memory."""
+    return replace(reference_gpu(gpu.arch), gigabytes_per_second=gpu.dram_rate)
 
 
 def reference_gpu(arch: Arch) -> ReferenceGPU:

@@ -24,6 +24,8 @@ harness.py      one job, from start to end
 functions.py    loads and calls the reference and the solution
 snapshot.py     runs a solution as it was when the sweep started
 watching.py     finds out what the job reads
+matching.py, matches.py    the library op for a problem, and the table of those
+valid.py        inputs for those problems that cannot be random
 inputs.py, draws.py        the inputs, and the random ones' distributions
 poison.py       makes memory that was never written show
 comparison.py, sampling.py the dialects' rules

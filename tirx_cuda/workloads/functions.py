@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ import numpy as np
 import torch
 
 from tirx_cuda.errors import ArchError, BuildError, Error, OperandError, RegistrationError, TraceError
+from tirx_cuda.estimation.stand_ins import zeros
+from tirx_cuda.runtime.custom_op import LaunchMode
 from tirx_cuda.runtime.kernel import Kernel
 from tirx_cuda.tools import user_files
-from tirx_cuda.workloads import snapshot
+from tirx_cuda.workloads import matching, snapshot
 from tirx_cuda.workloads.definition import Definition
 from tirx_cuda.workloads.inputs import EntryPoint, Values
+from tirx_cuda.workloads.problem import Case
 from tirx_cuda.workloads.solution import Solution
 from tirx_cuda.workloads.trace import Failure, Status
 
@@ -106,6 +109,37 @@ def load_solution(definition: Definition, solution: Solution, origin: Path | Non
         takes_outputs = isinstance(function, Kernel) or len(_parameters(function)) > len(definition.inputs)
     arguments = [*definition.inputs, *(definition.outputs if takes_outputs else ())]
     return Function(_in_order(function, arguments), definition, path, takes_outputs=takes_outputs)
+
+
+def of_match(case: Case, match: matching.Match, arch: str) -> Function:
+    def call(*values: Any) -> Any:
+        return matching.call(match.solve, case, dict(zip(case.definition.inputs, values, strict=True)), arch)
+
+    return Function(call, case.definition, Path(inspect.getfile(match.solve)))
+
+
+def kernels_of(function: Function, examples: Values) -> list[Kernel]:
+    """Builds those that it launches, and runs none. Its meta tensors become zeros that take no memory."""
+
+    def blank(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, dtype=x.dtype).set_(zeros(x.nbytes), 0, x.shape)
+
+    values = {name: blank(x) if torch.is_tensor(x) else x for name, x in examples.items()}
+    with _Building() as building:  # type: ignore[no-untyped-call]
+        replace(function, blame=Status.COMPILE_ERROR)(values)
+    return building.kernels
+
+
+class _Building(LaunchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kernels: list[Kernel] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+    def launch(self, kernel: Kernel, args: Sequence[Any]) -> None:
+        self.kernels.append(kernel)
 
 
 @contextmanager

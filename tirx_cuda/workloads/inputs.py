@@ -21,14 +21,21 @@ Values = dict[str, Any]  # by input, in the order of the arguments
 EntryPoint = Callable[[dict[str, Any], torch.device], Any]
 
 
-def make(case: Case, entry_point: EntryPoint | None, device: torch.device, draw: int) -> Values:
+def make(
+    case: Case,
+    entry_point: EntryPoint | None,
+    device: torch.device,
+    draw: int,
+    valid: Callable[[Values], Mapping[str, Any]] | None = None,
+) -> Values:
+    """`valid` replaces some of the random inputs, and may stand in for files that are missing."""
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(_SEED + draw)  # for each draw, or a solution that sets the seed would get the same one again
     sources = case.workload.inputs
     values: Values = {name: source.value for name, source in sources.items() if source.type == "scalar"}
     custom = entry_point(case.axes | values, device) if entry_point and is_custom(case) else {}
     for name, source in sources.items():
-        if source.type == "random":
+        if source.type == "random" or (valid and name in missing(case)):
             values[name] = random_tensor(case, name, device)
         elif source.type == "safetensors":
             values[name] = _checked(case, name, _loaded(case, name), device, Status.RUNTIME_ERROR)
@@ -37,7 +44,15 @@ def make(case: Case, entry_point: EntryPoint | None, device: torch.device, draw:
                 message = f"{case.definition.custom_inputs_entrypoint} must return a dict that holds {name!r}"
                 raise Failure(Status.INVALID_REFERENCE, message)
             values[name] = _checked(case, name, custom[name], device, Status.INVALID_REFERENCE)
+    for name, value in (valid(values) if valid else {}).items():
+        if name in sources and (sources[name].type == "random" or name in missing(case)):
+            values[name] = value.to(values[name])
     return {name: values[name] for name in sources}
+
+
+def missing(case: Case) -> list[str]:
+    """The inputs whose files were not found."""
+    return [name for name, source in case.workload.inputs.items() if source.path and name not in case.blobs]
 
 
 def check_constraints(case: Case, values: Values) -> None:

@@ -33,6 +33,7 @@ class Options:
     gpus: tuple[str, ...] = ()  # the kinds of GPU that may run it
     rule: Rule = Rule.STRICT
     estimate_for: str | None = None  # a GPU's name
+    matches: Path | None = None  # a Python file of the user's own
 
     def __post_init__(self) -> None:
         if self.arch is not None:
@@ -102,7 +103,7 @@ class Job:
             model and model.model_dump() for model in (case.definition, case.workload, options.solution)
         ]
         settings = [case.dialect, options.device, options.arch, options.gpus, self.draws, options.rule]
-        settings += [options.estimate_for]
+        settings += [options.estimate_for, str(options.matches)]
         return hashlib.sha256(json.dumps([models, blobs, settings, _installation()]).encode()).hexdigest()[
             :32
         ]

@@ -11,7 +11,7 @@ from pathlib import Path
 import safetensors
 
 from tirx_cuda.errors import FileError
-from tirx_cuda.workloads import files, layouts
+from tirx_cuda.workloads import expressions, files, layouts
 from tirx_cuda.workloads.definition import Axis, Definition, Operand
 from tirx_cuda.workloads.files import Entry
 from tirx_cuda.workloads.models import FieldError
@@ -83,6 +83,7 @@ class Problem:
         }
         shapes = {name: _shape(path, inputs[name]) for name, path in blobs.items()}
         axes = definition.bind(shapes) | workload.axes | dict(overrides)
+        axes |= _implied(definition, axes, overrides)
         if (size := definition.nbytes(definition.resolve(axes))) > MOST_TENSOR_BYTES:
             limit = f"the limit of {MOST_TENSOR_BYTES >> 30} GiB"
             raise FieldError(f"the tensors take 2**{math.log2(size):.0f} bytes, over {limit}", "axes")
@@ -120,6 +121,23 @@ class Problem:
         )
         looks_like_sol = definition.tags is None and (is_bare or definition.op_type is None)
         return Dialect.SOL if needs_sol or looks_like_sol else Dialect.FLASHINFER
+
+
+def _implied(definition: Definition, axes: Mapping[str, int], overrides: Mapping[str, int]) -> dict[str, int]:
+    """Such as by `len_indptr == batch_size + 1`: the axes that have no value, or that follow one that was set."""
+    found, known = {}, {name: axis.value for name, axis in definition.axes.items() if axis.value} | dict(axes)
+    for name, _, value in (text.strip().partition(" == ") for text in definition.constraints or ()):
+        with contextlib.suppress(FieldError):  # it is no arithmetic on axes
+            reads = expressions.names(value)
+            is_open = name not in axes or (name not in overrides and reads & overrides.keys())
+            if (
+                name in definition.axes
+                and definition.axes[name].type == "var"
+                and is_open
+                and reads <= known.keys()
+            ):
+                found[name] = expressions.evaluate(value, known)
+    return found
 
 
 def _settled(definition: Definition, name: str, source: Input | None) -> Input:

@@ -19,6 +19,7 @@ from tirx_cuda.kernels.flash import config as configs
 from tirx_cuda.kernels.flash.config import AttentionConfig, Problem
 from tirx_cuda.kernels.flash.kernel import attention
 from tirx_cuda.kernels.flash.merge import MergeSpec, attention_merge
+from tirx_cuda.kernels.flash.scores import LOG2_E
 from tirx_cuda.kernels.flash.spec import AttentionSpec
 from tirx_cuda.kernels.flash.visits import attention_list_tiles
 from tirx_cuda.kernels.launches import Launches, strided
@@ -48,6 +49,7 @@ class Options(NamedTuple):
     score_mod: Any = None  # a `Loop`
     mask_mod: Any = None
     captured: Sequence[Any] = ()  # the arguments of those two
+    lse_in_base_2: bool = False
 
     @property
     def is_causal(self) -> bool:
@@ -230,7 +232,7 @@ class Attention:
         spec = replace(
             self._spec(replace(config, splits=1)), has_lse=lse is not None or splits > 1, is_split=splits > 1
         )
-        parts, logs = out, lse
+        parts, logs, lse_scale = out, lse, LOG2_E if options.lse_in_base_2 else 1.0
         if splits > 1:
             parts = call.empty((splits * count, heads, queries, width), torch.float32)
             logs = call.empty((2 * splits * count, heads, queries), torch.float32)
@@ -251,7 +253,7 @@ class Attention:
             self._section(call, spec, splits),
             call.processors,
         ]
-        args += [scale, float(options.softcap or 1), float(options.v_scale or 1)]
+        args += [scale, float(options.softcap or 1), float(options.v_scale or 1), lse_scale]
         for tensor in (*self.q, *self.k, self.v, parts, logs, options.sinks, self.mask):
             is_cache = any(tensor is x for x in (*self.k, self.v))
             args += [] if tensor is None else strided(tensor, self.keys if is_cache else 0)
@@ -269,6 +271,7 @@ class Attention:
                 heads,
                 queries,
                 splits,
+                lse_scale,
                 *tensors,
             )
 

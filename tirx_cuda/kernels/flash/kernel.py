@@ -114,5 +114,5 @@ def _store(
         is_own = tirx.all(top.block.lane % 4 == 0, work.part == 0)
         with unrolled(rows.rows.own) as i, when(tirx.all(is_own, rows.own[i, 0] < work.queries * spec.group)):
             batch, *others = place(i)
-            for n, term in enumerate((top, rest) if spec.is_split else [top + rest]):
+            for n, term in enumerate((top, rest) if spec.is_split else [(top + rest) * p.lse_scale]):
                 assign(p.lse[(2 * batch + n if spec.is_split else batch, *others)], term.own[i, 0])

@@ -47,6 +47,7 @@ class MergeSpec:
 def attention_merge(spec: MergeSpec) -> None:
     """A warp merges up to 128 columns of one row."""
     batch, heads, queries, splits = integers("batch", "heads", "queries", "splits")
+    lse_scale = T.arg("lse_scale", T.float32())
     parts = GlobalTensor.parameter("parts", "float32", (splits * batch, heads, queries, spec.width))
     logs = GlobalTensor.parameter("logs", "float32", (2 * splits * batch, heads, queries), any_strides=True)
     out = GlobalTensor.parameter("out", spec.dtype, (batch, *parts.shape[1:]))
@@ -105,4 +106,4 @@ def attention_merge(spec: MergeSpec) -> None:
             )
         if lse:
             with when(column == 0):
-                assign(lse[own, head, query], T.log(total) + top)
+                assign(lse[own, head, query], (T.log(total) + top) * lse_scale)

@@ -1,6 +1,7 @@
 """Attention over sequences of different lengths, in FlashInfer's layouts. Only the GPU reads the lengths.
 
 They take the keywords of `attention` except `mask`, and put a sequence's last query at its last key.
+With `lse_in_base_2`, the log-sum-exp is as FlashInfer gives it.
 """
 
 from collections.abc import Sequence
@@ -115,6 +116,7 @@ def ragged_attention(
     sinks: Tensor | None = None,
     score_mod: Mod = None,
     mask_mod: Mod = None,
+    lse_in_base_2: bool = False,
     return_lse: bool = False,
     k_scale: float | None = None,
     v_scale: float | None = None,
@@ -137,6 +139,7 @@ def ragged_attention(
         score_mod,
         mask_mod,
         captured,
+        lse_in_base_2,
     )
     indices = {"qo_indptr": qo_indptr, "kv_indptr": kv_indptr}
     call = Launches({"q": q, "k": k, "v": v, **indices, **options.tensors}, out, arch, oldest="sm_80")
@@ -176,6 +179,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     score_mod: Mod = None,
     mask_mod: Mod = None,
+    lse_in_base_2: bool = False,
     return_lse: bool = False,
     k_scale: float | None = None,
     v_scale: float | None = None,
@@ -204,6 +208,7 @@ def paged_attention(
         score_mod,
         mask_mod,
         captured,
+        lse_in_base_2,
     )
     indices = _tables(qo_indptr, kv_indptr, kv_indices, kv_last_page_len)
     call = Launches(
@@ -241,6 +246,7 @@ def mla_attention(
     causal: Causal = False,
     scale: float | None = None,
     kv_scale: float | None = None,
+    lse_in_base_2: bool = False,
     return_lse: bool = False,
     config: AttentionConfig | None = None,
     arch: str | None = None,
@@ -255,7 +261,7 @@ def mla_attention(
     scale: by default `576 ** -0.5`. A model has its own, from the size of its heads before they are absorbed.
     kv_scale: what both caches are multiplied by.
     """
-    options = Options(causal, scale, return_lse, config, kv_scale, kv_scale)
+    options = Options(causal, scale, return_lse, config, kv_scale, kv_scale, lse_in_base_2=lse_in_base_2)
     indices, caches = (
         _tables(qo_indptr, kv_indptr, kv_indices, kv_last_page_len),
         {"ckv_cache": ckv_cache, "kpe_cache": kpe_cache},

@@ -66,8 +66,8 @@ class Parameters:
         )
         self.shift = is_late * (self.keys - self.queries)  # for dense keys; see `Work`
         (self.blocks,) = integers("blocks")
-        self.scale, self.softcap, self.v_scale = (
-            T.arg(x, T.float32()) for x in ("scale", "softcap", "v_scale")
+        self.scale, self.softcap, self.v_scale, self.lse_scale = (
+            T.arg(x, T.float32()) for x in ("scale", "softcap", "v_scale", "lse_scale")
         )
         self.heads = self.key_heads * spec.group
         rows = 1 if spec.has_ragged_queries else self.batch, self.heads, self.queries

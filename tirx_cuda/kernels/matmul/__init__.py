@@ -2,6 +2,7 @@
 
 api.py          `gemm`: its arguments, checked and brought to one form
 scaled.py       `scaled_gemm`
+widened.py     weights in fp8 or fp4, as a prologue
 int4.py         `int4_gemm`, and its weights
 grouped.py      `grouped_gemm`
 planned.py      a plan's product, with its loops

@@ -62,6 +62,7 @@ class Product:
     tf32: bool = False
     fused: epilogues.Fused | None = None  # in place of the scales
     ends: Tensor | None = None  # of the groups of A's rows, each of which has its own B
+    covered: float | None = None  # the share of the rows that those may cover. The rest is then left alone.
 
     def __post_init__(self) -> None:
         if max(*self.a.matrices.shape, *self.b.matrices.shape, self.batch) > checks.MAX_EXTENT:
@@ -92,13 +93,18 @@ class Product:
     def problem(self, call: Launches) -> Problem:
         (a, b), dtype = (self.a, self.b), self.a.matrices.dtype
         kind, (groups, n, k) = kind_of(dtype, self.tf32, call.arch), b.matrices.shape
-        loop = self.fused.epilogue.loop if self.fused else None
+        loop, scales = self.fused.epilogue.loop if self.fused else None, a.scales or b.scales
         return Problem(
-            *(self.batch, int(self.m), n, -(-k * dtype_in_kernel(dtype, call.arch).itemsize // PANEL)),
+            *(
+                self.batch,
+                math.ceil(int(self.m) * (self.covered or 1)),
+                n,
+                -(-k * dtype_in_kernel(dtype, call.arch).itemsize // PANEL),
+            ),
             *(kind, call.arch, call.clusters),
             transposed=(a.is_transposed(kind), b.is_transposed(kind)),
             computed=(bool(a.prologue), bool(b.prologue)),
-            scales="" if not a.scales else "promoted" if a.scales.depth >= PANEL else "hardware",
+            scales="" if not scales else "promoted" if scales.depth >= PANEL else "hardware",
             groups=0 if self.ends is None else groups,
             grain=loop.grain if loop else 1,
             epilogue=max(loop.cost, 1) if loop else len(self.scales) or int(kind == "s8"),
@@ -139,7 +145,7 @@ class Product:
 
         def allocate(call: Launches) -> Tensor:
             return call.empty(
-                (problem.batch, problem.m, problem.n), sums if self.fused or out is None else out.dtype
+                (problem.batch, int(self.m), problem.n), sums if self.fused or out is None else out.dtype
             )
 
         allowed = [config for config in choice.candidates(problem) if not refusal(config)]
@@ -173,7 +179,11 @@ class Product:
         rest: list[Any] = [problem.clusters[config.blocks - 1]]
         if self.ends is not None:
             spec, rest = (
-                replace(spec, most_groups=max(1 << (problem.groups - 1).bit_length(), 64)),
+                replace(
+                    spec,
+                    most_groups=max(1 << (problem.groups - 1).bit_length(), 64),
+                    zeroes_rest=not self.covered,
+                ),
                 [*rest, self.ends],
             )
         elif config.template == "mma":

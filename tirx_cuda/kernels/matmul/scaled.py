@@ -21,7 +21,7 @@ from tirx_cuda.kernels.op import FLOATS, Benchmark, library_op
 
 FP4 = (torch.float4_e2m1fn_x2, torch.uint8)
 
-_NATIVE_DEPTHS = {torch.float8_e8m0fnu: 32, torch.float8_e4m3fn: 16}  # of Blackwell's blocks
+NATIVE_DEPTHS = {torch.float8_e8m0fnu: 32, torch.float8_e4m3fn: 16}  # of Blackwell's blocks
 _PROMOTED_DEPTH = 128
 
 
@@ -58,11 +58,11 @@ def _block(extent: int, count: int, preferred: int) -> int | None:
 
 
 def _scales(name: str, scale: Tensor, extent: int, k: int, is_b: bool) -> Scales:
-    checks.dtype_among(name, scale, [*FLOATS, *_NATIVE_DEPTHS])
+    checks.dtype_among(name, scale, [*FLOATS, *NATIVE_DEPTHS])
     if scale.ndim == 2:
         rows, columns = scale.shape[:: -1 if is_b else 1]
         height = 1 if rows == extent else _block(extent, rows, 128)
-        depth = _block(k, columns, _NATIVE_DEPTHS.get(scale.dtype, _PROMOTED_DEPTH))
+        depth = _block(k, columns, NATIVE_DEPTHS.get(scale.dtype, _PROMOTED_DEPTH))
         if height and depth:
             return Scales(name_of(scale.dtype), height, depth)
     sizes = [extent, k][:: -1 if is_b else 1]
@@ -153,7 +153,7 @@ def scaled_gemm(
 
 def _is_native(call: Launches, blocks: tuple[Scales, Scales], is_fp4: bool) -> bool:
     """Whether it is MXFP8, MXFP4 or NVFP4, on tensor cores that take those."""
-    formats = [Scales(name_of(dtype), 1, depth) for dtype, depth in _NATIVE_DEPTHS.items()][: 1 + is_fp4]
+    formats = [Scales(name_of(dtype), 1, depth) for dtype, depth in NATIVE_DEPTHS.items()][: 1 + is_fp4]
     return blocks[0] == blocks[1] and blocks[0] in formats and any(map(call.arch.has, tcgen05.TARGETS))
 
 

@@ -11,7 +11,7 @@ from tirx_cuda.intrinsics.copies import cp_async_word
 from tirx_cuda.kernels.matmul.spec import GemmSpec, Operand, Parameters, Scales
 from tirx_cuda.kernels.matmul.work import Work
 from tirx_cuda.tile.block import GROUP_WARPS
-from tirx_cuda.tile.language import Expr, assign, divide, do, keep, unrolled, wide
+from tirx_cuda.tile.language import Expr, assign, ceil_div, divide, do, keep, unrolled, wide
 from tirx_cuda.tile.layouts import SINGLE, Axis, fragments
 from tirx_cuda.tile.tensor_memory import LANES, SCALE_BYTES
 from tirx_cuda.tile.tensors import PANEL
@@ -25,7 +25,10 @@ def _scales_of(operand: Operand) -> Scales:
 class _Factors:
     """A thread's scales for some rows or columns of a tile. They load one step ahead."""
 
-    def __init__(self, operand: Operand, first: Expr, axes: tuple[Axis, Axis], block_k: int) -> None:
+    def __init__(
+        self, operand: Operand, first: Expr, axes: tuple[Axis, Axis], group: Expr, block_k: int
+    ) -> None:
+        """The scales of each group's matrix follow those of the one before."""
         scales, self._tensor = _scales_of(operand), operand.scales
         is_one = scales.extent % (axes[0].size * axes[1].size) == 0
         axes, self._steps = (SINGLE, SINGLE) if is_one else axes, scales.depth // block_k
@@ -36,6 +39,7 @@ class _Factors:
 
         def start(i: Expr, j: Expr) -> Expr:
             own = divide(first + self.now.row(i) + self.now.column(j), scales.extent)[0]
+            own += group * ceil_div(operand.extent, scales.extent)
             return T.min(own, self._tensor.shape[0] - 1) * self._strides[0]
 
         self._starts.set(start)
@@ -59,8 +63,12 @@ class Promotion:
         self.sums.assign(0)
         sides = [(p.left, row, (rows, SINGLE))]
         sides += [(p.right, column + part * width, (SINGLE, columns)) for part in range(self.parts)]
-        self._factors = [_Factors(*side, spec.block_k) for side in sides if spec.a.scales]
-        for factors in self._factors:
+        self._factors = {
+            number: _Factors(*side, work.batch if spec.most_groups and side[0] is p.b else 0, spec.block_k)
+            for number, side in enumerate(sides)
+            if side[0].side.scales
+        }
+        for factors in self._factors.values():
             factors.load(work.first)
 
     @staticmethod
@@ -69,12 +77,12 @@ class Promotion:
         return math.gcd(spec.config.block_n, 128) if spec.config.template == "wgmma" else spec.config.block_n
 
     def begin(self, step: Expr) -> None:
-        for factors in self._factors:
+        for factors in self._factors.values():
             factors.advance(step)
 
     def add(self, part: int, products: tile.Tile) -> None:
         values, first, sums = products.read(), part * products.columns.own, self.sums.held
-        sides = [self._factors[number].now for number in (0, 1 + part) if self._factors]
+        sides = [self._factors[number].now for number in (0, 1 + part) if number in self._factors]
         with values.each() as (i, j):
             factor = math.prod((side.element(i, j) for side in sides), start=T.float32(1))
             assign(sums[i, first + j], values.held[i, j] * factor + sums[i, first + j])

@@ -46,6 +46,7 @@ class GemmSpec:
     is_paired: bool = False
     stores_late: bool = False  # see `Problem.stores_late`
     most_groups: int = 0
+    zeroes_rest: bool = False  # the rows after the last group
 
     @property
     def sum_dtype(self) -> str:

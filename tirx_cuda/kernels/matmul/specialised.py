@@ -89,7 +89,8 @@ class _Feed:
         }
         self._computed = [x for x in sharing if x.side.prologue]
         # Warpgroups take the stages in turn, which hides their loads. Small sums leave registers for more.
-        room = 1 + (config.own_sums <= 32) + (config.own_sums <= 64 and config.template != "mma")
+        sums = config.own_sums * (1 + spec.promotes)
+        room = 1 + (sums <= 32) + (sums <= 64 and config.template != "mma")
         self.loaders = min(room, config.stages) if self._computed else int(self.has_scales)
 
     def make_pipelines(self) -> None:
@@ -226,9 +227,10 @@ def _from_ring(spec: GemmSpec, p: Parameters, ring: Any, work: Work) -> tile.Til
 
 
 def _store(spec: GemmSpec, p: Parameters, work: Work, sums: tile.Tile, scratch: Expr) -> None:
-    if spec.most_groups:  # rows past the group's end are another tile's, and those past the last are zeros
+    if spec.most_groups:  # rows past the group's end are another tile's
         assert p.results.out
         p.results.out = replace(p.results.out, shape=(1, work.rows, p.n))
+    if spec.zeroes_rest:
         with when(work.batch == p.b.tensor.shape[0]):
             sums.assign(0)
     p.results.store(work.corner, sums, spec.config, scratch)

@@ -47,7 +47,10 @@ class Tiles:
         self._first, p = divide(number, self._spec.config.blocks)[0], self._p
         if self._spec.most_groups:
             groups = p.b.tensor.shape[0]
-            self._groups = tile.Groups(self._ends.__getitem__, groups, self._spec.most_groups, p.m, p.tile[0])
+            rows = p.m if self._spec.zeroes_rest else keep("rows", T.min(self._ends[groups - 1], p.m))
+            self._groups = tile.Groups(
+                self._ends.__getitem__, groups, self._spec.most_groups, rows, p.tile[0]
+            )
             self._schedule = tile.Schedule((self._groups.count * p.tile[0], p.n), p.tile)
             self._count = keep("count", self._schedule.count)
 

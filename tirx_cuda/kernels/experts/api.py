@@ -1,0 +1,386 @@
+"""`moe` and `route`."""
+
+import math
+import numbers
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tirx_cuda.arch import WARP_SIZE
+from tirx_cuda.dtypes import name_of
+from tirx_cuda.errors import LaunchError
+from tirx_cuda.kernels import checks
+from tirx_cuda.kernels.experts import rows as templates
+from tirx_cuda.kernels.experts.routing import MOST_EXPERTS, MOST_ROUTES, Choice, RoutingSpec, moe_route
+from tirx_cuda.kernels.launches import Launches, strided
+from tirx_cuda.kernels.matmul.product import FP8, Factor, Product
+from tirx_cuda.kernels.matmul.scaled import FP4, NATIVE_DEPTHS
+from tirx_cuda.kernels.matmul.spec import Scales
+from tirx_cuda.kernels.matmul.widened import Widened
+from tirx_cuda.kernels.op import FLOATS, HALVES, Benchmark, library_op
+
+_ROUTINGS = ("softmax", "deepseek", "llama4")
+_INTEGERS = (torch.int16, torch.int32, torch.int64)
+_BLOCK = 128  # of fp8 values with one scale, each way
+_GRAIN = 32  # of both widths
+_FEW_TOKENS = 64  # for which one block chooses routes, and then sorts them
+
+
+class _Router(NamedTuple):
+    logits: Tensor
+    top_k: Any
+    routing: str
+    bias: Tensor | None
+    groups: int
+    kept_groups: int | None
+    scale: float
+
+    def check(self) -> None:
+        logits, groups = self.logits, self.groups
+        checks.dtype_among("the logits", logits, FLOATS)
+        if logits.ndim != 2 or logits.shape[1] > MOST_EXPERTS:
+            raise LaunchError(
+                f"the logits have shape {tuple(logits.shape)}; it must be [tokens, at most {MOST_EXPERTS} experts]"
+            )
+        if self.routing != "deepseek" and (self.bias is not None or groups != 1):
+            raise LaunchError("only routing='deepseek' takes a bias or groups")
+        if self.bias is not None:
+            checks.dtype_among("bias", self.bias, FLOATS)
+            checks.shape_is("bias", self.bias, logits.shape[1:])
+        checks.integer("groups", groups, 1, WARP_SIZE)
+        if groups > 1 and (logits.shape[1] % groups or logits.shape[1] < 2 * groups):
+            raise LaunchError(f"{logits.shape[1]} experts do not make {groups} equal groups of two or more")
+        checks.integer("kept_groups", self._kept, 1, groups)
+        checks.integer("top_k", self.top_k, 1, min(logits.shape[1] // groups * self._kept, MOST_ROUTES))
+        if not isinstance(self.scale, numbers.Real) or not math.isfinite(self.scale):
+            raise LaunchError(f"the routes' scale must be a finite number, not {self.scale!r}")
+
+    @property
+    def _kept(self) -> int:
+        return self.groups if self.kept_groups is None else self.kept_groups
+
+    def launch(self, call: Launches, experts: Tensor, weights: Tensor, *sorting: Any) -> None:
+        """With the arguments for sorting, it does that too."""
+        (tokens, count), has_bias = self.logits.shape, self.bias is not None
+        choice = Choice(
+            self.routing,
+            name_of(self.logits.dtype),
+            count,
+            name_of(self.bias.dtype) if has_bias else None,
+            self.groups,
+        )  # type: ignore[union-attr]
+        spec = RoutingSpec(choice, "int32", WARP_SIZE if sorting else 4, bool(sorting))
+        args = [*strided(experts), *strided(self.logits), *strided(weights), self._kept, float(self.scale)]
+        args += [*(strided(self.bias) if has_bias else ()), *sorting]  # type: ignore[arg-type]
+        call.launch(moe_route, spec, 1 if sorting else -(-tokens // spec.warps), tokens, self.top_k, *args)
+
+
+def _check_routing(routing: Any) -> None:
+    if routing not in _ROUTINGS:
+        raise LaunchError(f"routing must be one of {', '.join(map(repr, _ROUTINGS))}, not {routing!r:.40}")
+
+
+def _routes(logits: Tensor, top_k: int, *_: Any) -> list[tuple[Any, torch.dtype]]:
+    return [((logits.shape[0], top_k), dtype) for dtype in (torch.int32, torch.float32)]
+
+
+@library_op(None, _routes, several=True)
+def route(
+    logits: Tensor,
+    top_k: int,
+    routing: str = "softmax",
+    *,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int | None = None,
+    route_scale: float = 1.0,
+    arch: str | None = None,
+    out: Tensor | None = None,
+) -> Launches:
+    """From logits [tokens, experts], each token's `top_k` experts, the best first; and their weights.
+
+    routing: "softmax" weighs the largest logits by their own softmax, and "llama4" by their sigmoids. "deepseek"
+        chooses by sigmoid plus `bias`, and weighs by the sigmoids' shares of their sum.
+    groups, kept_groups: for "deepseek", the experts come from those groups whose two best scores are highest.
+    route_scale: a factor for every weight.
+    """
+    call = Launches(checks.present(logits=logits, optional={"bias": bias}), out, arch, oldest="sm_80")
+    _check_routing(routing)
+    (router := _Router(logits, top_k, routing, bias, groups, kept_groups, route_scale)).check()
+    experts, weights = (
+        call.output((len(logits), top_k), torch.int32),
+        call.also_output((len(logits), top_k), torch.float32),
+    )
+    if len(logits):
+        with call.writing(
+            experts, not checks.overlaps(experts, logits, *[bias] * (bias is not None))
+        ) as written:  # type: ignore[list-item]
+            router.launch(call, written, weights)
+    return call
+
+
+def _reference(x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    top, experts = logits.topk(2)
+    weights, out = top.softmax(-1), torch.zeros_like(x)
+    for number, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+        token, turn = (experts == number).nonzero().T
+        gate, up = (x[token] @ first.T).chunk(2, -1)
+        out.index_add_(0, token, (gate * gate.sigmoid() * up) @ second.T * weights[token, turn, None])
+    return out
+
+
+def _inputs(draw: Any, tokens: int, experts: int, width: int, inner: int) -> list[Tensor]:
+    x = draw(tokens, width)
+    order = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0)).argsort()  # with no ties
+    logits = (order / 4).to("cpu" if x.is_meta else x.device, x.dtype)
+    return [x, logits, draw(experts, 2 * inner, width) / 16, draw(experts, width, inner) / 16]
+
+
+_BENCHMARK = Benchmark(
+    _reference,
+    _inputs,
+    axes=("tokens", "experts", "width", "inner"),
+    on_gpu=(32, 64, 2048, 1024),
+    in_emulator=(9, 4, 128, 64),
+    flops=lambda tokens, experts, width, inner: 12 * tokens * width * inner,
+    error_floor=1.0,
+    roundings=3,
+    dtypes=HALVES,
+    oldest="sm_80",
+)
+
+
+def _result(x: Tensor, *_: Any) -> tuple[Any, torch.dtype]:
+    return x.shape, torch.bfloat16 if x.dtype in FP8 else x.dtype
+
+
+@library_op(_BENCHMARK, _result)
+def moe(
+    x: Tensor,
+    routes: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int = 2,
+    routing: str = "softmax",
+    *,
+    weights: Tensor | None = None,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int | None = None,
+    route_scale: float = 1.0,
+    first_expert: int = 0,
+    gate_last: bool = False,
+    x_scales: Tensor | None = None,
+    gate_up_scales: Tensor | None = None,
+    down_scales: Tensor | None = None,
+    gate_factor: Tensor | None = None,
+    up_factor: Tensor | None = None,
+    down_factor: Tensor | None = None,
+    arch: str | None = None,
+    out: Tensor | None = None,
+) -> Launches:
+    """For each token of `x` [tokens, width], the weighted sum of its experts' `down(silu(gate(x)) * up(x))`.
+
+    routes: logits, for which the options are those of `route`; or integers [tokens, top_k], with their `weights`.
+        With routing="llama4", a weight multiplies the expert's input, and not its result.
+    gate_up, down: [experts, 2 * inner, width] and [experts, width, inner]. They may be fp8, or pairs of fp4.
+    first_expert: the number of the first of these. A route to any other expert adds nothing.
+    gate_last: whether the up projection's rows come first.
+    x_scales, gate_up_scales, down_scales: for fp8, float32 for blocks of 1 x 128 of `x`, and 128 x 128 of weights.
+        For fp4, e4m3 for each 16 or e8m0 for each 32.
+    gate_factor, up_factor, down_factor: a float32 for each expert, such as a tensor's one scale.
+    """
+    factors = {"gate_factor": gate_factor, "up_factor": up_factor, "down_factor": down_factor}
+    optional = {
+        "weights": weights,
+        "bias": bias,
+        "x_scales": x_scales,
+        "gate_up_scales": gate_up_scales,
+        "down_scales": down_scales,
+    }
+    given = checks.present(x=x, routes=routes, gate_up=gate_up, down=down, optional=optional | factors)
+    call = Launches(given, out, arch, oldest="sm_80")
+    tokens, count, width, inner = _sizes(given)
+    _check_routing(routing)
+    checks.integer("first_expert", first_expert, -checks.MAX_EXTENT, checks.MAX_EXTENT)
+    router = (
+        None
+        if weights is not None
+        else _Router(routes, top_k, routing, bias, groups, kept_groups, route_scale)
+    )
+    if router:
+        router.check()
+    elif bias is not None or groups != 1 or route_scale != 1:
+        raise LaunchError("routes that have weights take no bias, groups or route_scale")
+    else:
+        top_k = routes.shape[1]
+    if (total := tokens * top_k) >= checks.MAX_EXTENT:
+        raise LaunchError(f"it takes under {checks.MAX_EXTENT} routes")
+    result = call.output(*_result(x))
+    if not tokens:
+        return call
+
+    rows, ends = call.empty((total,), torch.int32), call.empty((count,), torch.int32)
+    sorting, is_sorted = (first_expert, count, rows, ends), router and tokens <= _FEW_TOKENS
+    if router:
+        routes, weights = (call.empty((tokens, top_k), dtype) for dtype in (torch.int32, torch.float32))
+        router.launch(call, routes, weights, *sorting * bool(is_sorted))
+    if not is_sorted:
+        call.launch(
+            moe_route,
+            RoutingSpec(None, name_of(routes.dtype), WARP_SIZE, True),
+            1,
+            tokens,
+            top_k,
+            *strided(routes),
+            *sorting,
+        )
+    assert weights is not None
+
+    # fp8's products are exact, so what comes between them keeps more than a bfloat16's bits.
+    wide = torch.float32 if gate_up.dtype in (*FP8, torch.float32) or x.dtype == torch.float16 else x.dtype
+    narrow = (
+        torch.float16
+        if gate_up.dtype in FP8
+        else torch.float32
+        if gate_up.dtype == torch.float32
+        else x.dtype
+    )
+    local = min(count / router.logits.shape[1], 1) if router else 1
+
+    def product(a: Factor, matrices: Tensor, scales: Tensor | None) -> Tensor:
+        b, found = (
+            _weights(call, matrices, scales, a.matrices.dtype),
+            call.empty((total, matrices.shape[1]), wide),
+        )
+        Product(a, b, 1, total, ends=ends, covered=local).run(call, None, found.unsqueeze(0))
+        return found
+
+    both = product(
+        _gathered(call, x, x_scales, rows, top_k, narrow if narrow == torch.float32 else x.dtype),
+        gate_up,
+        gate_up_scales,
+    )
+    hidden, scales = call.empty((total, inner), narrow), call.empty((total,), torch.float32)
+    dtypes = (name_of(each.dtype) for each in (both, hidden, routes, weights))
+    spec = templates.ActivationSpec(*dtypes, routing == "llama4", tuple(name in given for name in factors))  # type: ignore[arg-type,call-arg]
+    tensors = (
+        arg
+        for each in (both, hidden, routes, weights, *factors.values())
+        if each is not None
+        for arg in strided(each)
+    )
+    call.launch(
+        templates.moe_activate,
+        spec,
+        total,
+        top_k,
+        inner,
+        inner * bool(gate_last),
+        first_expert,
+        rows,
+        scales,
+        *tensors,
+    )
+    results = product(Factor(hidden.unsqueeze(0)), down, down_scales)
+    with call.writing(result, checks.is_in_chunks(result)) as written:
+        summing = templates.SumSpec(name_of(wide), name_of(result.dtype), top_k)
+        call.launch(
+            templates.moe_sum, summing, tokens, width, rows, scales, *strided(results), *strided(written)
+        )
+    return call
+
+
+def _sizes(given: dict[str, Tensor]) -> tuple[int, int, int, int]:
+    """The tokens, local experts, width and inner width, once every type and shape is checked."""
+    x, routes, gate_up, down = (given[name] for name in ("x", "routes", "gate_up", "down"))
+    if (x.ndim, routes.ndim, gate_up.ndim) != (2, 2, 3):
+        raise LaunchError(
+            "x must be [tokens, width], routes a matrix, and gate_up [experts, 2 * inner, width]"
+        )
+    (tokens, width), count, inner, packing = (
+        x.shape,
+        len(gate_up),
+        gate_up.shape[1] // 2,
+        1 + (gate_up.dtype in FP4),
+    )
+    if not (0 < count <= MOST_EXPERTS and width and inner) or width % _GRAIN or inner % _GRAIN:
+        raise LaunchError(
+            f"it takes 1 to {MOST_EXPERTS} experts, and widths in multiples of {_GRAIN}; not {count}, {width} and {inner}"
+        )
+    checks.dtype_among("gate_up", gate_up, [*FLOATS, *FP8, *FP4])
+    inputs = dict.fromkeys(FP4, HALVES) | {torch.float32: FLOATS} | {kind: (kind, *HALVES) for kind in FP8}
+    forms: dict[str, tuple[Any, ...]] = {
+        "x": (inputs.get(gate_up.dtype, [gate_up.dtype]), tokens, width),
+        "routes": (_INTEGERS if "weights" in given else FLOATS, tokens, routes.shape[1]),
+        "weights": (FLOATS, *routes.shape),
+        "gate_up": ([gate_up.dtype], count, 2 * inner, width // packing),
+        "down": ([gate_up.dtype], count, width, inner // packing),
+    } | {f"{name}_factor": ([torch.float32], count) for name in ("gate", "up", "down")}
+    if x.dtype in FP8:
+        forms["x_scales"] = [torch.float32], tokens, -(-width // _BLOCK)
+    for name, n, k in ("gate_up_scales", 2 * inner, width), ("down_scales", width, inner):
+        if gate_up.dtype in FP8:
+            forms[name] = [torch.float32], count, -(-n // _BLOCK), -(-k // _BLOCK)
+        elif packing > 1 and name not in given:
+            raise LaunchError(f"fp4 weights need {name}")
+        elif packing > 1:
+            forms[name] = NATIVE_DEPTHS, count, n, k // NATIVE_DEPTHS.get(given[name].dtype, 1)
+    for name, tensor in given.items():
+        if name.endswith("_scales") and name not in forms:
+            raise LaunchError(f"{name} are for fp8 or fp4, but {name.removesuffix('_scales')} is neither")
+        if name in forms:
+            checks.dtype_among(name, tensor, forms[name][0])
+            checks.shape_is(name, tensor, forms[name][1:])
+    if "weights" in given:
+        checks.integer("the number of a token's routes", routes.shape[1], 1, MOST_ROUTES)
+    return tokens, count, width, inner
+
+
+def _gathered(
+    call: Launches, x: Tensor, scales: Tensor | None, rows: Tensor, top_k: int, dtype: torch.dtype
+) -> Factor:
+    x, gathered = x if checks.is_in_chunks(x) else call.copied(x), call.empty((len(rows), x.shape[1]), dtype)
+    factor, args = (
+        Factor(gathered.unsqueeze(0)),
+        [len(rows), top_k, x.shape[1], rows, *strided(x), *strided(gathered)],
+    )
+    if scales is not None:
+        copies = call.empty((len(rows), scales.shape[1]), torch.float32)
+        factor = replace(factor, scales=Scales("float32", 1, _BLOCK), args=[*copies.shape, *strided(copies)])
+        args += [scales.shape[1], *strided(scales), *strided(copies)]
+    call.launch(
+        templates.moe_gather,
+        templates.GatherSpec(name_of(x.dtype), name_of(dtype), scales is not None),
+        *args,
+    )
+    return factor
+
+
+def _weights(call: Launches, matrices: Tensor, scales: Any, dtype: torch.dtype) -> Factor:
+    """As they are if they have the other operand's type, and otherwise widened to it."""
+    factor, is_fp4 = Factor(matrices), matrices.dtype in FP4
+    if matrices.dtype != dtype:
+        codes = matrices.view(torch.uint8)
+        args = strided(codes if checks.is_in_chunks(codes) else call.copied(codes))
+        args += strided(scales.view(torch.uint8)) if is_fp4 else []
+        prologue = Widened(
+            name_of(dtype),
+            name_of((scales if is_fp4 else matrices).dtype),
+            NATIVE_DEPTHS[scales.dtype] if is_fp4 else 0,
+        )
+        factor = Factor(
+            torch.empty(*codes.shape[:2], codes.shape[2] << is_fp4, dtype=dtype, device="meta"),
+            prologue,
+            args=args,
+        )
+    if scales is None or is_fp4:
+        return factor
+    stacked = call.reshaped(scales, -1, scales.shape[2])
+    return replace(
+        factor,
+        scales=Scales("float32", _BLOCK, _BLOCK),
+        args=[*factor.args, *stacked.shape, *strided(stacked)],
+    )
