@@ -24,7 +24,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("install", "nvrtc", "resolve")
-TORCH_RELEASES = ("2.11", "2.12", "2.13", "2.14")
+TORCH_RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.16")
 _TOOLKIT_VARIABLES = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 _DEFINITION = {
     "name": "scaled_softmax",

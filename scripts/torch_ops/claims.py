@@ -35,12 +35,13 @@ _FAMILIES = {
         outer tensordot
     """,
     "Convolution and resampling": """
-        F.avg_pool1d F.avg_pool2d F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d
-        F.interpolate.bilinear F.interpolate.nearest F.pixel_shuffle F.pixel_unshuffle F.unfold
+        F.avg_pool1d F.avg_pool2d F.avg_pool3d F.conv1d F.conv2d F.conv3d F.conv_transpose1d
+        F.conv_transpose2d F.conv_transpose3d F.interpolate.bilinear F.interpolate.nearest
+        F.max_pool1d F.max_pool2d F.max_pool3d F.pixel_shuffle F.pixel_unshuffle F.unfold
     """,
     "Reductions, scans and sorting": """
         F.cross_entropy F.mse_loss F.nll_loss all amax amin aminmax any argmax argmin argsort count_nonzero
-        cumsum diff logsumexp max.reduction_no_dim max.reduction_with_dim mean min.reduction_no_dim
+        cumprod cumsum diff logsumexp max.reduction_no_dim max.reduction_with_dim mean min.reduction_no_dim
         min.reduction_with_dim nansum prod sort std std_mean sum topk trace var var_mean
     """,
     "Indexing": """

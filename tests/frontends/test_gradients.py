@@ -1,7 +1,8 @@
-"""Nothing of ours has a gradient, so a backward pass that reaches it raises. Inference works all the same."""
+"""A backward pass that reaches what has no gradient raises. Inference works all the same."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.autograd import forward_ad
 from tvm.script import tirx as T
 
@@ -53,26 +54,22 @@ def through_a_kernel(w):
     return ours(function)(w)
 
 
-def heads(w):
-    return w.half().repeat(8).view(1, 1, 1, 64)
+def through_an_alias(w):
+    state = torch.ones(16)
+    return ours(lambda x, first, second: first.add_(1) * second * x)(w, state[:8], state[4:12])
 
 
 BRANCHES = {
-    "tc.compile": lambda w: ours(lambda x: x * 2)(w),
-    "closed over": lambda w: ours(lambda x: x * w)(torch.ones(8)),
-    "a view": lambda w: ours(Reversed.apply)(w),
+    "tc.compile": lambda w: ours(lambda x: twice(x) + x)(w),
+    "no lowering of the backward op": lambda w: ours(lambda x: F.pad(x[None], (1, 0), "replicate")[0, 1:])(w),
+    "a written alias": through_an_alias,
     "a kernel inside": through_a_kernel,
-    "backend": lambda w: backend(lambda x: x * 2)(w),
-    "softmax": kernels.softmax,
-    "weight": lambda w: kernels.rmsnorm(torch.ones(8), w),
+    "backend": lambda w: backend(lambda x: twice(x) + x)(w),
     "out": lambda w: kernels.softmax(w, out=torch.empty(2, 8)[1]),
-    "gemm": lambda w: kernels.gemm(torch.ones(8, 8), w, arch="sm_80"),
-    "scale": lambda w: kernels.gemm(torch.ones(8, 8), torch.ones(8), scale_b=w, arch="sm_80"),
-    "attention": lambda w: kernels.attention(*[heads(w)] * 3, arch="sm_80").flatten()[:8],
+    "fp8": lambda w: kernels.gemm(*(x.to(torch.float8_e4m3fn) for x in (torch.ones(8, 8), w)), arch="sm_80"),
     "epilogue": lambda w: kernels.gemm(*torch.ones(2, 8, 8), epilogue=scaled, factor=w, arch="sm_80")[0],
     "epilogue's reference": lambda w: scaled(w, 2),
     "intrinsic": twice,
-    "op": torch.ops.tirx_cuda.softmax,
     "op in torch's backend": lambda w: backend(lambda x: twice(kernels.softmax(x)), "aot_eager")(w),
     "lazy": lambda w: (tc.Tensor(w, "interpreter") * 2).realize().exp().torch(),
 }
@@ -101,9 +98,9 @@ def test_what_has_no_gradient_in_eager_is_a_constant(compiler):
     assert torch.autograd.grad((w + sum(compiler(function)(w))).sum(), w)[0].tolist() == [2] * 8
 
 
-@pytest.mark.parametrize("branch", ["tc.compile", "softmax", "gemm", "intrinsic", "lazy"])
+@pytest.mark.parametrize("branch", ["tc.compile", "backend", "out", "intrinsic", "lazy"])
 def test_forward_mode_is_refused(branch):
-    with forward_ad.dual_level(), pytest.raises(tc.Error, match="has no gradients"):
+    with forward_ad.dual_level(), pytest.raises((tc.Error, RuntimeError), match="tangent"):  # or Dynamo does
         BRANCHES[branch](forward_ad.make_dual(torch.ones(8), torch.ones(8)))
 
 
@@ -118,14 +115,14 @@ def test_a_function_with_its_own_backward_may_call_ours():
 
 def test_a_result_can_be_changed_in_place():
     w = torch.ones(8, requires_grad=True)
-    for branch in ("tc.compile", "softmax", "lazy"):
-        assert BRANCHES[branch](w).zero_().add_(1).tolist() == [1] * 8
+    for function in (BRANCHES["tc.compile"], BRANCHES["lazy"], kernels.softmax):
+        assert function(w).zero_().add_(1).tolist() == [1] * 8
 
 
 WRITERS = {
-    "tc.compile": lambda h: ours(lambda x: x.mul_(3) is None)(h),
-    "through a view": lambda h: ours(lambda x: x.mul_(3))(h[2:]),
-    "backend": lambda h: backend(lambda x: x.mul_(3))(h),
+    "tc.compile": lambda h: ours(lambda x: x.copy_(twice(x)) is None)(h),
+    "through a view": lambda h: ours(lambda x: x.copy_(twice(x)))(h[2:]),
+    "backend": lambda h: backend(lambda x: x.copy_(twice(x)))(h),
     "softmax": lambda h: kernels.softmax(torch.zeros(8), out=h),
     "gemm": lambda h: kernels.gemm(torch.ones(8, 8), torch.ones(8), out=h, arch="sm_80"),
     "epilogue": lambda h: kernels.gemm(
@@ -151,8 +148,12 @@ def test_a_write_spoils_neither_a_history_nor_a_saved_tensor(writer):
 def test_a_buffer_that_is_written_from_a_parameter():
     w, cache = torch.ones(8, requires_grad=True), torch.zeros(8)
     ours(lambda x: cache.copy_(x * 2) is None)(w)
-    with pytest.raises(tc.Error, match="has no gradients"):
-        (w + cache).sum().backward()
+    assert torch.autograd.grad((w + cache).sum(), w)[0].tolist() == [3] * 8
+
+
+def test_a_function_s_own_backward_is_compiled():
+    w = torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad((3 * w + ours(Reversed.apply)(w)).sum(), w)[0].tolist() == [2, 2]
 
 
 def test_an_optimiser_s_step_leaves_a_parameter_a_leaf():

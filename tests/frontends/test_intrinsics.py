@@ -144,6 +144,11 @@ def test_fp8_pairs_and_e8m0():
     same([pairs.float(), doubled.float()], [torch.stack([x[:, 1] * scale, x[:, 0]], -1), 2 * scale])
 
 
+@pytest.mark.xfail(
+    torch.tensor(1.25 * 2**-127).to(torch.float8_e8m0fnu).item() < 2**-126,
+    reason="torch 2.16 rounds a subnormal float32 to the nearest, and older releases upwards, as we do",
+    strict=True,
+)
 @pytest.mark.parametrize("device", ["interpreter", "cpu", "emulator"])
 def test_e8m0_converts_as_in_torch(device):
     exponents = torch.arange(256, dtype=torch.int32)[:, None] << 23

@@ -9,7 +9,7 @@ scope.py       its steps, loads and stores over one strip of a GPU thread
 loops.py       a loop as a kernel of its own
 epilogue.py    a loop between a GEMM's sums and their store
 partials.py    partial reductions there
-scans.py       `cumsum` and `argsort`
+scans.py       `cumsum`, `cumprod` and `argsort`
 """
 
 from tirx_cuda import _plugin

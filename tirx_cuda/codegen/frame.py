@@ -26,6 +26,7 @@ class Frame:
         self.loop, self.index_type, self.buffers, self._scalars = loop, index_type(loop), buffers, scalars
         *parameters, self.rows, self.width = integers
         self.parameters = {f"p{number}": value for number, value in enumerate(parameters)}
+        self.parameters["width"] = self.width
 
     @staticmethod
     def declared(loop: Loop, without: Container[int] = (), prefix: str = "") -> "Frame":
@@ -44,7 +45,7 @@ class Frame:
         dtype, value = self.loop.scalars[number], self._scalars[number]
         return tirx.NE(value, T.int64(0)) if dtype == "bool" else cast(computed_in(dtype), value)
 
-    def floor_divmod(self, value: Expr, by: int) -> tuple[Expr, Expr]:
+    def floor_divmod(self, value: Expr, by: Expr | int) -> tuple[Expr, Expr]:
         return value // by, value % by
 
     def index(self, index: Index, variable: Callable[[str], Expr]) -> Expr:
@@ -59,10 +60,16 @@ class Frame:
                     else cast(self.index_type, variable(name))
                 )
             inner = self.index(atom.inner, variable)
+            word = f"u{self.index_type}"  # which divides with no corrections
+            if atom.name:
+                sign, by = atom.name[0], self.parameters[atom.name[1:]]
+                if sign == "*" or atom.inner.bounds[0] < 0:
+                    return inner * by if sign == "*" else self.floor_divmod(inner, by)[sign == "%"]
+                divide = tirx.truncmod if sign == "%" else tirx.truncdiv
+                return cast(self.index_type, divide(cast(word, inner), cast(word, by)))
             if atom.inner.bounds[0] < 0:
                 quotient = self.floor_divmod(inner, atom.divisor)[0]
                 return self.floor_divmod(quotient, atom.extent)[1] if atom.extent else quotient
-            word = f"u{self.index_type}"  # which divides with no corrections
             quotient = tirx.truncdiv(cast(word, inner), tirx.const(atom.divisor, word))
             return cast(
                 self.index_type,

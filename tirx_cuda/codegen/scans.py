@@ -1,5 +1,7 @@
-"""`cumsum` and `argsort` of contiguous rows. A block takes each row."""
+"""`cumsum`, `cumprod` and `argsort` of contiguous rows. A block takes each row."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,20 +57,46 @@ def _start(spec: ScanSpec, result: str) -> tuple[Any, Any, Expr, Expr, Expr]:
 
 @template
 def cumsum(spec: ScanSpec) -> None:
+    _running(spec, operator.add, 0, lambda total, _: block_scan(total, "sum", True))
+
+
+@template
+def cumprod(spec: ScanSpec) -> None:
+    def of_earlier(total: Expr, thread: Expr) -> Expr:
+        """Each step doubles how many threads' totals a product spans."""
+        products, one = T.alloc_shared((spec.threads,), spec.dtype), constant(1, spec.dtype)
+        assign(products[thread], total)
+        for distance in (2**step for step in range(spec.threads.bit_length() - 1)):
+            do(T.cuda.cta_sync())
+            earlier = keep("earlier", T.if_then_else(thread >= distance, products[thread - distance], one))
+            do(T.cuda.cta_sync())
+            assign(products[thread], earlier * products[thread])
+        do(T.cuda.cta_sync())
+        return T.if_then_else(thread > 0, products[thread - 1], one)
+
+    _running(spec, operator.mul, 1, of_earlier)
+
+
+def _running(
+    spec: ScanSpec, combine: Callable[..., Expr], identity: int, of_earlier: Callable[..., Expr]
+) -> None:
+    """`of_earlier` takes a thread's total and its index, and combines the totals of the threads before it."""
     x, out, width, first, thread = _start(spec, spec.dtype)
-    zero, last = constant(0, spec.dtype), T.alloc_shared((2,), spec.dtype)
-    carry = variable("carry", zero)
+    start, last = constant(identity, spec.dtype), T.alloc_shared((2,), spec.dtype)
+    carry = variable("carry", start)
     with loop(0, ceil_div(width, spec.threads * _PER_THREAD)) as step:
         column = (step * spec.threads + thread) * _PER_THREAD
-        own, total = registers("own", (_PER_THREAD,), spec.dtype), variable("total", zero)
+        own, total = registers("own", (_PER_THREAD,), spec.dtype), variable("total", start)
         with unrolled(_PER_THREAD) as i:
-            assign(total, total + T.if_then_else(column + i < width, x[first + wide(column + i)], zero))
+            assign(
+                total, combine(total, T.if_then_else(column + i < width, x[first + wide(column + i)], start))
+            )
             assign(own[i], total)
-        before = keep("before", carry + block_scan(total, "sum", True))
+        before = keep("before", combine(carry, of_earlier(total, thread)))
         with unrolled(_PER_THREAD) as i, when(column + i < width):
-            assign(out[first + wide(column + i)], before + own[i])
+            assign(out[first + wide(column + i)], combine(before, own[i]))
         with when(thread == spec.threads - 1):
-            assign(last[0], before + total)
+            assign(last[0], combine(before, total))
         do(T.cuda.cta_sync())
         assign(carry, last[0])
 

@@ -19,7 +19,7 @@ TORCH_TYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in EL
 
 
 class Scan(NamedTuple):
-    """`cumsum` or `argsort`. Its kernel takes the input and the output, both flat, the rows and the width."""
+    """A scan or a sort. Its kernel takes the input and the output, both flat, the rows and the width."""
 
     op: str
     dtype: str

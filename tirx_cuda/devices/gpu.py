@@ -50,7 +50,7 @@ class Gpu(Device):
     def _scan(self, work: Scan, x: Tensor, out: Tensor, rows: int, width: int) -> None:
         if max(rows, width) > checks.MAX_EXTENT:
             raise LaunchError(f"{work.op} takes at most {checks.MAX_EXTENT} rows of as many elements")
-        template = scans.cumsum if work.op == "cumsum" else scans.argsort
+        template = getattr(scans, work.op)
         launches.built(template, scans.ScanSpec.of(work.dtype, width), self.arch)(x, out, rows, width)
 
     def _multiply(self, work: Product, *args: Any) -> None:

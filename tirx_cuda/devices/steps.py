@@ -20,6 +20,7 @@ from tirx_cuda.errors import GraphError
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.sizes import is_symbolic
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.lowering import Parameter, lower
@@ -28,10 +29,11 @@ from tirx_cuda.runtime.kernel import Kernel, build
 
 
 class Step(NamedTuple):
-    """`run` takes one argument for each parameter: flat memory, or a scalar's value."""
+    """`run` takes one argument for each parameter: flat memory, or a scalar's value. Then any `sizes`."""
 
     run: Compiled
     parameters: Sequence[Parameter]
+    sizes: tuple[Any, ...] = ()  # which are symbolic, and so have new values in each run
 
 
 def step_for(graph: Graph, task: Task, device: Device) -> Step:
@@ -61,24 +63,27 @@ def step_for(graph: Graph, task: Task, device: Device) -> Step:
 def _product(task: Task, device: Device) -> Step:
     operands, last = operands_of(task) or (), lower(epilogue_of(task))
     calls = [lower(x.prologue) if x.prologue else None for x in operands]
-    prologues = tuple(
-        (call.loop, x.layout) if call else None for call, x in zip(calls, operands, strict=True)
-    )
-    kernel, views = device.compile(Product(last.loop, prologues)), [x[:2] for x in operands if not x.prologue]
+    views = [x[:2] for x in operands if not x.prologue]
     flat: list[Parameter] = []
-    integers: list[tuple[int, list[int]]] = []  # each prologue's, and where they stand
+    places: list[int] = []  # of each prologue's integers
     for call, x in zip(calls, operands, strict=True):
-        if call:
-            flat += [each for each in (*call.buffers, *call.scalars) if each is not x.base]
-            integers.insert(0, (len(views) + len(flat), call.integers))
+        flat += [each for each in (*call.buffers, *call.scalars) if each is not x.base] if call else []
+        places.append(len(views) + len(flat))
+    flat += [*last.buffers, *last.scalars]
+    if not any(calls):
+        return _step(device.compile(Product(last.loop)), views, flat, last.integers)
 
     def run(*given: Any) -> None:
-        args = list(given)
-        for place, numbers in integers:
+        *args, layouts, integers = given
+        for place, numbers in zip(reversed(places), reversed(integers), strict=True):
             args[place:place] = numbers
-        kernel(*args)
+        made = tuple(
+            (call.loop, layout) if call else None for call, layout in zip(calls, layouts, strict=True)
+        )
+        device.compile(Product(last.loop, made))(*args)
 
-    return _step(run if integers else kernel, views, [*flat, *last.buffers, *last.scalars], last.integers)
+    sizes = tuple(x.layout for x in operands), tuple(tuple(call.integers if call else ()) for call in calls)
+    return _step(run, views, flat, [*last.integers, *sizes])
 
 
 def _suited(device: Device, nodes: list[Node]) -> Device:
@@ -99,12 +104,18 @@ def _step(
     kernel: Compiled,
     views: Sequence[tuple[Node, Layout]],
     flat: Sequence[Parameter] = (),
-    integers: Sequence[int] = (),
+    integers: Sequence[Any] = (),
 ) -> Step:
     """For a kernel that takes these, in this order."""
+    bases, layouts = zip(*views, strict=True) if views else ((), ())
+    if is_symbolic(sizes := (layouts, tuple(integers))):
+        return Step(
+            lambda *args: kernel(*map(viewing, args, args[-1][0]), *args[len(views) : -1], *args[-1][1]),
+            [*bases, *flat],
+            sizes,
+        )
     if not views:
         return Step(lambda *args: kernel(*args, *integers), flat)
-    bases, layouts = zip(*views, strict=True)
     return Step(
         lambda *args: kernel(*map(viewing, args, layouts), *args[len(views) :], *integers), [*bases, *flat]
     )
@@ -130,7 +141,10 @@ def _launcher(function: Any, outputs: Sequence[int], device: Device) -> Compiled
 def _kernel_call(task: Task, device: Device) -> Step:
     call = task.root
     types, opaque, places = call.attrs
-    function, operands = opaque.target.function, opaque.target.operands
+    function = opaque.target.function
+    types, operands = (
+        [(tuple(map(int, shape)), dtype) for shape, dtype in x] for x in (types, opaque.target.operands)
+    )
     kernel = _launcher(function, places, device)
     wanted = [result.attrs for result in task.writes]
 

@@ -110,15 +110,12 @@ def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
             f"operands, but returned {len(found)}"
         )
     given = dict(zip(map(id, operands if len(found) == len(operands) else values), found, strict=True))
+    pairs = zip(tensors, ctx.inputs[3], strict=True)
     own = [
-        _fitted(given[id(x)], x) if wanted else None for x, wanted in zip(tensors, ctx.inputs[3], strict=True)
+        gradients.fitted(given[id(x)], x) if wanted and given[id(x)] is not None else None
+        for x, wanted in pairs
     ]
     return *ctx.inputs[:3], own, *ctx.inputs[4:]
-
-
-def _fitted(gradient: torch.Tensor | None, operand: torch.Tensor) -> torch.Tensor | None:
-    """An operand may have been broadcast and widened."""
-    return None if gradient is None else gradient.sum_to_size(operand.shape).to(operand)
 
 
 gradients.define(
@@ -126,6 +123,5 @@ gradients.define(
     "-> Tensor[]",
     _real,
     _fake,
-    _setup,
-    _backward,
+    gradients.Derivative(_setup, _backward),
 )

@@ -2,6 +2,7 @@
 
 node.py       the one node type
 elements.py   element types, and how a value changes from one to another
+sizes.py      sizes and floats that stay symbolic, and the guards on them
 layout.py     strided views, which is the only kind of view
 rules.py      type rules
 ops.py        the op table: each op's type rule, meaning and cost

@@ -1,10 +1,9 @@
 """Makes nodes. Each is checked by its type rule, constants are folded, and chains of views are merged."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tirx_cuda.errors import GraphError
 from tirx_cuda.graph import elements
@@ -12,6 +11,7 @@ from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node, Shape
 from tirx_cuda.graph.ops import OPS, evaluate, value_of
 from tirx_cuda.graph.rules import NUMBERS
+from tirx_cuda.graph.sizes import Symbolic
 
 _MOST_PARTS = 8  # of one `cat`, since a kernel evaluates every part for each element
 
@@ -45,9 +45,8 @@ def source(shape: Shape, dtype: str, data: Any = None, is_aligned: bool = True) 
 
 def scalar(value: Any, dtype: str) -> Node:
     """A number that may change from run to run with no new kernel. None if it is not known yet."""
-    return Node(
-        "scalar", (), ((), dtype), (), dtype, None if value is None else elements.number(value, dtype)
-    )
+    is_known = not (value is None or isinstance(value, Symbolic))
+    return Node("scalar", (), ((), dtype), (), dtype, elements.number(value, dtype) if is_known else value)
 
 
 def const(value: Any, dtype: str) -> Node:
@@ -82,7 +81,7 @@ def view(node: Node, layout: Layout) -> Node:
             node, layout = node.inputs[0], Layout(layout.shape, (0,) * len(layout.shape))
         elif layout.is_dense and layout.size == node.size and (merged := inner.reshape(layout.shape)):
             node, layout = node.inputs[0], merged
-    if layout.shape == node.shape and layout.is_dense:
+    if len(layout.shape) == len(node.shape) and layout.is_dense and layout.shape == node.shape:
         return node
     if layout.size == 0:
         node, layout = const(0, node.dtype), Layout(layout.shape, (0,) * len(layout.shape))
@@ -120,10 +119,13 @@ def expand(node: Node, shape: Shape) -> Node:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if all(shape in (shapes[0], ()) for shape in shapes):
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise GraphError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast") from None
+    axes = [
+        {size for size in sizes if size != 1}
+        for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    ]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise GraphError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+    return tuple(sizes.pop() if sizes else 1 for sizes in reversed(axes))
 
 
 def elementwise(op: str, *inputs: Node, attrs: Any = None) -> Node:

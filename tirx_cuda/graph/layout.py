@@ -80,8 +80,8 @@ class Layout(NamedTuple):
         """Whether its rows are contiguous, do not run into each other, and are whole, aligned chunks."""
         *outer, (length, step) = zip(self.shape, self.strides, strict=True)
         strides = [stride for size, stride in outer if size > 1]
-        is_whole = not any(count % chunk for count in (self.offset, length, *strides))
-        return step == 1 and is_whole and all(stride >= length for stride in strides)
+        is_whole = step == 1 and not any(count % chunk for count in (self.offset, length, *strides))
+        return is_whole and all(stride >= length for stride in strides)
 
     def is_aligned_with(self, size: int) -> bool:
         """Whether it is all of `size` elements in order, each perhaps repeated."""

@@ -34,6 +34,7 @@ from tirx_cuda.graph import rules
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, INTEGERS, computed_in, convert, itemsize, numpy_type
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.sizes import Symbolic
 
 Array = np.ndarray[Any, Any]
 Kind = Literal[
@@ -92,8 +93,10 @@ def stored_part(node: Node) -> Node:
 
 
 def value_of(node: Node) -> Any:
-    """Of a `const` or a `scalar`. None for a scalar that is not yet known."""
-    return json.loads(node.attrs[2]) if node.op == "const" else node.data
+    """Of a `const` or a `scalar`. None for a scalar that is symbolic, or not yet known."""
+    if node.op == "const":
+        return json.loads(node.attrs[2])
+    return None if isinstance(node.data, Symbolic) else node.data
 
 
 def is_aligned(node: Node) -> bool:
@@ -221,6 +224,7 @@ OPS: dict[str, Op] = {
     "partial": Op("partial", rules.partial(ACCUMULATORS), _partial),  # only a GEMM's epilogue has a kernel
     "matmul": Op("dot", rules.matmul, _matmul, cost=2),
     "cumsum": Op("scan", rules.along_last_axis(ACCUMULATORS, True), lambda _, x: np.cumsum(_wide(x), -1)),
+    "cumprod": Op("scan", rules.along_last_axis(ACCUMULATORS, True), lambda _, x: np.cumprod(_wide(x), -1)),
     "argsort": Op(  # stable and ascending
         "scan",
         rules.along_last_axis(("int32", "int64"), True, "int64"),

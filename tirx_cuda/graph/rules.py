@@ -10,6 +10,7 @@ from tirx_cuda.errors import GraphError
 from tirx_cuda.graph.elements import ELEMENTS, FLOATS, computed_in, itemsize
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node, Shape
+from tirx_cuda.graph.sizes import Size
 
 Inputs = tuple[Node, ...]
 Type = tuple[Shape, str]
@@ -27,7 +28,11 @@ def require(condition: object, problem: str, inputs: Inputs) -> None:
 
 def declared(inputs: Inputs, attrs: Any) -> Type:
     shape, dtype, *_ = attrs
-    require(dtype in ELEMENTS and all(type(n) is int and n >= 0 for n in shape), "has no valid type", inputs)
+    require(
+        dtype in ELEMENTS and all(type(n) in (int, Size) and n >= 0 for n in shape),
+        "has no valid type",
+        inputs,
+    )
     return shape, dtype
 
 

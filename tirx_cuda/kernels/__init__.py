@@ -6,6 +6,7 @@ calls.py       runs those launches, and repeats them for tensors that look the s
 shortcuts.py   the same with no loops, for a GPU
 lengths.py     the one size that may change in such a repeat
 capacity.py    how many clusters a GPU runs at once
+derivatives.py the ops' gradients
 checks.py      checks of the tensors
 tuning.py      the autotuner
 row_ops.py     an op that is tensor code along rows, compiled as a plan's would be

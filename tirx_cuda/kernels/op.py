@@ -13,7 +13,7 @@ from torch._C._dynamo import eval_frame
 from tirx_cuda import _plugin
 from tirx_cuda.errors import LaunchError, TraceError
 from tirx_cuda.graph.node import Node
-from tirx_cuda.kernels import calls, checks, launches, shortcuts
+from tirx_cuda.kernels import calls, checks, derivatives, launches, shortcuts
 from tirx_cuda.kernels.launches import Launches
 from tirx_cuda.runtime import gradients
 from tirx_cuda.runtime.custom_op import count_modes, is_tracing
@@ -102,6 +102,7 @@ class Op:
         self._choices = [p.name for p in self.parameters if p.annotation == Causal]
         self.function = self._function(signature)
         self._define()
+        gradients.derivatives[self.name] = derivatives.of(self.name, [*signature.parameters.values()][:-1])
 
     def _function(self, signature: inspect.Signature) -> Callable[..., Tensor]:
         """With the op's own signature, since `*args` would cost a tenth of a warm call."""
@@ -204,7 +205,12 @@ class Op:
         )
         taken = ", ".join(parts)
         if self._several is not True:
-            gradients.define(f"{self.name}({taken}) -> Tensor", real, fake)
+            gradients.define(
+                f"{self.name}({taken}) -> Tensor",
+                real,
+                fake,
+                derivatives.of(self.name, self.parameters, self.arguments),
+            )
         if self._several:
             gradients.define(f"{self.name}{SEVERAL}({taken}) -> Tensor[]", real, fake)
 

@@ -27,7 +27,7 @@ A step's value is held in `computed_in(step.dtype)`.
 | `intrinsic` | its operands | `Opaque` | its `target`, called with them in their own types |
 | any other elementwise op | as in the op table | | as there, but not yet rounded |
 
-An `Index` may use `row`, `column`, parameters, and `v7` for the value of step 7.
+An `Index` may use `row`, `column`, parameters, `width`, and `v7` for the value of step 7.
 """
 
 from __future__ import annotations

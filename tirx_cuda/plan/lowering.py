@@ -16,6 +16,7 @@ from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, is_aligned, stored_part
 from tirx_cuda.graph.rewrites import HELD_ROW
+from tirx_cuda.graph.sizes import divides, is_symbolic, unguarded
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.index import Index, located, total
 from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
@@ -67,12 +68,13 @@ class _Lowering:
         self.known: dict[tuple[Node, Index, Guard], int] = {}
         self.counted: dict[int, Index] = {}  # the steps of `arange`
         self.anchors = set(task.of_kind("dot", "reduce"))  # which it can meet only in order
-        self.reach = 0
+        self.is_large = False
+        self.sizes: dict[str, str] = {}  # the parameter for each symbolic size, by its text
         self.has_slices = any(map(_is_slice, reachable(task.writes, self.reads.__contains__)))
 
         sizes = {stored_part(x).size for x in task.writes}
         widths = [x.shape for x in task.of_kind("dot")] or [x.inputs[0].shape for x in task.of_kind("reduce")]
-        self.folds = {x: x.inputs[0].shape[-1] for x in task.of_kind("reduce") if task.of_kind("dot")}
+        self.folds = {x: int(x.inputs[0].shape[-1]) for x in task.of_kind("reduce") if task.of_kind("dot")}
         self.count = math.prod(widths[0]) if widths else max(sizes)
         operands = (x for node in task.ops if node.op == "intrinsic" for x in node.inputs)
         arrays = {x: array_length(x) for x in operands if x not in self.reads and array_length(x) > 1}
@@ -108,11 +110,12 @@ class _Lowering:
             tuple(self.stores),
             ROW,
             None,
-            max(self.reach, self.count) >= LARGE,
+            self.is_large or self.count >= LARGE,
         )
         if self.width > 1 and not self.suits_lanes_by_row(loop):
-            is_any_width = self.is_one_row and loop.grain == 1 and (loop.is_flat or self.width > HELD_ROW)
-            loop = dataclasses.replace(loop, lanes=COLUMN, width=None if is_any_width else self.width)
+            is_streamed = self.is_one_row and (loop.is_flat or self.width > HELD_ROW)
+            is_any_width = (is_streamed or is_symbolic(self.width)) and loop.grain == 1
+            loop = dataclasses.replace(loop, lanes=COLUMN, width=None if is_any_width else int(self.width))
         integers = [*self.parameters, self.count // self.width, self.width]
         return Call(loop, list(self.buffers), list(self.scalars), integers)
 
@@ -136,7 +139,7 @@ class _Lowering:
         repeats = self.count // node.size
         if repeats == 1 or (repeats == self.width and repeats > self.grain):
             return None
-        return self.step("negative", "bool", attr=_general(self.element % repeats + -1))
+        return self.step("negative", "bool", attr=self.general(self.element % repeats + -1))
 
     def write(self, node: Node) -> None:
         if OPS[node.op].kind == "update":
@@ -149,7 +152,7 @@ class _Lowering:
             place = element
             if reorders(node) and not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
                 source, place = node.inputs[0], located(element, *node.attrs.inverse)  # the store moves
-            access = Access(self.buffer(node), _general(place))
+            access = Access(self.buffer(node), self.general(place))
             self.stores.append(Store(access, self.value(source, element), guard))
 
     def update(self, node: Node) -> None:
@@ -172,7 +175,7 @@ class _Lowering:
             element, guard = Index(), None if node.op in ("scalar", "const") else guard
         key = (node, element, guard)
         if key not in self.known:
-            self.reach = max(self.reach, node.size)
+            self.is_large |= node.size >= LARGE
             self.known[key] = self.compute(node, element, guard)
         return self.known[key]
 
@@ -213,7 +216,7 @@ class _Lowering:
             is_own = element == self.element // length * length + place
             if is_own or not self.anchors.isdisjoint(reachable([node], self.reads.__contains__)):
                 return self.step(
-                    "register", node.dtype, self.value(source, self.element), attr=(length, place)
+                    "register", node.dtype, self.value(source, self.element), attr=(int(length), int(place))
                 )
         return self.value(source, element, guard)
 
@@ -222,7 +225,7 @@ class _Lowering:
         base, layout = build.viewed(node)
         if base.op != "arange" or not self.reads.isdisjoint([node, base]):
             return self.value(node, element, guard)
-        return self.step("index", "int64", attr=_general(located(element, *layout)))
+        return self.step("index", "int64", attr=self.general(located(element, *layout)))
 
     def elementwise(self, node: Node, operands: list[int], guard: Guard) -> int:
         if node.op in ("copy", "cast"):
@@ -284,14 +287,26 @@ class _Lowering:
     def movable(self, index: Index, alignments: tuple[int, ...] = (16, 8, 1)) -> Index:
         """With its constant as a parameter, and only its alignment compiled in."""
         if not (index.constant or self.has_slices):
-            return _general(index)
-        factor = next(f for f in alignments if index.constant % f == 0)
+            return self.general(index)
+        factor = next(f for f in alignments if divides(f, index.constant))
         self.parameters.append(index.constant // factor)
         parameter = Index.variable(f"p{len(self.parameters) - 1}")
-        return _general(Index(index.terms)) + parameter * factor
+        return self.general(Index(index.terms)) + parameter * factor
+
+    def general(self, index: Index) -> Index:
+        """Without the extents of its variables, which may be batch sizes, and without symbolic sizes."""
+
+        def parameter(size: int) -> str:
+            if repr(size) not in self.sizes:
+                self.sizes[repr(size)] = f"p{len(self.parameters)}"
+                self.parameters.append(size)
+            return self.sizes[repr(size)]
+
+        index = index.substitute(lambda atom: Index.variable(atom.name))
+        return index.with_parameters(parameter) if index.is_symbolic else index
 
     def buffer(self, node: Node) -> int:
-        self.reach = max(self.reach, node.size)
+        self.is_large |= node.size >= LARGE
         return self.buffers.setdefault(node, len(self.buffers))
 
     def step(self, op: str, dtype: str, *args: int, attr: object = None) -> int:
@@ -307,18 +322,15 @@ def _is_slice(node: Node) -> bool:
     if node.op != "view":
         return False
     shape, strides, _ = node.attrs
-    return math.prod(n for n, stride in zip(shape, strides, strict=True) if stride) < node.inputs[0].size
-
-
-def _general(index: Index) -> Index:
-    """Without the extents of its variables, which may be batch sizes."""
-    return index.substitute(lambda atom: Index.variable(atom.name))
+    with unguarded():
+        return math.prod(n for n, stride in zip(shape, strides, strict=True) if stride) < node.inputs[0].size
 
 
 def _is_contiguous(index: Index, name: str) -> bool:
     """Whether it mostly moves by one with a variable: directly, or by that variable's last digit."""
     return any(
         factor == 1
+        and atom.name[:1] not in ("*", "/")
         and (atom.name == name or (atom.divisor == 1 and atom.inner and _is_contiguous(atom.inner, name)))
         for atom, factor in index.terms
     )

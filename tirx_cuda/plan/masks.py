@@ -8,6 +8,7 @@ from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS, itemsize, numpy_type
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import value_of
+from tirx_cuda.graph.sizes import Symbolic
 from tirx_cuda.plan.index import Index, located, total
 
 _DEEPEST_MASK = 10  # ops
@@ -18,7 +19,10 @@ class Mismatch(Exception):
 
 
 def known_number(node: Node) -> float | None:
+    """A symbolic one is fixed."""
     number = build.number_in(node)
+    if number and isinstance(number.data, Symbolic):
+        number = build.scalar(number.data.fixed(), number.dtype)
     return value_of(number) if number else None
 
 

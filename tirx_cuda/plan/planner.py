@@ -7,6 +7,7 @@ from tirx_cuda.graph import rewrites
 from tirx_cuda.graph.graph import Graph
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
+from tirx_cuda.graph.sizes import unguarded
 from tirx_cuda.plan import attention, describe
 from tirx_cuda.plan.abilities import Abilities
 from tirx_cuda.plan.describe import Task
@@ -29,10 +30,9 @@ def make_plan(graph: Graph, abilities: Abilities, fuse: bool = True) -> Plan:
         plain.update(unreadable)
     tasks = with_prologues(graph, tasks, elided) if fuse and abilities.fuses_around_products else tasks
     buffers, homes = _allocate(graph, tasks)
-    items = [
-        describe.work_item(graph, i, task, [homes[x] for x in task.writes]) for i, task in enumerate(tasks)
-    ]
-    return Plan(graph, describe.fusion(items, list(elided.values())), describe.schedule(items, buffers))
+    with unguarded():  # the rest only counts, and checks
+        items = [describe.work_item(graph, i, t, [homes[x] for x in t.writes]) for i, t in enumerate(tasks)]
+        return Plan(graph, describe.fusion(items, list(elided.values())), describe.schedule(items, buffers))
 
 
 def _is_unreadable_attention(graph: Graph, task: Task) -> bool:
@@ -48,18 +48,18 @@ def _allocate(graph: Graph, tasks: Sequence[Task]) -> tuple[list[Buffer], dict[N
     homes = {node: number for number, node in enumerate(inputs)}
     last_use = {node: number for number, task in enumerate(tasks) for node in (*task.writes, *task.reads)}
     kept = {*graph.outputs, *(node.inputs[0] for node in graph.nodes if OPS[node.op].kind == "update")}
-    free: defaultdict[Buffer, list[int]] = defaultdict(list)
+    free: defaultdict[str, list[int]] = defaultdict(list)  # by text, so that a size equals only itself
     for number, task in enumerate(tasks):
         for node in task.writes:
             wanted = Buffer(node.dtype, node.size, None)
             if OPS[node.op].kind == "update":
                 homes[node] = homes[node.inputs[0]]
-            elif free[wanted]:
-                homes[node] = free[wanted].pop()
+            elif free[repr(wanted)]:
+                homes[node] = free[repr(wanted)].pop()
             else:
                 homes[node] = len(buffers)
                 buffers.append(wanted)
         for node in (*task.reads, *task.writes):
             if last_use[node] == number and node not in kept:
-                free[buffers[homes[node]]].append(homes[node])
+                free[repr(buffers[homes[node]])].append(homes[node])
     return buffers, homes

@@ -98,4 +98,8 @@ def _pays(maker: Task, product: Node) -> bool:
     ):  # it only moves elements, in an order that would waste each load
         return False
     read = sum(x.size * itemsize(x.dtype) for x in maker.reads)
-    return "intrinsic" in ops or read < base.size * itemsize(base.dtype) or min(product.shape[1:]) <= _FEW
+    return (
+        "intrinsic" in ops
+        or read < base.size * itemsize(base.dtype)
+        or any(n <= _FEW for n in product.shape[1:])
+    )

@@ -1,4 +1,4 @@
-"""What autograd is told of our results and writes. They have no gradients, so a backward pass raises.
+"""What autograd is told of our results and writes. Where they have no gradients, a backward pass raises.
 
 Each result depends on its sources in autograd's graph. Otherwise `w + f(w)` would lose a term in silence.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,13 +23,21 @@ class GradientError(Error, RuntimeError):
     """A gradient was asked of a result that has none."""
 
 
+class Derivative(NamedTuple):
+    """As `torch.library.register_autograd` takes them."""
+
+    setup: Callable[..., None]
+    backward: Callable[..., tuple[Any, ...]]
+
+
+derivatives: dict[str, Derivative | None] = {}  # of the library's functions, for a direct call
+
+
 def refuse_tangents(values: Sequence[Any]) -> None:
     """Forward mode has no later pass in which to raise."""
     for x in values if forward_ad._current_level >= 0 else ():
         if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
-            raise GradientError(
-                "a tensor has a tangent, but tirx-cuda is for inference, and has no gradients"
-            )
+            raise GradientError("a tensor has a tangent, but tirx-cuda has no gradients in forward mode")
 
 
 def tracked(values: Sequence[Any]) -> list[Tensor]:
@@ -62,7 +70,13 @@ def overwritten(name: str, target: Tensor, sources: Sequence[Tensor]) -> None:
 def finished(name: str, result: Tensor, out: Tensor | None, inputs: Sequence[Any]) -> Tensor:
     """What a function of the library returns, once it has filled `result`: new memory, or else `out`."""
     if out is None:
-        return computed(name, result, tracked(inputs))
+        if (
+            (sources := tracked(inputs))
+            and (derivative := derivatives.get(name))
+            and _can_have_history(result)
+        ):
+            return _Derived.apply((derivative, result), *inputs)  # type: ignore[no-any-return,no-untyped-call]
+        return computed(name, result, sources)
     increment_versions((out,))
     overwritten(name, out, tracked(inputs))
     return out
@@ -70,24 +84,21 @@ def finished(name: str, result: Tensor, out: Tensor | None, inputs: Sequence[Any
 
 def block(name: str, tensor: Tensor) -> None:
     """Lets no gradient reach a tensor that keeps its place in autograd's graph."""
-    tensor.register_hook(functools.partial(_refuse, name))  # type: ignore[no-untyped-call]
+    tensor.register_hook(functools.partial(refuse, name))  # type: ignore[no-untyped-call]
 
 
 def define(
     schema: str,
     real: Callable[..., Any],
     fake: Callable[..., Any],
-    setup: Callable[..., None] | None = None,
-    backward: Callable[..., Any] | None = None,
+    derivative: Derivative | None = None,
 ) -> None:
-    """A custom op. Without `setup` and `backward`, as autograd takes them, it has no gradient."""
+    """A custom op. Without a `derivative` it has no gradient."""
     name = library.define(schema)  # type: ignore[no-untyped-call]
     library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"tirx_cuda::{name}", fake, lib=library)
-    backward = backward or functools.partial(missing, name)
-    torch.library.register_autograd(
-        f"tirx_cuda::{name}", backward, setup_context=setup or describe, lib=library
-    )
+    setup, backward = derivative or (describe, functools.partial(missing, name))
+    torch.library.register_autograd(f"tirx_cuda::{name}", backward, setup_context=setup, lib=library)
 
 
 def describe(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -115,14 +126,19 @@ def missing(name: str, ctx: Any, gradient: Any) -> tuple[Any, ...]:
     return tuple(map(of, ctx.inputs))
 
 
+def fitted(gradient: Tensor, operand: Tensor) -> Tensor:
+    """An operand may have been broadcast and widened."""
+    return gradient.sum_to_size(operand.shape).to(operand)
+
+
 def _can_have_history(tensor: Tensor) -> bool:
     """A CPU build of torch can hold a GPU's tensor, through DLPack, but its autograd would abort on one."""
     return tensor.is_floating_point() and not (tensor.is_cuda and torch.version.cuda is None)
 
 
-def _refuse(name: str, *_: Any) -> NoReturn:
+def refuse(name: str, *_: Any) -> NoReturn:
     raise GradientError(
-        f"backward() has reached {name}, but tirx-cuda is for inference, and has no gradients; "
+        f"backward() has reached {name}, which has no gradients; "
         "to treat its result as a constant, call it inside torch.no_grad()"
         + name.startswith("tirx.")
         * ", or else give it a gradient with @intrinsic.backward"
@@ -139,7 +155,19 @@ class _Computed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        _refuse(ctx.function)
+        refuse(ctx.function)
+
+
+class _Derived(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, held: tuple[Derivative, Tensor], *inputs: Any) -> Tensor:
+        ctx.derivative, result = held
+        ctx.derivative.setup(ctx, inputs, result)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+        return None, *ctx.derivative.backward(ctx, *gradients)
 
 
 class _Overwritten(torch.autograd.Function):
@@ -151,11 +179,11 @@ class _Overwritten(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        _refuse(ctx.function)
+        refuse(ctx.function)
 
 
 define(
     "no_gradient(str name, Tensor gradient, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
-    _refuse,
+    refuse,
     lambda name, gradient, shape, dtype, device: gradient.new_empty(shape, dtype=dtype, device=device),
 )

@@ -1,5 +1,6 @@
-"""An exported function, on a stand-in driver that emulates. `test_kernels.py` runs this."""
+"""Compiled functions, on a stand-in driver that emulates. `test_kernels.py` runs this."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -26,3 +27,13 @@ def test_parameters_an_index_a_user_s_kernel_and_a_write(tmp_path):
         results = loaded(as_cuda(ids), as_cuda(total), 0.5)
     torch.testing.assert_close(results["y"], y.T)
     torch.testing.assert_close(total, 1 + y.relu().flatten() / 2)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_on_a_gpu_s_tensors_has_the_plan_that_it_has_on_a_cpu_s(kind):
+    layer, x = kind(3, 4), torch.randn(2, 3)
+    expected = tc.compile(layer, "emulator").plan(x)
+    for name, weight in list(layer.named_parameters()):
+        setattr(layer, name, nn.Parameter(as_cuda(weight.detach()), requires_grad=False))
+    assert tc.compile(layer, "emulator").plan(as_cuda(x)) == expected

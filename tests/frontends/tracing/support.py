@@ -4,6 +4,8 @@ from torch.utils import _pytree as pytree
 
 import tirx_cuda as tc
 
+newer_dynamo = pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 follows less of Python")
+
 
 @pytest.fixture(autouse=True)
 def seeded():

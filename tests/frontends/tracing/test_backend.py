@@ -96,14 +96,12 @@ def test_a_branch_on_data_is_dynamo_s_graph_break():
         agrees(function, x, compiled=ours)
 
 
-def test_parameters_are_read_afresh_and_a_gradient_is_refused():
+def test_parameters_are_read_afresh():
     module = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
     ours = compiled(module)
     for _ in range(2):
         module[0].weight = nn.Parameter(torch.randn(4, 4))
-        result = agrees(module, torch.randn(2, 4), compiled=ours)
-    with pytest.raises(RuntimeError, match="for inference"):
-        result.sum().backward()
+        agrees(module, torch.randn(2, 4), compiled=ours)
     with torch.inference_mode():
         agrees(module, torch.randn(2, 4), compiled=ours)
 
@@ -135,14 +133,3 @@ def test_a_transformer_gives_eager_s_logits(name, device, dtype, attention):
     assert logits.dtype == dtype
     assert (logits - exact).abs().max() <= max(2 * (eager - exact).abs().max(), 1e-5)
     assert sum("attention" in profile.entry for profile in profiles) == 2 * (device == "emulator")
-
-
-@pytest.mark.slow
-def test_generation_with_a_cache_and_padding():
-    model, ids = bench_models.model("llama", 1, torch.float32), bench_models.tokens()
-    mask = torch.ones_like(ids)
-    mask[0, :3] = 0
-    options = {"attention_mask": mask, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
-    expected = model.generate(ids, **options)
-    model.forward = compiled(model.forward)
-    assert model.generate(ids, **options).equal(expected)

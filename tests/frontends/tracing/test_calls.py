@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tirx_cuda as tc
-from tests.frontends.tracing.support import agrees, seeded  # noqa: F401
+from tests.frontends.tracing.support import agrees, newer_dynamo, seeded  # noqa: F401
 from tests.support import ROOT
-from tirx_cuda.frontends.tracing import dynamo
+from tirx_cuda.frontends.tracing import compat
 
 SCALE = 2.0
 
@@ -36,18 +36,20 @@ def test_nested_arguments_and_results():
     assert compiled.__name__ == "function"
 
 
-def test_it_is_traced_once_for_each_signature(monkeypatch):
-    traces, follow = [], dynamo.follow
-    monkeypatch.setattr(dynamo, "follow", lambda *args: traces.append(args) or follow(*args))
+def test_it_is_traced_at_most_once_for_each_signature(monkeypatch):
+    traces, follow = [], compat.follow
+    monkeypatch.setattr(compat, "follow", lambda *args: traces.append(args) or follow(*args))
 
     def function(x, scale):
         return x / scale
 
     compiled, x = tc.compile(function, "interpreter"), torch.ones(4, 4)
     calls = [(x, 2.0), (x.T, 2.0), (x.half(), 2.0), (x[1:], 2.0), (x, 0.0), (x, -0.0), (x, math.nan), (x, 2)]
-    for args in calls * 2:
-        torch.testing.assert_close(compiled(*args), args[0] / args[1], equal_nan=True)
-    assert len(traces) == len(calls)
+    for most in (len(calls), 0):
+        traces.clear()
+        for args in calls:
+            torch.testing.assert_close(compiled(*args), args[0] / args[1], equal_nan=True)
+        assert bool(most) <= len(traces) <= most
 
 
 def test_python_may_compute_with_a_number_and_branch_on_it():
@@ -295,6 +297,7 @@ def test_what_cannot_go_in_or_come_out(function, argument, message):
         tc.compile(function, "interpreter")(argument)
 
 
+@newer_dynamo
 def test_tensors_may_be_stored_in_the_user_s_objects():
     class Caching(nn.Module):
         def __init__(self):
@@ -322,7 +325,7 @@ def test_the_function_s_own_errors_are_raised_as_they_are():
             raise KeyError("a matrix", 2)
         return x + torch.ones(3)
 
-    with pytest.raises(KeyError, match="'a matrix', 2"):
+    with pytest.raises(KeyError, match=r"'a matrix'.* 2"):
         tc.compile(checked, "interpreter")(torch.ones(2))
     with pytest.raises(RuntimeError, match="broadcast") as caught:
         tc.compile(checked, "interpreter")(torch.ones(2, 2))
@@ -370,8 +373,8 @@ def test_a_bad_index_is_reported_at_its_line_when_it_runs():
         compiled(torch.randn(3), torch.tensor([3, 0]))
 
 
-def test_only_two_files_use_torch_s_private_modules():
+def test_only_one_file_uses_torch_s_private_modules():
     files = (ROOT / "tirx_cuda" / "frontends").rglob("*.py")
     private = re.compile(r"\b(torch|fx)(?!\.ops)[\w.]*(\.| import )_[^_]")
     users = [file.name for file in files if private.search(file.read_text())]
-    assert sorted(users) == ["compat.py", "dynamo.py"]
+    assert sorted(users) == ["compat.py"]

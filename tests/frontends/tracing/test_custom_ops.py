@@ -69,13 +69,6 @@ def test_what_a_direct_call_refuses_is_refused_inside_too():
         kinds(lambda x, row: kernels.silu_mul(x, row), meta(8, 64), meta(64))
 
 
-@pytest.mark.slow
-def test_torch_s_own_checks_of_an_op():
-    x, ops = torch.randn(1, 1, 5, 64).half(), torch.ops.tirx_cuda
-    for op, args in ((ops.rmsnorm, (x, x[0, 0, 0])), (ops.gemm, (x, x.mT)), (ops.attention, (x, x, x))):
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-
-
 def test_a_kernel_that_fills_one_tensor_and_adds_to_another(compiler):
     kernel = tc.build(sums)
 

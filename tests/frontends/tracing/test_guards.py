@@ -3,6 +3,7 @@
 import argparse
 import array
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import enum
@@ -23,7 +24,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tirx_cuda as tc
-from tests.frontends.tracing.support import agrees
+from tests.frontends.tracing.support import agrees, newer_dynamo
 
 SETTING = 2.0
 
@@ -268,12 +269,22 @@ def test_random_changes_give_eager_s_result_or_a_refusal(seed):
             assert __file__ in str(error)  # noqa: PT017 - a right result would do as well
 
 
-@pytest.mark.parametrize("read", [random.random, time.time, np.random.rand, lambda: random.choice([1, 2])])
+@pytest.mark.parametrize("read", [time.time, np.random.rand, lambda: random.choice([1, 2])])
 def test_what_cannot_be_guarded_is_refused(read):
     with pytest.raises(tc.TraceError, match=__file__):
         tc.compile(lambda x: x * read(), "interpreter")(torch.ones(2))
 
 
+def test_a_random_number_is_never_compiled_in(tmp_path):
+    """Newer releases of Dynamo draw it again for each call."""
+    compiled, x = tc.compile(lambda x: x * random.random(), "interpreter"), torch.ones(())
+    with contextlib.suppress(tc.TraceError):
+        assert len({compiled(x).item() for _ in range(3)}) == 3
+    with pytest.raises(tc.TraceError):
+        compiled.export(tmp_path / "f.tirx", x)
+
+
+@newer_dynamo
 def test_python_s_side_effects_happen_at_each_call_and_only_then(capsys, tmp_path):
     class Cache(nn.Module):
         def __init__(self):

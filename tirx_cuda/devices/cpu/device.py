@@ -1,6 +1,7 @@
 """The device."""
 
 import ctypes
+import functools
 import mmap
 
 import torch
@@ -40,7 +41,7 @@ class Cpu(Device):
 
     def compile(self, work: Work) -> Compiled:
         if isinstance(work, Scan):
-            return _cumsum if work.op == "cumsum" else _argsort
+            return _argsort if work.op == "argsort" else functools.partial(_running, getattr(torch, work.op))
         if isinstance(work, Product):
             return Multiplier(work.epilogue, self.host)
         assert isinstance(work, Loop)
@@ -51,10 +52,10 @@ def _rows(memory: torch.Tensor, rows: int, width: int) -> torch.Tensor:
     return memory[: rows * width].view(rows, width)
 
 
-def _cumsum(x: torch.Tensor, out: torch.Tensor, rows: int, width: int) -> None:
-    """torch adds float32 in float64. It has no sum of uint64, which has the same bits as that of int64."""
+def _running(scan: Compiled, x: torch.Tensor, out: torch.Tensor, rows: int, width: int) -> None:
+    """torch scans float32 in float64. It has no scan of uint64, which has the same bits as that of int64."""
     dtype = torch.int64 if x.dtype == torch.uint64 else x.dtype
-    torch.cumsum(_rows(x, rows, width).view(dtype), 1, dtype=dtype, out=_rows(out, rows, width).view(dtype))
+    scan(_rows(x, rows, width).view(dtype), 1, dtype=dtype, out=_rows(out, rows, width).view(dtype))
 
 
 def _argsort(x: torch.Tensor, out: torch.Tensor, rows: int, width: int) -> None:

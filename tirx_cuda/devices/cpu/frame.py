@@ -28,10 +28,11 @@ class PackedFrame(Frame):
         scalars = [let(bitcast("float64" if x in FLOATS else "int64", next(words))) for x in loop.scalars]
         super().__init__(loop, buffers, scalars, [let(cast(index_type(loop), word)) for word in words])
 
-    def floor_divmod(self, value: Expr, by: int) -> tuple[Expr, Expr]:
+    def floor_divmod(self, value: Expr, by: Expr | int) -> tuple[Expr, Expr]:
         """TVM's code generator has only the division that truncates."""
         value = let(value)
-        is_negative, divisor = tirx.LT(value, number(0, value)), number(by, value)
+        is_negative = tirx.LT(value, number(0, value))
+        divisor = number(by, value) if isinstance(by, int) else lanes.spread(by, lanes.lanes_of(value))
         quotient = let(T.Select(is_negative, ~tirx.Div(~value, divisor), tirx.Div(value, divisor)))
         return quotient, value - quotient * divisor
 

@@ -96,7 +96,8 @@ def _loading_sums(loop: Loop, dtype: str) -> Loop:
         return access._replace(buffer=access.buffer + 1)
 
     row, column = Index.variable(ROW), Index.variable(COLUMN)
-    sums = Step("load", dtype, attr=Access(0, row if loop.lanes == ROW else row * (loop.width or 0) + column))
+    first = row * loop.width if loop.width else row.by("*width")
+    sums = Step("load", dtype, attr=Access(0, row if loop.lanes == ROW else first + column))
     steps = (
         sums if x.op == "accum" else x._replace(attr=moved(x.attr)) if x.op == "load" else x
         for x in loop.steps

@@ -39,6 +39,7 @@ from tirx_cuda.plan.prologues import FOLDS
 from tirx_cuda.runtime import gradients
 
 _FEW_ROWS = 64
+_NAME = "gemm with an epilogue"  # which has no gradient, as `gemm` alone has
 
 
 def multiply(recipe: Recipe, a: Any, b: Any, options: Options, operands: dict[str, Any]) -> Any:
@@ -89,7 +90,7 @@ class Fused:
         arguments = [x.data if at is None else argument_for(values[at], x) for at, x in self._arguments]
         if out is None:
             results = self._shaped(self.executable.run(arguments))
-            return self._pack([gradients.finished("gemm", x, None, values) for x in results])
+            return self._pack([gradients.finished(_NAME, x, None, values) for x in results])
         outs, tensors = self._each("out", out), [x for x in values if isinstance(x, torch.Tensor)]
         given_outs = [x for x in outs if x is not None]
         if len(set(map(id, given_outs))) < len(given_outs):
@@ -100,7 +101,7 @@ class Fused:
             if given is not None and (memory is None or self.executable.can_fail):
                 given.detach().copy_(result)
         return self._pack(
-            [gradients.finished("gemm", *pair, values) for pair in zip(results, outs, strict=True)]
+            [gradients.finished(_NAME, *pair, values) for pair in zip(results, outs, strict=True)]
         )
 
     def _shaped(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:

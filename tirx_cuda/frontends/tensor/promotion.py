@@ -13,6 +13,7 @@ from tirx_cuda.frontends.tensor.arguments import Number
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import FLOATS
 from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.sizes import hint_of
 
 DTypeLike = torch.dtype | str
 
@@ -38,7 +39,7 @@ def category(dtype: str) -> int:
 
 
 def dtype_of(number: Number | Fixed) -> str:
-    value = number.value if isinstance(number, Fixed) else number
+    value = number.value if isinstance(number, Fixed) else hint_of(number)
     return "bool" if isinstance(value, bool) else "int64" if isinstance(value, int) else "float32"
 
 

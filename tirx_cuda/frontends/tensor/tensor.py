@@ -48,6 +48,7 @@ from tirx_cuda.graph.elements import FLOATS, INTEGERS, NARROW, computed_in, item
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import ACCUMULATORS
+from tirx_cuda.graph.sizes import Size
 from tirx_cuda.plan.plan import Plan
 from tirx_cuda.runtime import gradients
 
@@ -182,7 +183,8 @@ class Tensor:
 
     @property
     def shape(self) -> pt.Size:
-        return pt.Size(self._layout.shape)
+        shape = self._layout.shape  # torch's own would fix a symbolic size
+        return shape if Size in map(type, shape) else pt.Size(shape)  # type: ignore[return-value]
 
     @property
     def dtype(self) -> pt.dtype:
@@ -762,7 +764,7 @@ class Tensor:
     def _positions(self, axis: int) -> Tensor:
         """Each element's index along an axis."""
         counted = self._new(build.arange(self.shape[axis]))
-        return counted.reshape(len(counted), *[1] * (self.ndim - axis - 1)).expand(self.shape)
+        return counted.reshape(self.shape[axis], *[1] * (self.ndim - axis - 1)).expand(self.shape)
 
     # Indexing, and writing in place. An index that comes from a tensor is checked when the plan runs.
 
@@ -866,6 +868,12 @@ class Tensor:
                 continue
             if part is None:
                 x = x.unsqueeze(axis)
+            elif (
+                isinstance(part, slice)
+                and part.start is part.step is None
+                and isinstance(part.stop, Size | None)
+            ):
+                x = x if part.stop is None else x.narrow(axis, 0, min(integer(part.stop, 0), x.shape[axis]))
             elif isinstance(part, slice):
                 start, stop = (None if n is None else integer(n) for n in (part.start, part.stop))
                 step = 1 if part.step is None else integer(part.step, least=1)
@@ -891,7 +899,8 @@ class Tensor:
         if wraps:
             index = (index < ZERO)._select(index + size, index)
         is_valid = (index >= ZERO) & (index < size)
-        return index._checked(is_valid, invalid, f"an index is outside a dimension of size {size}", True)
+        where = "its dimension" if isinstance(size, Size) else f"a dimension of size {size}"
+        return index._checked(is_valid, invalid, f"an index is outside {where}", True)
 
     def _gather(self, indices: Sequence[Tensor]) -> Tensor:
         """Valid indices of the first axes."""
@@ -1035,7 +1044,7 @@ class Tensor:
     ) -> Tensor:
         x = self._floats("var")
         lost = flag("unbiased", unbiased) if correction is None else number("correction", correction)
-        freedom = max(self._count(dim) - lost, 0)
+        freedom = max(self._count(dim) - (int(lost) if lost in (0, 1) else lost), 0)  # a float fixes a size
         return ((x - x.mean(dim, True)).square().sum(dim, keepdim) / freedom).to(self._dtype)
 
     def std(
@@ -1085,10 +1094,15 @@ class Tensor:
         return Ranked(self.amin(dim, keepdim), self.argmin(dim, keepdim))
 
     def cumsum(self, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
-        x = self._summand(dtype)
-        if not x.numel() or not x._axes(dim):
-            return x.clone()
-        return x._accumulator().movedim(dim, -1)._scan("cumsum").movedim(-1, dim).to(x._dtype).contiguous()
+        return self._summand(dtype)._running("cumsum", dim)
+
+    def cumprod(self, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
+        return self._summand(dtype)._running("cumprod", dim)
+
+    def _running(self, op: str, dim: int) -> Tensor:
+        if not self.numel() or not self._axes(dim):
+            return self.clone()
+        return self._accumulator().movedim(dim, -1)._scan(op).movedim(-1, dim).to(self._dtype).contiguous()
 
     def _scan(self, op: str) -> Tensor:
         return self._new(build.make(op, self._node))

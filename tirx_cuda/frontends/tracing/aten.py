@@ -5,7 +5,9 @@ An op that is not here is a view, or is the plain op and a write, or goes throug
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -20,11 +22,11 @@ Lowering = Callable[..., Any]
 
 _METHODS = """
     abs acos amax amin any all argmax argmin asin atan atan2 bitwise_not cat ceil clamp clamp_max clamp_min
-    cos cosh cumsum eq erf exp exp2 expm1 flip floor ge gelu gt hardswish index_add index_copy index_copy_
-    index_select isfinite isinf isnan le leaky_relu linear log log10 log1p log2 log_softmax logical_and
-    logical_not logical_or logical_xor logsumexp lt masked_fill matmul max maximum mean min minimum ne neg
-    prod reciprocal relu repeat rms_norm round rsqrt scaled_dot_product_attention scatter_add sigmoid sign
-    silu sin sinh softmax softplus sqrt sum tan tanh topk tril triu trunc
+    cos cosh cumprod cumsum eq erf exp exp2 expm1 flip floor ge gelu gt hardswish index_add index_copy
+    index_copy_ index_select isfinite isinf isnan le leaky_relu linear log log10 log1p log2 log_softmax
+    logical_and logical_not logical_or logical_xor logsumexp lt masked_fill matmul max maximum mean min
+    minimum ne neg prod reciprocal relu repeat rms_norm round rsqrt scaled_dot_product_attention scatter_add
+    sigmoid sign silu sin sinh softmax softplus sqrt sum tan tanh topk tril triu trunc
 """
 _BINARY = """
     bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor div floor_divide fmod mul
@@ -141,8 +143,8 @@ def _arange(blank: Tensor, *bounds: Any) -> Tensor:
     start, step = (0, 1) if len(bounds) == 1 else (bounds[0], bounds[2] if len(bounds) > 2 else 1)
     counted = blank._positions(0)
     if not blank.is_floating_point():
-        start, step = int(start), int(step)
-    elif not (isinstance(start, int) and isinstance(step, int)):
+        start, step = (x if isinstance(x, Integral) else int(x) for x in (start, step))
+    elif not (isinstance(start, Integral) and isinstance(step, Integral)):
         counted = counted.double()
     return (counted if step == 1 else counted * step) + start
 
@@ -161,7 +163,8 @@ LOWERINGS: dict[str, Lowering] = {
     "_scaled_mm": _scaled_mm,
     "_softmax": lambda x, dim, to_float: x._widened().softmax(dim),
     "add": _scaled("add"),
-    "avg_pool2d": windows.average_pool,
+    "avg_pool2d": functools.partial(windows.average_pool, 2),
+    "avg_pool3d": functools.partial(windows.average_pool, 3),
     "constant_pad_nd": lambda x, pad, value=None: x.pad(pad, value=value),
     "convolution": windows.convolution,
     "copy": lambda x, source, *_: filled(x, source),
@@ -171,11 +174,16 @@ LOWERINGS: dict[str, Lowering] = {
     "index_put": lambda x, *args: _index_put(x.clone(), *args),
     "index_put_": _index_put,
     "layer_norm": lambda x, *args: x.layer_norm(*args[:4]),
+    "max_pool2d_with_indices": functools.partial(windows.max_pool, 2),
+    "max_pool3d_with_indices": functools.partial(windows.max_pool, 3),
     "one_hot": _one_hot,
     "pow": _power,
     "prims.convert_element_type": lambda x, dtype: x,
     "prims.copy_to": Tensor.set,
     "prims.div": lambda a, b: a / b if a.is_floating_point() else a.div(b, rounding_mode="trunc"),
+    "prims.fma": lambda a, b, c: (
+        c._widened() + _binary(Tensor.mul)(*(x._widened() if isinstance(x, Tensor) else x for x in (a, b)))
+    ),
     "prims.fmax": lambda a, b: b.where(a.isnan(), a.where(b.isnan(), a.maximum(b))),
     "prims.fmin": lambda a, b: b.where(a.isnan(), a.where(b.isnan(), a.minimum(b))),
     "prims.signbit": lambda x: (

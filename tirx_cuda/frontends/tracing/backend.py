@@ -5,6 +5,7 @@ A graph starts as one run. Where tracing one fails it is split, and torch runs t
 
 from __future__ import annotations
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,9 +17,10 @@ from torch import fx
 from tirx_cuda.devices.arrays import NAMES
 from tirx_cuda.devices.table import device_for
 from tirx_cuda.errors import GraphError, TraceError
-from tirx_cuda.frontends.tracing import runs
+from tirx_cuda.frontends.tracing import runs, training
 from tirx_cuda.frontends.tracing.compat import pytree
 from tirx_cuda.frontends.tracing.runs import Failure, Run
+from tirx_cuda.runtime.gradients import GradientError
 
 _OPTIONS = ("device", "arch")
 
@@ -32,15 +34,18 @@ def backend(
         given = "a mode" if mode is not None else ", ".join(sorted(set(options) - set(_OPTIONS)))
         raise GraphError(f"the backend tirx_cuda takes the options {' and '.join(_OPTIONS)}, not {given}")
     device_for(options.get("device") or "cpu", options.get("arch"))
-    return _Graph(module, options)
+    inference = _Graph(module.graph, options)
+    if not training.is_needed(module.graph):
+        return inference
+    return training.trained(module, examples, functools.partial(_Graph, options=options), inference)
 
 
 class _Graph:
-    def __init__(self, module: fx.GraphModule, options: dict[str, Any]) -> None:
-        self._module, self._options = module, options
-        self._inputs, numbers, others = runs.parts_of(module.graph)
+    def __init__(self, graph: fx.Graph, options: dict[str, Any]) -> None:
+        self._module, self._options = graph.owning_module, options
+        self._inputs, numbers, others = runs.parts_of(graph)
         self._steps: list[Run | fx.Node] = [*numbers, *self._runs(others)]
-        self._modes, self._outputs = runs.lasting_modes(others), list(module.graph.nodes)[-1].args[0]
+        self._modes, self._outputs = runs.lasting_modes(others), graph.output_node().args[0]
 
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self._inputs, args, strict=True))
@@ -84,6 +89,8 @@ def _attempt(run: Run, values: dict[fx.Node, Any]) -> tuple[fx.Node, Exception] 
     try:
         values.update(zip(run.outputs, run([values[node] for node in run.inputs]), strict=True))
     except Failure as failure:  # if the error is the user's, torch will raise it again
+        if isinstance(failure.args[1], GradientError):  # which is certain to be raised, and no op's failing
+            raise
         return failure.args
     except TraceError as error:
         odd = {node for node in run.inputs if not all(map(_is_usable, pytree.tree_leaves(values[node])))}

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypedDict
+from typing import Any, Literal, NoReturn, TypedDict
 
 import torch
 from torch import fx
 
 from tirx_cuda.devices.device import Device
-from tirx_cuda.frontends.tracing import dynamo, runs
+from tirx_cuda.frontends import origin
+from tirx_cuda.frontends.tracing import compat, runs, training
 from tirx_cuda.frontends.tracing.compat import pytree
+from tirx_cuda.frontends.tracing.explanations import explaining
+from tirx_cuda.frontends.tracing.varying import formulas_of
+
+Purpose = Literal["call", "plan", "export"]  # only a call is ever trained
 
 _capturing = ContextVar("tirx_cuda_capturing", default=False)
 
@@ -30,27 +36,42 @@ def is_capturing() -> bool:
 
 
 class Capture:
-    """It serves any call for which it `holds`. All of its graph is one run, which compiles or is refused."""
+    """It serves any call for which it `holds`."""
 
     def __init__(
-        self, call: Call, device: Device | None, arch: str | None, is_for_export: bool = False
+        self,
+        call: Call,
+        device: Device | None,
+        arch: str | None,
+        history: Any = None,
+        purpose: Purpose = "call",
     ) -> None:
+        """With the `history` of earlier captures, what has changed since is symbolic."""
         given = pytree.tree_leaves((call["args"], call["kwargs"]))
         is_on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in given)
         memory = device.memory.type if device else "cuda" if is_on_gpu else "cpu"
+        compiler = functools.partial(runs.Whole, device=device, arch=arch)
+        self._whole, self._has_graph, self.serves_calls = compiler(_empty_graph()), False, True
+        compiled: Callable[..., Any] = self._whole
+
+        def backend(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+            nonlocal compiled
+            compiled = self._whole = compiler(module.graph)
+            self._has_graph, trains = True, training.is_needed(module.graph)
+            if trains and purpose == "call":
+                compiled = training.trained(module, examples, compiler, self._whole)
+            self.serves_calls = purpose == "call" or not trains
+
         token = _capturing.set(True)
         try:
-            followed = dynamo.follow(call, memory, is_for_export)
+            with origin.replaying(origin.user_line()), explaining():
+                self.holds, self._with_graph = compat.follow(
+                    call, memory, history, backend, purpose == "export"
+                )
         finally:
             _capturing.reset(token)
-        self.holds, self._with_graph = followed.holds, followed.with_graph
-        self._has_graph = followed.module is not None
-        graph = followed.module.graph if followed.module else _empty_graph()
-        self._placeholders, self._numbers, nodes = runs.parts_of(graph)
-        outputs: Any = graph.output_node().args[0]
-        self.run = runs.Run(nodes, [*self._placeholders, *self._numbers], outputs, device, arch)
-        self._modes = runs.lasting_modes(nodes)
-        self.function = followed.with_graph(self._compiled)
+        self.run, self.function = self._whole.run, self._with_graph(compiled)
+        self.is_symbolic = any(formulas_of(compat.example_of(node)) for node in self.run.inputs)
 
     def inputs(self, call: Call) -> Sequence[Any]:
         """What a call would give the run. The bytecode is stopped there, before its side effects."""
@@ -63,22 +84,12 @@ class Capture:
         try:
             self._with_graph(stop)(**call)
         except _Reached as reached:
-            return self._with_numbers(reached.args)
+            return self._whole.inputs(reached.args)
         raise AssertionError("Dynamo's bytecode did not call its graph")
 
-    def returning(self, call: Call, outputs: Sequence[Any]) -> Any:
+    def returning(self, call: Call, outputs: list[Any]) -> Any:
         """What a call would return, if these were the run's outputs."""
-        return self._with_graph(lambda *_: outputs)(**call)
-
-    def _compiled(self, *args: Any) -> list[Any]:
-        results = self.run(self._with_numbers(args) if self._numbers else args)
-        for node in self._modes:
-            runs.evaluate(node, {})
-        return results
-
-    def _with_numbers(self, args: Sequence[Any]) -> Sequence[Any]:
-        values = dict(zip(self._placeholders, args, strict=True))
-        return [*args, *(runs.evaluate(node, values) for node in self._numbers)]
+        return self._with_graph(lambda *_: self._whole.returned(outputs))(**call)
 
 
 class _Reached(Exception):

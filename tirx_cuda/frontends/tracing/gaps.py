@@ -1,13 +1,14 @@
 """Guards for what Dynamo reads and takes to be fixed.
 
-That is a class's methods, the absence of a function's or a module's attribute, an OrderedDict's order, and
-constants that a program adds to `builtins`.
+That is a class's methods, the absence of a function's or a module's attribute, an OrderedDict's order,
+constants that a program adds to `builtins`, and in torch 2.11 a function's defaults and an enum's attributes.
 """
 
 from __future__ import annotations
 
 import builtins
 import collections
+import enum
 import inspect
 import types
 from collections.abc import Callable, Collection, Iterable
@@ -28,6 +29,12 @@ class Gaps:
             for name, method in _methods(kind).items():
                 if method.__code__ in followed:
                     attributes[kind, name] = attributes[method, "__code__"] = None
+        functions = filter(inspect.isfunction, (*seen, *(owner for owner, _ in attributes)))
+        attributes |= {
+            (x, "__defaults__"): None for x in functions if x.__defaults__ and x.__code__ in followed
+        }
+        members = (x for x in seen if isinstance(x, enum.Enum))
+        attributes |= {(x, name): None for x in members for name in vars(x) if not name.startswith("_")}
         for name in {name for code in followed for name in code.co_names}:
             if isinstance(vars(builtins).get(name, ...), int | float | str | tuple | None):
                 attributes[builtins, name] = None
@@ -40,7 +47,7 @@ class Gaps:
         try:
             if self._current() != self._state:
                 return False
-        except AttributeError:
+        except (AttributeError, RuntimeError):  # the second is from comparing tensors
             return False
         return not self._results or all(get() is value for get, value in self._results)
 

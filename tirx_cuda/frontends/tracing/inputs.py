@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tirx_cuda.errors import GraphError
-from tirx_cuda.frontends.tensor.data import ALIGNMENT, span_of
+from tirx_cuda.frontends.tensor.data import ALIGNMENT
 from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tracing import compat
 from tirx_cuda.frontends.tracing.compat import FakeTensor
 from tirx_cuda.frontends.tracing.memory import Held, Memory, layout_of
 from tirx_cuda.frontends.tracing.refusals import refusal
+from tirx_cuda.frontends.tracing.varying import Varying, numbers_of, ours
 from tirx_cuda.graph import build
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
@@ -33,9 +34,9 @@ class Shared(NamedTuple):
 class Inputs:
     """Tensors are numbered as they are met: the arguments, and then those that the function closes over."""
 
-    def __init__(self, memory: Memory, sharing: Mapping[int, Shared]) -> None:
+    def __init__(self, memory: Memory, sharing: Mapping[int, Shared], varying: Varying) -> None:
         self.memory, self._sharing = memory, sharing
-        self.fake = compat.fake_mode()
+        self.fake = compat.fake_mode(varying.environment)
         self.tensors: list[torch.Tensor] = []
         self.standins: list[torch.Tensor] = []
         self.sources: dict[Node, int] = {}  # the tensor at which each starts
@@ -43,21 +44,25 @@ class Inputs:
         self._bases: dict[int, torch.Tensor] = {}
         self._captured: dict[int, torch.Tensor] = {}
 
-    def add(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A stand-in for one more input."""
+    def add(self, tensor: torch.Tensor, numbers: Sequence[Any] | None = None) -> torch.Tensor:
+        """A stand-in for one more input. `numbers` are its sizes and strides, if some are symbolic."""
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
             raise GraphError("a tensor is sparse, nested or lazily negated; pass a plain one")
         number, dtype = len(self.tensors), dtype_name(tensor.dtype)
-        first, offset, span = self._sharing.get(number) or (number, 0, span_of(tensor))
+        numbers = numbers or numbers_of(tensor)
+        shape, strides = numbers[: tensor.ndim], numbers[tensor.ndim :]
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        first, offset, span = self._sharing.get(number) or (number, 0, reach if tensor.numel() else 0)
+        layout = Layout(tuple(map(ours, shape)), tuple(map(ours, strides)))
         is_aligned = (compat.address_of(tensor) - offset * tensor.itemsize) % ALIGNMENT == 0
         with torch.inference_mode(), self.fake:
             if first not in self._bases:
                 self._bases[first] = torch.empty(span, dtype=tensor.dtype, device=self.placed(tensor.device))
-                is_whole = tensor.is_contiguous() and tensor.numel() == span
-                source = build.source(tuple(tensor.shape) if is_whole else (span,), dtype, None, is_aligned)
+                is_whole = layout.is_dense and layout.size == ours(span)
+                source = build.source(layout.shape if is_whole else (ours(span),), dtype, None, is_aligned)
                 self.sources[source] = first
                 self.memory.declare(self._bases[first], source)
-            self.standins.append(self._bases[first].as_strided(tensor.shape, tensor.stride(), offset))
+            self.standins.append(self._bases[first].as_strided(shape, strides, offset))
         self.tensors.append(tensor)
         self._places.append(self._place_of(self.standins[-1]))
         return self.standins[-1]
@@ -85,8 +90,9 @@ class Inputs:
         names = (argument.name for argument in compat.schema_of(func).arguments)
         given = dict(zip(names, args, strict=False)) | kwargs
         storage = self.memory.held(args[0]).storage
-        reach = Layout(tuple(given["size"]), tuple(given["stride"]), args[0].storage_offset()).reach[1]
-        is_outside = 0 not in given["size"] and reach >= storage.node.size
+        shape, strides = (tuple(map(ours, given[name])) for name in ("size", "stride"))
+        reach = Layout(shape, strides, ours(args[0].storage_offset())).reach[1]
+        is_outside = 0 not in shape and reach >= storage.node.size
         if storage.is_bound and (given.get("storage_offset") is not None or is_outside):
             raise GraphError("on an input it can have no storage_offset, and cannot reach past the end")
 

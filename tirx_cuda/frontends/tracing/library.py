@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,29 +20,42 @@ from tirx_cuda.frontends import intrinsics
 from tirx_cuda.frontends.tensor.calls import Output, kernel_call, launches_of
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing.memory import Memory
+from tirx_cuda.frontends.tracing.varying import ours
 from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
+from tirx_cuda.graph.sizes import fixed
 from tirx_cuda.kernels.op import OPS, SEVERAL, Op, as_list
-from tirx_cuda.runtime import custom_op
+from tirx_cuda.runtime import custom_op, gradients
 from tirx_cuda.runtime.kernel import Kernel
 
 
-def _gemm(a: Tensor, b: Tensor, scale_a: Any = None, scale_b: Any = None, *_: Any) -> Tensor:
+def _gemm(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, out_dtype: Any, tf32: bool) -> Tensor:
     return a._scaled_product(b, scale_a, scale_b)
 
 
-def _attention(op: Op, *args: Any) -> Any:
-    """As tensor code where it is torch's, so that a device with no such kernel can run it."""
-    q, k, v, causal, scale, *rest, _ = op.arguments(args).values()
-    if causal == "bottom_right" or any(x is not None and x is not False for x in rest) or k.dtype != q.dtype:
-        return _declared(op, *args)
-    return q.scaled_dot_product_attention(k, v, is_causal=causal, scale=scale, enable_gqa=True)
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: Any, mask: Any = None) -> Tensor:
+    return q.scaled_dot_product_attention(k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, causal: Any, scale: Any) -> Tensor | None:
+    """Where it is torch's, so that a device with no such kernel can run it."""
+    return None if causal == "bottom_right" or k.dtype != q.dtype else _sdpa(q, k, v, causal, scale)
+
+
+# A plan has work items of its own for these. Each allows for the arguments that it names.
+_AS_TENSOR_CODE: dict[str, Callable[..., Tensor | None]] = {"attention": _attention, "gemm": _gemm}
 
 
 def _declared(op: Op, first: Tensor, *rest: Any) -> Any:
-    """Its own nodes if it has them, and otherwise a call that nothing fuses with."""
+    """Tensor code or its own nodes if it has them, and otherwise a call that nothing fuses with."""
     arguments = op.arguments((first, *rest))
+    if code := _AS_TENSOR_CODE.get(op.name):
+        named = inspect.signature(code).parameters
+        others = (p for p in op.parameters if p.name not in (*named, "arch"))
+        is_usual = all(not isinstance(x := arguments[p.name], Tensor) and x == p.default for p in others)
+        if is_usual and (found := code(**{name: arguments[name] for name in named})) is not None:
+            return found
     types = as_list(declared := op.result(*arguments.values()))
     if not math.prod(types[0][0]):
         empty = [
@@ -53,7 +67,7 @@ def _declared(op: Op, first: Tensor, *rest: Any) -> Any:
     if op.graph:
         nodes = (x._node if name in tensors else first._as(x, "float32") for name, x in arguments.items())
         return first._new(op.graph(*nodes))
-    options = {name: x for name, x in arguments.items() if name not in tensors}
+    options = {name: fixed(x) for name, x in arguments.items() if name not in tensors}
     names = [*tensors, "out"]
 
     def call(*given: Any, arch: str) -> None:
@@ -66,12 +80,11 @@ def _declared(op: Op, first: Tensor, *rest: Any) -> Any:
 
 
 def lowering(name: str) -> Callable[..., Any] | None:
-    """A plan has work items of its own for GEMM and attention."""
     namespace, _, op = name.partition(".")
     own: dict[str, Callable[..., Any]] = {
-        "attention": functools.partial(_attention, OPS["attention"]),
-        "gemm": _gemm,
         "intrinsic": intrinsics.lowering,
+        "no_gradient": gradients.refuse,
+        "sdpa": _sdpa,
     }
     declared = functools.partial(_declared, OPS[base]) if (base := op.removesuffix(SEVERAL)) in OPS else None
     return own.get(op, declared) if namespace == "tirx_cuda" else None
@@ -87,7 +100,10 @@ def launch(memory: Memory, number: int, kinds: str, *groups: Sequence[Any]) -> N
         raise GraphError(f"{kernel.name} is given a tensor that is not contiguous")
     if not written or len({memory.held(arg) for arg in written.values()}) < len(written):
         raise GraphError(f"{kernel.name} must write at least one tensor, and no two that share memory")
-    values = [arg if kind == "n" else memory.bytes_of(arg) for arg, kind in zip(args, kinds, strict=True)]
+    values = [
+        fixed(ours(arg)) if kind == "n" else memory.bytes_of(arg)
+        for arg, kind in zip(args, kinds, strict=True)
+    ]
     kept = [place for place, arg in written.items() if not memory.is_unwritten(arg)]
     kept = kept if "r" in kinds else kept or list(written)[:1]  # a call needs a tensor to say where it runs
     given = [Output(x.shape, x.dtype) if place in written else x for place, x in enumerate(values)]

@@ -17,14 +17,24 @@ from tirx_cuda.frontends.tensor.promotion import dtype_name
 from tirx_cuda.frontends.tensor.storage import Storage, separate
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing.compat import storage_key
+from tirx_cuda.frontends.tracing.varying import ours
 from tirx_cuda.graph import build
 from tirx_cuda.graph.elements import itemsize
 from tirx_cuda.graph.layout import Layout
-from tirx_cuda.graph.node import Node
+from tirx_cuda.graph.node import Node, Shape
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    return Layout(shape_of(tensor), tuple(map(ours, tensor.stride())), ours(tensor.storage_offset()))
+
+
+def shape_of(tensor: torch.Tensor) -> Shape:
+    return tuple(map(ours, tensor.shape))
+
+
+def bytes_in(tensor: torch.Tensor) -> int:
+    """Of its whole storage."""
+    return ours(tensor.untyped_storage().nbytes())  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False)
@@ -42,13 +52,13 @@ class Held:
         if self.order is None or not layout.size:
             return layout
         steps = [layout.offset, *(s * (n > 1) for n, s in zip(layout.shape, layout.strides, strict=True))]
-        counts, ours = (2, *layout.shape), [0] * len(steps)
+        counts, found = (2, *layout.shape), [0] * len(steps)
         for size, stride in reversed(self.order.runs):
             digits, steps = [step % size for step in steps], [step // size for step in steps]
             if sum(digit * (count - 1) for digit, count in zip(digits, counts, strict=True)) >= size:
                 return None
-            ours = [step + digit * stride for step, digit in zip(ours, digits, strict=True)]
-        return Layout(layout.shape, tuple(ours[1:]), ours[0])
+            found = [step + digit * stride for step, digit in zip(found, digits, strict=True)]
+        return Layout(layout.shape, tuple(found[1:]), found[0])
 
 
 class Memory:
@@ -71,16 +81,16 @@ class Memory:
 
     def blank(self, standin: torch.Tensor) -> Tensor:
         """Zeros of its shape and dtype."""
-        zeros = build.full(tuple(standin.shape), build.const(0, dtype_name(standin.dtype)))
+        zeros = build.full(shape_of(standin), build.const(0, dtype_name(standin.dtype)))
         return Tensor._of(Storage(zeros, self.device))
 
     def bind(self, standin: torch.Tensor, value: Tensor) -> None:
         """Its storage is new, and holds `value`."""
         layout, value = layout_of(standin), value.to(standin.dtype)
-        if value.shape != standin.shape:
+        if value.shape != layout.shape:
             raise GraphError(f"our result has shape {list(value.shape)}, and torch's {list(standin.shape)}")
         axes = sorted(range(value.ndim), key=lambda axis: -layout.strides[axis])
-        size = standin.untyped_storage().nbytes() // standin.itemsize
+        size = bytes_in(standin) // standin.itemsize
         if layout.size == size and layout.permute(axes).is_dense:
             order = None if layout.is_dense else Layout.dense(layout.shape).permute(axes)
             self._held[storage_key(standin)] = Held(Storage(separate(value._node), self.device), order)
@@ -96,9 +106,9 @@ class Memory:
         if itemsize(held.storage.node.dtype) != standin.itemsize:
             whole = Tensor._of(Storage(held.in_eager_order(), self.device))
             held = Held(Storage(_regrouped(whole.flatten(), standin.itemsize)._node, self.device))
-        ours = held.translated(layout)
-        storage = held.storage if ours else Storage(held.in_eager_order(), self.device)
-        value = Tensor._of(storage, ours or layout)
+        own = held.translated(layout)
+        storage = held.storage if own else Storage(held.in_eager_order(), self.device)
+        value = Tensor._of(storage, own or layout)
         if torch.bool in (value.dtype, standin.dtype):
             return value.to(standin.dtype)
         return value.view(standin.dtype)
@@ -107,9 +117,12 @@ class Memory:
         """As `read`, for a kernel, which can take a whole storage in elements of another width."""
         held = self.held(standin)
         node, dtype = held.storage.node, dtype_name(standin.dtype)
-        is_whole = held.order is None and node.size * itemsize(node.dtype) == standin.nbytes > 0
+        is_whole = (
+            held.order is None
+            and node.size * itemsize(node.dtype) == ours(standin.numel()) * standin.itemsize > 0
+        )
         if is_whole and itemsize(node.dtype) != standin.itemsize and "bool" not in (dtype, node.dtype):
-            return Reinterpreted(Tensor._of(held.storage), tuple(standin.shape), dtype)
+            return Reinterpreted(Tensor._of(held.storage), shape_of(standin), dtype)
         return self.read(standin)
 
     def target(self, standin: torch.Tensor) -> Tensor:

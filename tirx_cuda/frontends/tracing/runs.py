@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,10 +17,14 @@ from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.tracing import compat
 from tirx_cuda.frontends.tracing.cache import Traces
 from tirx_cuda.frontends.tracing.compat import pytree
+from tirx_cuda.frontends.tracing.varying import SYMBOLIC
 from tirx_cuda.runtime import gradients
 
 _MODES = re.compile("_(enter|exit)_(autocast|inference_mode)|_set_grad_enabled|_?set_autocast_.*|autocast_.*")
-_NAME = "a compiled function"
+
+_reason = ContextVar(
+    "tirx_cuda_reason", default="it calls a kernel of your own"
+)  # why a run has no gradients
 
 
 class Failure(Exception):
@@ -35,13 +41,12 @@ class Run:
         arch: str | None,
     ) -> None:
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
-        self.traces = Traces(self._evaluate, device, arch)
-        # Dynamo's examples say which values have gradients in eager, but lose them in a user's kernel.
-        everything = nodes[0].graph.nodes if nodes else ()
-        self._has_kernel = any(str(node.target).startswith("tirx_cuda.launch") for node in everything)
-        self._results_derived = [self._has_kernel or _is_derived(node) for node in outputs]
-        self._inputs_derived = [self._has_kernel or _is_derived(node) for node in inputs]
         examples = [compat.example_of(node) for node in inputs]
+        self.traces = Traces(self._evaluate, examples, device, arch)
+        # Dynamo's examples say which values have gradients in eager, but lose them in a user's kernel.
+        self._has_kernel = bool(nodes) and has_kernel(nodes[0].graph)
+        self._results_derived = [self._has_kernel or is_derived(node) for node in outputs]
+        self._inputs_derived = [self._has_kernel or is_derived(node) for node in inputs]
         self._are_inputs = [any(compat.example_of(node) is x for x in examples) for node in outputs]
         self._enables_gradients = any(
             node.target is compat.set_grad_enabled and node.args[0] for node in nodes
@@ -49,9 +54,9 @@ class Run:
 
     def __call__(self, given: Sequence[Any]) -> list[Any]:
         """The outputs' values, from the inputs'. If it raises `Failure` or `TraceError`, nothing has run."""
-        trace, tensors = self.traces.find(given)
+        trace, tensors, values = self.traces.find(given)
         gradients.refuse_tangents(tensors)
-        results: list[Any] = trace.run(tensors)
+        results: list[Any] = trace.run(tensors, values)
         if not (torch.is_grad_enabled() or self._enables_gradients):
             return results
         if not (sources := [x for x in tensors if x.requires_grad]):
@@ -66,25 +71,26 @@ class Run:
         self, given: Sequence[Any], written: set[int], results: list[Any], sources: list[torch.Tensor]
     ) -> list[Any]:
         """Where eager would give a gradient, asking for ours is an error, and not a silent zero."""
-        for value, is_derived in zip(given, self._inputs_derived, strict=True) if written else ():
-            for x in pytree.tree_leaves(value) if is_derived else ():
+        name = f"a compiled function ({_reason.get()})"
+        for value, derives in zip(given, self._inputs_derived, strict=True) if written else ():
+            for x in pytree.tree_leaves(value) if derives else ():
                 if id(x) in written:
-                    gradients.overwritten(_NAME, x, sources)
+                    gradients.overwritten(name, x, sources)
 
-        def marked(x: Any, is_derived: bool) -> Any:
+        def marked(x: Any, derives: bool) -> Any:
             if not isinstance(x, torch.Tensor):
-                return pytree.tree_map_only(torch.Tensor, lambda part: marked(part, is_derived), x)
+                return pytree.tree_map_only(torch.Tensor, lambda part: marked(part, derives), x)
             if not x.requires_grad:
-                return gradients.computed(_NAME, x, sources) if is_derived else x
-            if not is_derived:
+                return gradients.computed(name, x, sources) if derives else x
+            if not derives:
                 return x.detach()
             view = x.view_as(x)  # of an input, which must still see any write through it
             if view.grad_fn is not None:
-                gradients.block(_NAME, view)
+                gradients.block(name, view)
             return view
 
         kinds = zip(results, self._results_derived, self._are_inputs, strict=True)
-        return [x if is_input else marked(x, is_derived) for x, is_derived, is_input in kinds]
+        return [x if is_input else marked(x, derives) for x, derives, is_input in kinds]
 
     def _evaluate(self, *given: Any) -> list[Any]:
         """What is traced."""
@@ -105,6 +111,53 @@ class Run:
         return [values[node] for node in self.outputs]
 
 
+class Whole:
+    """All of a graph as one run, which compiles or is refused."""
+
+    def __init__(self, graph: fx.Graph, device: Device | None, arch: str | None) -> None:
+        self._placeholders, self._numbers, nodes = parts_of(graph)
+        returned: Any = graph.output_node().args[0]
+        self._returned = returned
+        outputs = graph.output_node().all_input_nodes
+        self.run = Run(nodes, [*self._placeholders, *self._numbers], outputs, device, arch)
+        self._modes, self._is_plain = lasting_modes(nodes), list(returned) == outputs
+
+    def __call__(self, *args: Any) -> Any:
+        results = self.run(self.inputs(args))
+        for node in self._modes:
+            evaluate(node, {})
+        return self.returned(results)
+
+    def inputs(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The run's, from the graph's."""
+        if not self._numbers:
+            return args
+        values = dict(zip(self._placeholders, args, strict=True))
+        for node in self._numbers:
+            values[node] = evaluate(node, values)
+        return list(values.values())
+
+    def returned(self, results: list[Any]) -> Any:
+        """The graph's outputs, from the run's."""
+        if self._is_plain:
+            return results
+        return fx.node.map_arg(self._returned, dict(zip(self.run.outputs, results, strict=True)).__getitem__)
+
+
+@contextlib.contextmanager
+def without_gradients(reason: str) -> Iterator[None]:
+    """A backward pass that reaches what is run inside it gives this reason."""
+    token = _reason.set(reason)
+    try:
+        yield
+    finally:
+        _reason.reset(token)
+
+
+def has_kernel(graph: fx.Graph) -> bool:
+    return any(str(node.target).startswith("tirx_cuda.launch") for node in graph.nodes)
+
+
 def evaluate(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.op == "call_function":
@@ -116,11 +169,19 @@ def evaluate(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 
 
 def parts_of(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node], list[fx.Node]]:
-    """Its inputs; the nodes that read a number which Dynamo passes as a tensor; and its other work."""
+    """Its inputs; the nodes that only compute numbers from those, as Python will; and its other work."""
     nodes = list(graph.nodes)[:-1]
-    numbers = [node for node in nodes if _is_given_number(node)]
+    numbers: dict[fx.Node, None] = {}
+    for node in nodes:
+        is_number = node.op != "placeholder" and isinstance(compat.example_of(node), SYMBOLIC)
+        if _is_given_number(node) or (
+            is_number
+            and all(x in numbers or x.op == "placeholder" for x in node.all_input_nodes)
+            and not _reads_values(node)
+        ):
+            numbers[node] = None
     others = [node for node in nodes if node.op != "placeholder" and node not in numbers]
-    return [node for node in nodes if node.op == "placeholder"], numbers, others
+    return [node for node in nodes if node.op == "placeholder"], list(numbers), others
 
 
 def lasting_modes(nodes: list[fx.Node]) -> list[fx.Node]:
@@ -141,10 +202,19 @@ def line_of(node: fx.Node) -> str:
 
 
 def _is_given_number(node: fx.Node) -> bool:
-    source = node.args[0] if node.op == "call_method" and node.target == "item" else None
-    return isinstance(source, fx.Node) and compat.is_number_as_tensor(source)
+    """Dynamo passes a float that changes as a tensor. Only of such a tensor does it know the value."""
+    is_item = (
+        node.op == "call_method" and node.target == "item" and node.all_input_nodes[0].op == "placeholder"
+    )
+    example = compat.example_of(node)
+    return is_item and isinstance(example, torch.SymFloat) and compat.hint_of(example) is not None
 
 
-def _is_derived(node: fx.Node) -> bool:
+def _reads_values(node: fx.Node) -> bool:
+    """Or the sizes of a tensor, which an op before it may have changed."""
+    return any(isinstance(compat.example_of(x), torch.Tensor) for x in node.all_input_nodes)
+
+
+def is_derived(node: fx.Node) -> bool:
     """Whether, by the graph's end, autograd holds the history of its value."""
     return any(getattr(x, "grad_fn", None) is not None for x in pytree.tree_leaves(compat.example_of(node)))

@@ -15,9 +15,11 @@ from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.tensor.tensor import Tensor
 from tirx_cuda.frontends.tracing import aten, compat, library
 from tirx_cuda.frontends.tracing.compat import FakeTensor, decomposition_table, pytree
+from tirx_cuda.frontends.tracing.decompositions import DECOMPOSITIONS
 from tirx_cuda.frontends.tracing.inputs import Inputs, OpsOnly, Shared
-from tirx_cuda.frontends.tracing.memory import Memory
+from tirx_cuda.frontends.tracing.memory import Memory, bytes_in
 from tirx_cuda.frontends.tracing.refusals import ON_VALUES, refusal
+from tirx_cuda.frontends.tracing.varying import SYMBOLIC, Varying, ours
 from tirx_cuda.graph.node import Node
 from tirx_cuda.runtime import custom_op
 
@@ -25,12 +27,13 @@ from tirx_cuda.runtime import custom_op
 class Tracer(custom_op.LaunchMode):
     supports_higher_order_operators = True  # so as to refuse them by name
 
-    def __init__(self, device: Device, sharing: Mapping[int, Shared]) -> None:
+    def __init__(self, device: Device, sharing: Mapping[int, Shared], varying: Varying) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory(device)
-        self.inputs = Inputs(self.memory, sharing)
+        self.inputs = Inputs(self.memory, sharing, varying)
         self.assertions: list[Node] = []  # a plan must compute them, though nothing reads them
         self._outermost: Any = None
+        self._is_symbolic = bool(varying.symbols.hints)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -38,6 +41,7 @@ class Tracer(custom_op.LaunchMode):
         with (
             torch.inference_mode(),
             compat.without_view_tracking(),
+            compat.with_symbolic_ops() if self._is_symbolic else contextlib.nullcontext(),
             self.inputs.fake,
             self,
             OpsOnly(),
@@ -48,7 +52,9 @@ class Tracer(custom_op.LaunchMode):
         if isinstance(func, compat.HigherOrderOperator):
             name = func.__name__
             raise refusal(f"cannot compile {name}: it holds functions", name in ("cond", "while_loop"))
-        if func.namespace == "prim":  # a stand-in's own properties
+        if func.namespace == "prim" or _name(func).startswith(
+            ("aten.sym_", "aten.is_contiguous")
+        ):  # a stand-in's own properties
             return func(*args, **kwargs or {})
         if self._outermost:
             return self._dispatch(func, args, kwargs or {})
@@ -76,7 +82,7 @@ class Tracer(custom_op.LaunchMode):
         if name == "tirx_cuda.launch":
             func(*args)
             return library.launch(self.memory, *args)
-        if name == "set_":
+        if name in ("set_", "shallow_copy_data_"):
             raise GraphError("it replaces a tensor's .data; use copy_()")
         if name == "_assert_async":
             return self._assert(*args)
@@ -85,8 +91,8 @@ class Tracer(custom_op.LaunchMode):
         if not outs and (_lowering(name) or name in aten.FACTORIES):
             return self._lower(func, name, args, kwargs, bool(written))
         if compat.is_composite(func):
-            with self:
-                return func.decompose(*args, **kwargs)
+            with self, compat.with_plain_recurrences() if name == "lstm" else contextlib.nullcontext():
+                return DECOMPOSITIONS.get(func, func.decompose)(*args, **kwargs)
         if func.is_view or name in aten.VIEWS:
             result = func(*args, **kwargs)
             if any(x.is_neg() or x.is_complex() for x in pytree.tree_leaves(result)):
@@ -110,12 +116,12 @@ class Tracer(custom_op.LaunchMode):
 
     def _decompose(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
-        if isinstance(result, int | float):  # such as a literal's item()
+        if isinstance(result, (int, float, *SYMBOLIC)):  # such as a literal's item()
             return result
-        if func not in decomposition_table:
+        if not (decomposition := DECOMPOSITIONS.get(func) or decomposition_table.get(func)):
             raise self._missing(func)
         with self:
-            parts = decomposition_table[func](*args, **kwargs)
+            parts = decomposition(*args, **kwargs)
         if parts is NotImplemented:
             raise self._missing(func)
         return self._bind(result, self._lazy(parts))
@@ -141,10 +147,10 @@ class Tracer(custom_op.LaunchMode):
         with self:
             results = plain(*args, **{key: value for key, value in kwargs.items() if key not in outs})
         values, targets = self._lazy(results), pytree.tree_leaves([kwargs[key] for key in outs] or args[0])
-        sizes = [target.untyped_storage().nbytes() for target in targets]
+        sizes = list(map(bytes_in, targets))
         result = func(*args, **kwargs)
         for target, size, value in zip(targets, sizes, pytree.tree_leaves(values), strict=True):
-            if size == target.untyped_storage().nbytes():
+            if size == bytes_in(target):
                 self.memory.target(target).set(value)
             elif size or self.memory.held(target).storage.is_bound:
                 raise GraphError("it would resize its `out`; pass one of the right shape")
@@ -163,12 +169,14 @@ class Tracer(custom_op.LaunchMode):
         return self._bind(result, aten.filled(self.memory.blank(result), number))
 
     def _lazy(self, tree: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, self.memory.read, tree)
+        return pytree.tree_map(
+            lambda x: self.memory.read(x) if isinstance(x, torch.Tensor) else ours(x), tree
+        )
 
     def _bind(self, result: Any, values: Tensor | tuple[Tensor, ...]) -> Any:
         for standin, value in zip(pytree.tree_leaves(result), pytree.tree_leaves(values), strict=True):
             if standin is not None:
-                self.memory.bind(standin, value if standin.numel() else self.memory.blank(standin))
+                self.memory.bind(standin, value if ours(standin.numel()) else self.memory.blank(standin))
         return result
 
 
