@@ -102,7 +102,7 @@ def test_estimates_for_no_bytes_and_for_bytes_that_depend_on_data():
 
 
 def test_dead_buffers_are_used_again():
-    x, weight = tensor(8, 8), tensor(8, 8)
+    x, weight = tensor(8, 64), tensor(64, 64)
     for _ in range(20):
         x = (x @ weight).softmax(-1)
     plan = x.plan()
@@ -282,7 +282,7 @@ def as_one_item(result):
     [
         lambda x: x.cumsum(1).exp(),
         lambda x: x @ x @ x,
-        lambda x: x.exp() @ x,
+        lambda x: x.softmax(1) @ x,
         lambda x: (x @ x)[1:].exp(),
         lambda x: x.sum(1).sum(0),
         lambda x: x - x.sum(1),

@@ -1,28 +1,28 @@
-"""A loop over one element, as a function that a kernel calls on its own values."""
+"""What becomes of one of attention's scores, as a function that the kernel calls."""
+
+from tvm.tirx.script import builder as T
 
 from tirx_cuda.codegen.cuda import CudaArithmetic
 from tirx_cuda.codegen.frame import Frame
 from tirx_cuda.codegen.scope import Scope
-from tirx_cuda.plan.loop import ROW, Loop
+from tirx_cuda.plan.loop import OF_A_SCORE, Loop
 from tirx_cuda.tile.language import Expr, assign
 from tirx_cuda.tile.strips import Strip
 
 
 class ScalarFunction:
-    """The loop's first buffers stand for its arguments, and the next for its result.
-
-    Making one declares the loop's other parameters.
-    """
+    """From a loop of `lower_scores`. Making one declares that loop's parameters."""
 
     def __init__(self, loop: Loop, name: str) -> None:
-        self._loop, (self._result,) = loop, loop.stores
-        self._frame = Frame.declared(loop, range(self._result.access.buffer + 1), prefix=f"{name}_")
+        self._loop, self._frame = loop, Frame.declared(loop, [0], prefix=f"{name}_")
 
-    def __call__(self, *args: Expr) -> Expr:
-        scope = Scope(self._frame, CudaArithmetic(self._loop), Strip.single(), {ROW: 0})
+    def __call__(self, score: Expr, *place: Expr) -> Expr:
+        scope = Scope(
+            self._frame, CudaArithmetic(self._loop), Strip.single(), dict(zip(OF_A_SCORE, place, strict=True))
+        )
         for number, step in enumerate(self._loop.steps):
-            if step.op == "load" and step.attr.buffer < len(args):
+            if step.op == "accum":
                 scope.held[number] = scope.allocate(number)
-                assign(scope.value(number), args[step.attr.buffer])
+                assign(scope.value(number), score)
         scope.compute(list(range(len(self._loop.steps))))
-        return scope.value(self._result.value)
+        return T.Cast("float32", scope.value(self._loop.stores[0].value))

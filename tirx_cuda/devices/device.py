@@ -26,10 +26,12 @@ class Scan(NamedTuple):
 
 
 class Flash(NamedTuple):
-    """Its kernel takes Q, K, V and the output as `kernels.attention` does."""
+    """Its kernel takes Q, K, V and the output as `kernels.attention` does; and then the arguments of `scores`."""
 
     causal: bool
     scale: float
+    scores: Loop | None = None  # in place of the scale; see `lower_scores`
+    is_guarded: bool = False  # whether a query that sees no key gives zeros, and not NaN
 
 
 class Product(NamedTuple):

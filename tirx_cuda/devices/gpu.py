@@ -11,7 +11,7 @@ from tirx_cuda.codegen import loops, scans
 from tirx_cuda.devices.device import Compiled, Device, Flash, Product, Scan, Work
 from tirx_cuda.errors import LaunchError
 from tirx_cuda.kernels import calls, checks, launches
-from tirx_cuda.kernels.flash.api import attention
+from tirx_cuda.kernels.flash.api import attention, with_scores
 from tirx_cuda.kernels.matmul.config import GemmConfig
 from tirx_cuda.kernels.matmul.planned import Made, with_loops
 from tirx_cuda.plan.abilities import Abilities
@@ -44,8 +44,15 @@ class Gpu(Device):
             return functools.partial(self._scan, work)
         return launches.built(loops.fused, work, self.arch)
 
-    def _attend(self, work: Flash, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-        attention(q, k, v, work.causal, scale=work.scale, arch=self.arch.name, out=out)
+    def _attend(self, work: Flash, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *args: Any) -> None:
+        if work.scores:
+            calls.run(
+                with_scores,
+                (q, k, v, out, work.causal, work.is_guarded, work.scores, self.arch.name, *args),
+                out,
+            )
+        else:
+            attention(q, k, v, work.causal, scale=work.scale, arch=self.arch.name, out=out)
 
     def _scan(self, work: Scan, x: Tensor, out: Tensor, rows: int, width: int) -> None:
         if max(rows, width) > checks.MAX_EXTENT:

@@ -23,7 +23,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.sizes import is_symbolic
 from tirx_cuda.plan import attention
 from tirx_cuda.plan.describe import Task
-from tirx_cuda.plan.lowering import Parameter, lower
+from tirx_cuda.plan.lowering import Parameter, lower, lower_scores
 from tirx_cuda.plan.prologues import epilogue_of, operands_of
 from tirx_cuda.runtime.kernel import Kernel, build
 
@@ -125,7 +125,13 @@ def _attention(graph: Graph, task: Task, device: Device) -> Step:
     found = attention.match(graph, task.root, task.writes[0])
     assert found is not None
     views = found.tensors(task.reads) or ()  # the planner has seen to it that there are
-    return _step(device.compile(Flash(bool(found.masks), found.scale)), views)
+    work = Flash(bool(found.masks), found.scale)
+    if not found.rewrite:
+        return _step(device.compile(work), views)
+    rewrite = Task.of(found.rewrite.ops, [found.rewrite.scores], task.computed)
+    call = lower_scores(rewrite, (*views[0][1].shape[:3], views[1][1].shape[2]))
+    work = work._replace(scores=call.loop, is_guarded=found.is_guarded)
+    return _step(device.compile(work), views, [*call.buffers[1:], *call.scalars], call.integers)
 
 
 def _launcher(function: Any, outputs: Sequence[int], device: Device) -> Compiled:

@@ -58,13 +58,17 @@ def tma_load(
     multicast: int = 0,
     first_rank: tc.i32 = 0,
     paired: bool = False,
+    *,
+    arch: tc.Arch,
 ) -> None:
     """Start copying a box to a shared address; its bytes count towards `barrier`. Outside the tensor is zero.
 
     `multicast` is a mask of the cluster's blocks from `first_rank` on, each of which gets the box and the
     count. With `paired`, for Blackwell's pairs of blocks, the count goes to the first block of each pair.
     """
-    opcode = f"{_tensor_copy(coordinates)}.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # For sm_120, ptxas makes a copy that may reach another block a call of a function.
+    space = "cta" if arch.has("sm_120") and not multicast else "cluster"
+    opcode = f"{_tensor_copy(coordinates)}.shared::{space}.global.mbarrier::complete_tx::bytes"
     lines, modifier, mask = multicast_mask(multicast)
     if paired:
         lines += """.reg .b32 leader; mov.u32 leader, %cluster_ctarank; and.b32 leader, leader, -2;

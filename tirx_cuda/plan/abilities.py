@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # What the attention kernel takes.
-ATTENTION_DTYPES, HEAD_DIMS = ("float16", "bfloat16"), (64, 128)
+ATTENTION_DTYPES, HEAD_DIMS = ("float16", "bfloat16"), range(8, 257, 8)
 LEAST_SCALE, MOST_SCALE = 1e-30, 1e30
 
 

@@ -85,7 +85,7 @@ class _Fusion:
         if not (node.op == "matmul" and self.fuse and self.abilities.has_attention) or node in self.plain:
             return None
         found = attention.match(self.graph, node)
-        return found if found and self.traits.deadline(found.operands) > self.graph.ids[node] else None
+        return found if found and self.traits.deadline(found.inputs) > self.graph.ids[node] else None
 
     def _elide(self, node: Node, uses: set[Use], deadline: float) -> bool:
         paths = {path for _, path in uses}
@@ -193,7 +193,7 @@ class _Fusion:
             group.ops, group.is_open = list(found.ops), False
             self.placed.update(found.ops)
             self._take_reordering(node, group, uses)
-            for x in (*found.operands, *found.masks):
+            for x in (*found.inputs, *found.masks):
                 self.uses[x].add((group, _UNREAD if x in found.masks else _STRIDED))
         elif kind == "partial" or (reorders(node) and node.inputs[0] in self.traits.after_dot):
             self.uses[node.inputs[0]].add((group, _ALIGNED))  # the loop follows the sums; its store does not

@@ -42,6 +42,7 @@ from tirx_cuda.graph.rules import REDUCTIONS
 from tirx_cuda.plan.index import Index
 
 ROW, COLUMN = "row", "column"
+OF_A_SCORE = ("batch", "head", "query", "key")  # the variables of a loop over attention's scores
 
 
 class Buffer(NamedTuple):

@@ -19,7 +19,7 @@ from tirx_cuda.graph.rewrites import HELD_ROW
 from tirx_cuda.graph.sizes import divides, is_symbolic, unguarded
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.index import Index, located, total
-from tirx_cuda.plan.loop import COLUMN, ROW, Access, Buffer, Loop, Step, Store, steps_in
+from tirx_cuda.plan.loop import COLUMN, OF_A_SCORE, ROW, Access, Buffer, Loop, Step, Store, steps_in
 from tirx_cuda.plan.operands import array_length, reorders
 
 Guard = int | None  # a step that is false where an element does not exist
@@ -54,6 +54,27 @@ def lower(task: Task, buffers: Sequence[Node] = (), scalars: Sequence[Node] = ()
     lowering.buffers |= {node: number for number, node in enumerate(buffers)}
     lowering.scalars |= {node: number for number, node in enumerate(scalars)}
     return lowering.call()
+
+
+def lower_scores(task: Task, shape: Sequence[int] = (), arguments: Sequence[Node] = ()) -> Call:
+    """What becomes of one of attention's scores, which is `accum`. Buffer 0 stands for the result.
+
+    shape: of all scores, if the task starts from their product. Its axes are `OF_A_SCORE`.
+    arguments: otherwise, the scalars that stand for a score and for those.
+    """
+    lowering, (result,) = _Lowering(task), task.writes
+    axes = zip(OF_A_SCORE, shape, Layout.dense(tuple(shape)).strides, strict=False)
+    element = total(Index.variable(name, size) * stride for name, size, stride in axes)
+    for node, name in zip(arguments, ("", *OF_A_SCORE), strict=False):
+        step = (
+            lowering.step("index", "int64", attr=Index.variable(name))
+            if name
+            else lowering.step("accum", node.dtype)
+        )
+        lowering.known[node, Index(), None] = lowering.converted(step, node.dtype)
+    lowering.arrays = {}
+    lowering.stores.append(Store(Access(lowering.buffer(result), Index()), lowering.value(result, element)))
+    return Call(lowering.loop(), list(lowering.buffers), list(lowering.scalars), [*lowering.parameters, 1, 1])
 
 
 class _Lowering:
@@ -92,9 +113,7 @@ class _Lowering:
         self.row = Index() if self.is_one_row else Index.variable(ROW)
         self.element = self.row * self.width + Index.variable(COLUMN, self.width)
 
-    def call(self) -> Call:
-        for node in self.task.writes:
-            self.write(node)
+    def loop(self) -> Loop:
         written = {store.access.buffer for store in self.stores}
         buffers = [
             Buffer("int32", False, True)
@@ -102,7 +121,7 @@ class _Lowering:
             else Buffer(x.dtype, is_aligned(x), n in written)
             for x, n in self.buffers.items()
         ]
-        loop = Loop(
+        return Loop(
             tuple(buffers),
             tuple(x.dtype for x in self.scalars),
             len(self.parameters),
@@ -112,6 +131,11 @@ class _Lowering:
             None,
             self.is_large or self.count >= LARGE,
         )
+
+    def call(self) -> Call:
+        for node in self.task.writes:
+            self.write(node)
+        loop = self.loop()
         if self.width > 1 and not self.suits_lanes_by_row(loop):
             is_streamed = self.is_one_row and (loop.is_flat or self.width > HELD_ROW)
             is_any_width = (is_streamed or is_symbolic(self.width)) and loop.grain == 1

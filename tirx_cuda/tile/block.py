@@ -32,6 +32,7 @@ SWIZZLE_ALIGNMENT = 1024  # bytes: TMA and tensor cores repeat their swizzle eve
 MBARRIER_BYTES = 8
 
 _PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 24}  # by the number of consumer warpgroups, which get the rest
+_MULTIPLIER_REGISTERS = 72  # for the descriptors of several teams
 _MOST_REGISTERS = 255
 _MOST_MBARRIERS = 120  # which leave a few bytes of their KiB for other small things
 
@@ -145,6 +146,9 @@ class Block(KernelObject):
             and barriers.setmaxnreg._codegen.exists_on(self.arch)
         ):
             shares["producer"] = _PRODUCER_REGISTERS.get(groups, _PRODUCER_REGISTERS[2])
+            shares["producer"] = (
+                _MULTIPLIER_REGISTERS if self.has_multiplier and self.teams > 1 else shares["producer"]
+            )
             shares["loaders"] = min(at_launch, self._loader_registers)
             left = at_launch * self._all_warps // GROUP_WARPS
             left -= shares["producer"] * self.has_producer + shares["loaders"] * self.loader_groups

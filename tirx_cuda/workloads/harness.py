@@ -69,7 +69,7 @@ class _Harness:
             status, log = failure.status, failure.log
         except Exception as error:  # such as running out of memory, or a GPU fault that surfaces late
             status, log = Status.RUNTIME_ERROR, f"{type(error).__name__}: {error}"
-        log = f"with the library's {self.facts['solver']}: " * self.uses_library + log
+        log = f"with the library's {self.facts['solver']}: {log}" if self.uses_library else log
         return self.job.record(status, log.replace(f"{self.folder}/", ""), hardware=self.hardware)
 
     def _run(self) -> Trace:

@@ -23,7 +23,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS, value_of
 from tirx_cuda.plan.describe import Task
 from tirx_cuda.plan.loop import Loop
-from tirx_cuda.plan.lowering import lower
+from tirx_cuda.plan.lowering import lower_scores
 from tirx_cuda.registry import table
 
 _traced: weakref.WeakKeyDictionary[Any, dict[str, "_Mod"]] = weakref.WeakKeyDictionary()
@@ -54,11 +54,7 @@ class _Mod:
             names = "score, " * (kind == "score_mod") + "batch, head, query, key"
             raise parsed.source.error(parsed.definition, f"{kind} must take ({names})") from None
         found = evaluation.call(parsed, *given)
-        result = (
-            given[-1]._beside(found)._node
-            if isinstance(found, Tensor | int | float) and not isinstance(found, Tensor)
-            else getattr(found, "_node", None)
-        )
+        result = getattr(given[-1]._beside(found) if isinstance(found, int | float) else found, "_node", None)
         if result is None or result.shape or (kind == "mask_mod" and result.dtype != "bool"):
             wanted = "bool" if kind == "mask_mod" else "number"
             raise parsed.source.error(parsed.definition, f"{kind} must return one {wanted}")
@@ -66,9 +62,9 @@ class _Mod:
             result = build.elementwise("where", result, *(build.const(x, "float32") for x in (0, -math.inf)))
         result = build.typed("copy", (_with_nan_for_failures(kind, build.cast(result, "float32")),))
         ops = [node for node in reachable([result]) if OPS[node.op].kind != "leaf"]
-        call = lower(Task.of(ops, [result], {}), [*leaves, result])
+        call = lower_scores(Task.of(ops, [result], {}), arguments=leaves)
         self.loop, self._outside = call.loop, evaluation.outside
-        self._tensors = [(self._captured[x], x.size) for x in call.buffers[len(leaves) + 1 :]]  # type: ignore[index,union-attr]
+        self._tensors = [(self._captured[x], x.size) for x in call.buffers[1:]]  # type: ignore[index,union-attr]
         self._signatures = [(x, data.signature(x)) for x in self._captured.values()]
         self._numbers = [*map(value_of, call.scalars), *call.integers]
 

@@ -1294,6 +1294,29 @@ class Tensor:
         if is_causal and attn_mask is not None:
             raise GraphError("attention takes is_causal or attn_mask, not both")
 
+        def masked(scores: Tensor) -> Tensor:
+            if is_causal:
+                return scores.where(scores._diagonals() <= ZERO, _MINUS_INFINITY)
+            if attn_mask is None:
+                return scores
+            mask = self._lift(attn_mask)
+            return (
+                scores.where(mask, _MINUS_INFINITY)
+                if mask._dtype == "bool"
+                else scores + mask.to(scores._dtype)
+            )
+
+        return self._attended(key, value, scale, enable_gqa, masked, attn_mask is not None)
+
+    def _attended(
+        self,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        enable_gqa: bool,
+        rewrite: Callable[[Tensor], Tensor],
+        may_hide_all: bool,
+    ) -> Tensor:
         def product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
             if not enable_gqa or a.shape[-3] == b.shape[-3]:
                 return a.matmul(b, out_dtype=dtype)
@@ -1302,18 +1325,9 @@ class Tensor:
             return a.unflatten(-3, (b.shape[-3], -1)).matmul(b.unsqueeze(-3), out_dtype=dtype).flatten(-4, -3)
 
         scale = (self.shape[-1] or 1) ** -0.5 if scale is None else scale
-        scores = product(self, key.mT, computed_in(self._dtype)) * scale
-        if is_causal:
-            scores = scores.where(scores._diagonals() <= ZERO, _MINUS_INFINITY)
-        elif attn_mask is not None:
-            mask = self._lift(attn_mask)
-            scores = (
-                scores.where(mask, _MINUS_INFINITY)
-                if mask._dtype == "bool"
-                else scores + mask.to(scores._dtype)
-            )
+        scores = rewrite(product(self, key.mT, computed_in(self._dtype)) * scale)
         weights = scores.softmax(-1)
-        if attn_mask is not None and scores.numel():
+        if may_hide_all and scores.numel():
             weights = weights.masked_fill(scores.amax(-1, True).eq(_MINUS_INFINITY), ZERO)
         return product(weights.to(self._dtype), value, self._dtype)
 

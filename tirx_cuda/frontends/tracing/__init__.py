@@ -19,5 +19,6 @@ aten.py            the table of ATen ops
 windows.py         convolution and pooling
 decompositions.py  ops in terms of others, where torch has no such form
 library.py         our own custom ops: the library's kernels, and a user's
+flex.py            `flex_attention`
 compat.py          every use of torch's private interfaces
 """

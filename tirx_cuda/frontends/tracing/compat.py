@@ -20,6 +20,7 @@ import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._dynamo import convert_frame, exc, guards, pgo, source, symbolic_convert, utils, variables
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex as with_batched_indexing
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import TracingContext, tracing
@@ -36,7 +37,14 @@ from tirx_cuda.frontends.tracing.decompositions import DECOMPOSITIONS
 from tirx_cuda.frontends.tracing.gaps import Gaps
 from tirx_cuda.frontends.tracing.refusals import refusal
 
-__all__ = ["FakeTensor", "HigherOrderOperator", "TorchDispatchMode", "decomposition_table", "pytree"]
+__all__ = [
+    "FakeTensor",
+    "HigherOrderOperator",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "pytree",
+    "with_batched_indexing",
+]
 
 # What an op on stand-ins raises if it needs their values, and if torch cannot say what it would give.
 DependsOnValues = fake_tensor.DataDependentOutputException

@@ -13,7 +13,7 @@ from tirx_cuda.devices.device import Device
 from tirx_cuda.errors import GraphError, LaunchError
 from tirx_cuda.frontends import origin
 from tirx_cuda.frontends.tensor.tensor import Tensor
-from tirx_cuda.frontends.tracing import aten, compat, library
+from tirx_cuda.frontends.tracing import aten, compat, flex, library
 from tirx_cuda.frontends.tracing.compat import FakeTensor, decomposition_table, pytree
 from tirx_cuda.frontends.tracing.decompositions import DECOMPOSITIONS
 from tirx_cuda.frontends.tracing.inputs import Inputs, OpsOnly, Shared
@@ -25,7 +25,7 @@ from tirx_cuda.runtime import custom_op
 
 
 class Tracer(custom_op.LaunchMode):
-    supports_higher_order_operators = True  # so as to refuse them by name
+    supports_higher_order_operators = True  # for `flex_attention`, and to refuse the others by name
 
     def __init__(self, device: Device, sharing: Mapping[int, Shared], varying: Varying) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -50,7 +50,10 @@ class Tracer(custom_op.LaunchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, compat.HigherOrderOperator):
-            name = func.__name__
+            if (name := func.__name__) == "flex_attention":
+                return flex.lowered(
+                    self.memory, self, *pytree.tree_map_only(torch.Tensor, self.inputs.standin, args)
+                )
             raise refusal(f"cannot compile {name}: it holds functions", name in ("cond", "while_loop"))
         if func.namespace == "prim" or _name(func).startswith(
             ("aten.sym_", "aten.is_contiguous")

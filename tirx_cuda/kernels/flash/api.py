@@ -1,5 +1,6 @@
 """`attention`, on dense tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from tirx_cuda.kernels.flash.call import Attention, Options, any_length, check_h
 from tirx_cuda.kernels.flash.config import AttentionConfig
 from tirx_cuda.kernels.launches import Launches
 from tirx_cuda.kernels.op import FLOATS, HALVES, Benchmark, Causal, Mod, library_op
+from tirx_cuda.plan.loop import Loop
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
@@ -106,6 +108,34 @@ def attention(
         mask_mod,
         captured,
     )
+    return _dense(q, k, v, mask, options, arch, out)
+
+
+def with_scores(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    causal: bool,
+    is_guarded: bool,
+    scores: Loop,
+    arch: str,
+    *captured: Any,
+) -> Launches:
+    """For a plan. Unless `is_guarded`, a query that sees no key gives NaN, as softmax does."""
+    options = Options(causal, 1.0, False, None, None, None, score_mod=scores, captured=captured)
+    return _dense(q, k, v, None, options._replace(if_unseen=0.0 if is_guarded else math.nan), arch, out)
+
+
+def _dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    arch: str | None,
+    out: Tensor | None,
+) -> Launches:
     call = Launches(
         {"q": q, "k": k, "v": v, **options.tensors} | ({} if mask is None else {"mask": mask}),
         out,
@@ -123,7 +153,7 @@ def attention(
             shapes = f"{tuple(mask.shape)}, which does not broadcast to {(batch, heads, queries, keys)}"
             raise LaunchError(f"mask has shape {shapes}") from None
     result = call.output((batch, heads, queries, v.shape[3]), q.dtype)
-    if options.is_causal and causal != "bottom_right":
+    if options.is_causal and options.causal != "bottom_right":
         # The rest may be a cache's unwritten part, and 0 * NaN is NaN.
         k, v, keys = k[:, :, :queries], v[:, :, :queries], min(keys, queries)
     elif mask is None:

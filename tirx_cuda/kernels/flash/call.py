@@ -50,6 +50,7 @@ class Options(NamedTuple):
     mask_mod: Any = None
     captured: Sequence[Any] = ()  # the arguments of those two
     lse_in_base_2: bool = False
+    if_unseen: float = 0.0  # the result of a query that sees no key
 
     @property
     def is_causal(self) -> bool:
@@ -141,7 +142,7 @@ class Attention:
         problem = ready._problem(call)
         checks.config(self.options.config, AttentionConfig, lambda config: configs.why_not(config, problem))
         with call.writing(result, _is_readable(result) and not checks.overlaps(result, *given)) as written:
-            config = self.options.config or tuning.choose(call, ready._task(problem, view(written)))
+            config = self.options.config or tuning.choose(call, ready._task(call, problem, view(written)))
             ready.launch(
                 call, config, view(written), None if lse is None else view(lse.unsqueeze(-1)).squeeze(-1)
             )
@@ -194,7 +195,7 @@ class Attention:
             call.processors,
         )
 
-    def _task(self, problem: Problem, out: Tensor) -> tuning.Task[AttentionConfig]:
+    def _task(self, call: Launches, problem: Problem, out: Tensor) -> tuning.Task[AttentionConfig]:
         spec, (batch, heads, queries, depth) = self._spec(None), self.q[0].shape
         sizes = (1 << max(length - 1, 0).bit_length() for length in (queries, self.keys))
         key: tuple[Any, ...] = (
@@ -220,12 +221,21 @@ class Attention:
             )
         return tuning.Task(
             key,
-            configs.candidates(problem),
+            configs.candidates(problem) if problem.is_plain else self._unspilled(call, problem, out),
             lambda config: configs.why_not(config, problem),
             lambda call: call.empty(out.shape, out.dtype),
             self.launch,
             None,
         )
+
+    def _unspilled(self, call: Launches, problem: Problem, out: Tensor) -> list[AttentionConfig]:
+        """The candidates from the first that does not spill. Only ptxas knows what a user's function needs."""
+        candidates = configs.candidates(problem)
+        for number, config in enumerate(candidates):
+            self.launch(trial := call.afresh(), config, out)
+            if not any(kernel.resources.spill_bytes for kernel in trial.kernels):
+                return candidates[number:]
+        return candidates
 
     def launch(self, call: Launches, config: AttentionConfig, out: Tensor, lse: Tensor | None = None) -> None:
         options, (count, heads, queries, width), splits = self.options, out.shape, config.splits
@@ -253,7 +263,13 @@ class Attention:
             self._section(call, spec, splits),
             call.processors,
         ]
-        args += [scale, float(options.softcap or 1), float(options.v_scale or 1), lse_scale]
+        args += [
+            scale,
+            float(options.softcap or 1),
+            float(options.v_scale or 1),
+            lse_scale,
+            options.if_unseen,
+        ]
         for tensor in (*self.q, *self.k, self.v, parts, logs, options.sinks, self.mask):
             is_cache = any(tensor is x for x in (*self.k, self.v))
             args += [] if tensor is None else strided(tensor, self.keys if is_cache else 0)
@@ -272,6 +288,7 @@ class Attention:
                 queries,
                 splits,
                 lse_scale,
+                options.if_unseen,
                 *tensors,
             )
 
@@ -287,9 +304,11 @@ class Attention:
     def _lists(self, call: Launches, spec: AttentionSpec) -> list[Any]:
         """One for all batches or heads, unless `mask_mod` tells them apart."""
         loop: Loop = self.options.mask_mod
-        # Buffers 1 and 2 stand for the batch and the head.
-        read, config = {access.buffer for access in loop.loads}, spec.config
-        shape = [self.batch if 1 in read else 1, self.v.shape[1] if 2 in read else 1]
+        read, config = (
+            {name for step in loop.steps if step.place for name in step.place.variables},
+            spec.config,
+        )
+        shape = [self.batch if "batch" in read else 1, self.v.shape[1] if "head" in read else 1]
         shape += [
             math.ceil(self.q[0].shape[2] * spec.group / config.block_m),
             2 + self.keys // config.block_n,

@@ -105,7 +105,7 @@ def why_not(config: AttentionConfig, problem: Problem) -> str | None:
         fits = config.block_n <= 128 and places(config, problem.width) > 0
         return None if fits else "its scores and results do not fit in tensor memory"
     held = problem.width // 2 + config.block_n * 3 // 4
-    most = {64: 224, 128: 200 if config.template == "wgmma" else 136, 192: 112}[config.block_m]
+    most = {64: 224, 128: 180 if config.template == "wgmma" else 136, 192: 112}[config.block_m]
     return None if held <= most else "its scores and results do not fit in registers"
 
 

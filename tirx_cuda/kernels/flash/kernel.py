@@ -92,7 +92,7 @@ def _store(
     sinks = None
     if spec.sinks:  # they join the first split
         sinks = tile.apply(lambda row: T.Cast("float32", p.sinks[work.place(p, row)[1],]), rows)
-        sinks = tile.where(work.split == 0, sinks, -math.inf) if spec.is_split else sinks
+        sinks = tile.where(tirx.EQ(work.split, 0), sinks, -math.inf) if spec.is_split else sinks
     factor, top, rest = softmax.finish(sinks)
     factor *= p.v_scale
 
@@ -108,7 +108,7 @@ def _store(
                 factor.own[i, 0],
             )
             for j in range(0, min(values.columns.own, (spec.width - start) // 4), 2):
-                pair = [T.Select(scale == 0, 0.0, values.element(i, j + n) * scale) for n in range(2)]
+                pair = [T.Select(scale == 0, p.if_unseen, values.element(i, j + n) * scale) for n in range(2)]
                 do(store_floats(T.address_of(p.out.memory()[offset + (start + 4 * j)]), pair))
     if spec.has_lse:
         is_own = tirx.all(top.block.lane % 4 == 0, work.part == 0)

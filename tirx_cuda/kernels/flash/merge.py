@@ -47,7 +47,7 @@ class MergeSpec:
 def attention_merge(spec: MergeSpec) -> None:
     """A warp merges up to 128 columns of one row."""
     batch, heads, queries, splits = integers("batch", "heads", "queries", "splits")
-    lse_scale = T.arg("lse_scale", T.float32())
+    lse_scale, if_unseen = (T.arg(name, T.float32()) for name in ("lse_scale", "if_unseen"))
     parts = GlobalTensor.parameter("parts", "float32", (splits * batch, heads, queries, spec.width))
     logs = GlobalTensor.parameter("logs", "float32", (2 * splits * batch, heads, queries), any_strides=True)
     out = GlobalTensor.parameter("out", spec.dtype, (batch, *parts.shape[1:]))
@@ -98,7 +98,7 @@ def attention_merge(spec: MergeSpec) -> None:
                 with unrolled(_OWN) as j:
                     assign(sums[j], sums[j] + share * values[n, j])
         with when(column < spec.width):
-            factor = keep("factor", T.Select(total == 0, 0.0, 1 / total))
+            factor = keep("factor", T.Select(total == 0, if_unseen, 1 / total))
             do(
                 store_floats(
                     T.address_of(out[own, head, query, column]), [sums[j] * factor for j in range(_OWN)]

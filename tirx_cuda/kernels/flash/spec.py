@@ -29,7 +29,7 @@ class AttentionSpec:
     has_softcap: bool = False
     sinks: str | None = None  # their dtype
     mask: str | None = None
-    score_mod: Loop | None = None  # of a score, the batch, the head, the query and the key
+    score_mod: Loop | None = None  # see `lower_scores`
     mask_mod: Loop | None = None  # the same. It gives 0 for a key that is visible, and otherwise the score.
     has_lse: bool = False
     is_split: bool = False  # `out` and `lse` are then float32, with 1 and 2 batches for each split
@@ -66,8 +66,8 @@ class Parameters:
         )
         self.shift = is_late * (self.keys - self.queries)  # for dense keys; see `Work`
         (self.blocks,) = integers("blocks")
-        self.scale, self.softcap, self.v_scale, self.lse_scale = (
-            T.arg(x, T.float32()) for x in ("scale", "softcap", "v_scale", "lse_scale")
+        self.scale, self.softcap, self.v_scale, self.lse_scale, self.if_unseen = (
+            T.arg(x, T.float32()) for x in ("scale", "softcap", "v_scale", "lse_scale", "if_unseen")
         )
         self.heads = self.key_heads * spec.group
         rows = 1 if spec.has_ragged_queries else self.batch, self.heads, self.queries
