@@ -64,10 +64,16 @@ GENERATED = {
 }
 # fp8's own rounding is worth 8 of bfloat16's epsilons, in each operand.
 CASES = BENCHMARKS | GENERATED | {"quantised": _generated("quantised", roundings=8)}
-CASES["capped_window"] = _generated("capped_window", roundings=2)
+CASES |= {name: _generated(name, roundings=2) for name in ("capped_window", "delta_rule", "mamba")}
+CASES["greedy"] = _generated("greedy", roundings=0)
 _OURS = {name: op.function for name, op in OPS.items()} | {
     "quantised": _quantised,
     "capped_window": functools.partial(tc.kernels.attention, window=70, softcap=2.0),
+    "delta_rule": lambda *x, arch: tc.kernels.gated_delta_rule(*x[:5], *x[4:], x[5], arch=arch)[1],
+    "mamba": lambda state, x, a, b, d, arch: tc.kernels.mamba_update(state, x, x, a, b, b, d, d, arch=arch)[
+        1
+    ],
+    "greedy": lambda probs, seed, arch: OPS["sample"].function(probs, seed, None, None, 5, 0.0, arch),
 }
 
 
@@ -191,6 +197,11 @@ def _small(arch: Arch) -> Iterator[Call]:
         yield from (Call(function, sizes) for sizes in ((70, 64), (1, 131072)))
     for name in ("transposed_add", "layer_norm", "column_sums", "running_sums"):
         yield Call(name, (70, 1000), "float32")
+    yield from (
+        Call("delta_rule", (2, 2, 32)),
+        Call("mamba", (2, 2, 32)),
+        Call("greedy", (2, 9000), "float32"),
+    )
     if not arch.has("sm_80"):
         return
     yield from (Call(name, (136, 272, 200)) for name in ("linear_relu", "relu_linear", "block_maxima"))
@@ -228,6 +239,11 @@ def large_calls(arch: Arch) -> Iterator[Call]:
     for sizes in (16, 4096, 4096), (128, 1024, 8192), (256, 8192, 8192), (8192, 4096, 1024):
         yield Call("gemm", sizes, transposed=(1,))
     yield Call("softmax", (256, 131072))
+    yield from (
+        Call("delta_rule", (64, 32, 128)),
+        Call("mamba", (64, 32, 128)),
+        Call("greedy", (64, 128256), "float32"),
+    )
     yield Call("linear_relu", square.sizes)
     yield from (long, replace(long, options={"causal": True}))
     yield Call("attention", (16, 32, 1, 128), cache=(8, 4096))

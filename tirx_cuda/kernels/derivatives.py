@@ -76,6 +76,8 @@ def _attention(
     causal: Any,
     scale: float | None,
     mask: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Gradients:
     """It finds the weights again for a block of queries at a time, so its memory is linear in the length."""
     (batch, heads, queries, head_dim), (_, groups, keys, _) = q.shape, k.shape
@@ -83,6 +85,7 @@ def _attention(
         return {"q": torch.zeros_like(q), "k": torch.zeros_like(k), "v": torch.zeros_like(v)}
     scale = head_dim**-0.5 if scale is None else scale
     shift = keys - queries if causal == "bottom_right" else 0
+    causal = causal or window
     seen = min(keys, queries + shift) if causal else keys  # the rest of a cache may hold NaN
     wide_k, wide_v = _wide(k[:, :, :seen]), _wide(v[:, :, :seen])
 
@@ -97,14 +100,19 @@ def _attention(
         start, stop = block * _QUERIES, queries if block == count - 1 else (block + 1) * _QUERIES
         own_q, own_grad = grouped(q[:, :, start:stop]), grouped(grad[:, :, start:stop])
         scores = (own_q @ wide_k.mT * scale).view(batch, heads, stop - start, seen)
+        slope: Any = 1
+        if softcap:
+            scores = (scores / softcap).tanh()
+            scores, slope = softcap * scores, 1 - scores * scores
         if mask is not None:
             own = mask.expand(*mask.shape[:-2], queries, keys)[..., start:stop, :seen]
             scores = scores.where(own, -math.inf) if own.dtype == torch.bool else scores + own
         if causal:
             last = torch.arange(start + shift, stop + shift, device=q.device)[:, None]
-            scores = scores.where(torch.arange(seen, device=q.device) <= last, -math.inf)
+            back = last - torch.arange(seen, device=q.device)
+            scores = scores.where((back >= 0) & (back < window) if window else back >= 0, -math.inf)
         weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
-        of_scores = grouped(_through_softmax((own_grad @ wide_v.mT).view_as(weights), weights))
+        of_scores = grouped(_through_softmax((own_grad @ wide_v.mT).view_as(weights), weights) * slope)
         of_q.append((of_scores @ wide_k * scale).view(batch, heads, stop - start, head_dim))
         of_k, of_v = of_k + of_scores.mT @ own_q * scale, of_v + grouped(weights).mT @ own_grad
     unseen = (0, 0, 0, keys - seen)

@@ -16,6 +16,7 @@ from tirx_cuda import tile
 from tirx_cuda.arch import WARP_SIZE
 from tirx_cuda.dtypes import name_of
 from tirx_cuda.errors import LaunchError
+from tirx_cuda.intrinsics.arithmetic import exp2_approx
 from tirx_cuda.intrinsics.memory import load_vector, store_floats
 from tirx_cuda.intrinsics.warp import warp_sum
 from tirx_cuda.kernels import checks
@@ -124,8 +125,9 @@ def _mamba(own: _Row, state: Sequence[Expr], *token: Expr) -> Expr:
         own.number("x", *token, *place),
         _softplus(own.number("dt", *token, *place) + own.number("dt_bias", *place)),
     )
+    in_base_2 = keep("step", dt * math.log2(math.e))
     for value, rate, gate in zip(state, rates, b, strict=True):
-        assign(value, value * T.exp(rate * dt) + dt * x * gate)
+        assign(value, value * exp2_approx(rate * in_base_2) + dt * x * gate)
     return _dot(state, c) + x * own.number("D", *place)
 
 

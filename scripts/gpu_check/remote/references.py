@@ -18,6 +18,19 @@ def _capped_window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return scores.where(torch.ones_like(scores).tril().triu(-69).bool(), -torch.inf).softmax(3) @ v
 
 
+def _delta_rule(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, rate: Tensor) -> Tensor:
+    """One token's results, with one tensor for both gates and one for both rates."""
+    decayed = state[:, None] * (-rate.exp() * F.softplus(gate + rate)).exp()[..., None, None]
+    change = gate.sigmoid()[..., None] * (v - (decayed @ k[..., None])[..., 0])
+    return ((decayed + change[..., None] * k[..., None, :]) @ q[..., None])[..., 0] * q.shape[3] ** -0.5
+
+
+def _mamba(state: Tensor, x: Tensor, rates: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
+    step = F.softplus(x + bias)[..., None]
+    new = state * (rates * step).exp() + step * x[..., None] * gate[:, :, None]
+    return (new @ gate[..., None])[..., 0] + bias * x
+
+
 # One for each kind of kernel that the graph compiler generates. The library's ops add their own.
 FUNCTIONS: dict[str, Any] = {
     "transposed_add": lambda a, b: torch.sigmoid(a) + b.T,
@@ -30,6 +43,9 @@ FUNCTIONS: dict[str, Any] = {
     "merged_heads": _merged_heads,
     "quantised": F.linear,
     "capped_window": _capped_window,
+    "delta_rule": _delta_rule,
+    "mamba": _mamba,
+    "greedy": lambda probs, seed: probs.argmax(1),
 }
 # For each, its inputs, from a function that draws a tensor of a shape, and from its sizes.
 INPUTS: dict[str, Any] = {
@@ -42,6 +58,20 @@ INPUTS: dict[str, Any] = {
     "block_maxima": lambda draw, m, n, k: [draw(m, k), draw(n, k)],
     "merged_heads": lambda draw, *shape: [draw(*shape) for _ in range(3)],
     "capped_window": lambda draw, *shape: [draw(*shape) for _ in range(3)],
+    "delta_rule": lambda draw, b, h, d: [
+        draw(b, h, d, d),
+        *(draw(b, 1, h, d) for _ in range(3)),
+        draw(b, 1, h),
+        draw(h),
+    ],
+    "mamba": lambda draw, b, h, d: [
+        draw(b, h, d, d),
+        draw(b, h, d),
+        -draw(h, d, d).abs(),
+        draw(b, h, d),
+        draw(h, d),
+    ],
+    "greedy": lambda draw, m, n: [draw(m, n).softmax(1), draw(1).long()],
     # Small integers, with a 6 in every block, which each format holds exactly or nearly so.
     "quantised": lambda draw, m, n, k: [
         draw(rows, k).round().clamp(-4, 4).masked_fill(torch.arange(k, device=draw(1).device) % 16 == 0, 6)

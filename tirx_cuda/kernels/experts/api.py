@@ -25,6 +25,7 @@ _ROUTINGS = ("softmax", "deepseek", "llama4")
 _INTEGERS = (torch.int16, torch.int32, torch.int64)
 _BLOCK = 128  # of fp8 values with one scale, each way
 _GRAIN = 32  # of both widths
+_NARROW = 2048  # an inner width that a small block activates
 _FEW_TOKENS = 64  # for which one block chooses routes, and then sorts them
 
 
@@ -265,7 +266,12 @@ def moe(
     )
     hidden, scales = call.empty((total, inner), narrow), call.empty((total,), torch.float32)
     dtypes = (name_of(each.dtype) for each in (both, hidden, routes, weights))
-    spec = templates.ActivationSpec(*dtypes, routing == "llama4", tuple(name in given for name in factors))  # type: ignore[arg-type,call-arg]
+    spec = templates.ActivationSpec(
+        *dtypes,
+        routing == "llama4",
+        tuple(name in given for name in factors),
+        8 if inner <= _NARROW else WARP_SIZE,
+    )  # type: ignore[arg-type,call-arg]
     tensors = (
         arg
         for each in (both, hidden, routes, weights, *factors.values())

@@ -1,5 +1,6 @@
 """The kernels before, between and after the products. Each skips the routes that have no row."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda import tile
 from tirx_cuda.arch import CHUNK, WARP_SIZE
-from tirx_cuda.intrinsics.arithmetic import max_nan
+from tirx_cuda.intrinsics.arithmetic import exp2_approx, max_nan, rcp_approx
 from tirx_cuda.intrinsics.block import block_max
 from tirx_cuda.intrinsics.memory import load_floats, load_vector, store_floats, store_vector
 from tirx_cuda.tile.language import (
@@ -35,10 +36,10 @@ _LARGEST_HALF = 2.0**14  # of a row that is scaled to fit float16
 _LEAST_SCALE = 2.0**-126
 
 
-def _start(blocks: Expr) -> tuple[Expr, tile.Block]:
+def _start(blocks: Expr, warps: int = _WARPS) -> tuple[Expr, tile.Block]:
     tile.launch_early()
     T.device_entry()
-    number, block = T.cta_id([blocks]), tile.Block(_WARPS)
+    number, block = T.cta_id([blocks]), tile.Block(warps)
     block.await_previous_launch()
     return number, block
 
@@ -88,6 +89,10 @@ def moe_gather(spec: GatherSpec) -> None:
                 assign(copies[row, column], scales[token, column])
 
 
+def _silu(x: Expr) -> Expr:
+    return x * rcp_approx(1 + exp2_approx(x * -math.log2(math.e)))
+
+
 @dataclass(frozen=True)
 class ActivationSpec:
     source: str
@@ -96,6 +101,7 @@ class ActivationSpec:
     weights: str
     weighs_inputs: bool
     scaled: tuple[bool, bool, bool]  # whether an expert has a factor for its gate, up and down projections
+    warps: int
 
 
 @template
@@ -118,7 +124,7 @@ def moe_activate(spec: ActivationSpec) -> None:
         exists and GlobalTensor.parameter(f"scale{n}", "float32", (routes,), any_strides=True)
         for n, exists in enumerate(spec.scaled)
     ]
-    route, block = _start(routes)
+    route, block = _start(routes, spec.warps)
     row, place = keep("row", rows[route]), divide(route, top_k)
     with when(row >= 0):
         expert, weight = T.Cast("int32", experts[place]) - first, T.Cast("float32", weights[place])
@@ -133,9 +139,7 @@ def moe_activate(spec: ActivationSpec) -> None:
 
         def activated(column: Expr) -> list[Expr]:
             gates, ups = (_loaded(both, row, start + column) for start in (gate, width - gate))
-            return [
-                x * of_gate / (1 + T.exp(-x * of_gate)) * (y * of_up) for x, y in zip(gates, ups, strict=True)
-            ]
+            return [_silu(x * of_gate) * (y * of_up) for x, y in zip(gates, ups, strict=True)]
 
         shrink = variable("shrink", 1.0)
         if spec.target == "float16":
