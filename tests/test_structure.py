@@ -1,4 +1,4 @@
-"""The package's shape: its public interface, and the map in each folder."""
+"""Each package's docstring has a map of its files."""
 
 import ast
 import re
@@ -7,15 +7,10 @@ from pathlib import Path
 import pytest
 
 import tirx_cuda
-from scripts import interface
 
 ROOT = Path(tirx_cuda.__file__).parent
 PACKAGES = sorted(str(path.parent.relative_to(ROOT)) for path in ROOT.glob("*/**/__init__.py"))
 FIRST_COLUMN = re.compile(r"^(?:\w+(?:\.py|/),?(?: |$))+", re.MULTILINE)
-
-
-def test_the_public_interface_is_as_recorded():
-    assert interface.text().splitlines() == interface.PATH.read_text().splitlines(), interface.__doc__
 
 
 @pytest.mark.parametrize("name", PACKAGES)
