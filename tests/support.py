@@ -13,6 +13,7 @@ from tvm.script import tirx as T
 import tirx_cuda as tc
 
 ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests" / "stored"
 
 
 def dtype_name(dtype):

@@ -1,5 +1,7 @@
 """Artifacts with torch tensors, on a stand-in driver that emulates. `test_launching.py` runs this."""
 
+import platform
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ import tirx_cuda as tc
 from scripts import standin
 from scripts.standin import as_cuda, emulating
 from tests.runtime.programs import axpy, chained, reverse_in_cluster
+from tests.support import STORED
 
 
 @pytest.fixture
@@ -43,6 +46,16 @@ def test_each_gpu_gets_the_best_cubin_and_the_current_device_is_kept(driver, tmp
         loaded(as_cuda(y, 4), as_cuda(y, 4), 2.0)
     with pytest.raises(tc.LaunchError, match="float32"):
         loaded(as_cuda(y), as_cuda(y.double()), 2.0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored artifacts hold x86-64 host code")
+def test_artifacts_of_versions_1_and_2_launch(driver):
+    norm, lookup = (tc.load(STORED / f"artifact_{version}.tirx") for version in (1, 2))
+    x = halves(3, 64).float()
+    torch.testing.assert_close(norm(as_cuda(x)), F.rms_norm(x, [64], torch.linspace(0, 1, 64), 0.5))
+    assert lookup(as_cuda(torch.tensor([7, 0, -3]))).tolist() == [70, 0, 50]
+    with pytest.raises(tc.IndexingError, match=r"lookup\.py:2: an index is outside"):
+        lookup(as_cuda(torch.tensor([7, 8, 0])))
 
 
 def test_a_cluster_with_large_shared_memory(driver, tmp_path):

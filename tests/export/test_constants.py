@@ -94,9 +94,3 @@ def test_a_table_that_a_tensor_indexes_is_read_whole(exported):
     numbers, result = exported(tc.compile(lambda x: TABLE[4:8][x.long()]))
     assert numbers == TABLE[4:8].flatten().tolist()
     assert result.equal(TABLE[4:8][X.long()])
-
-
-def test_only_a_constant_with_gaps_needs_version_3(tmp_path):
-    for part, version in ((TABLE[3], 1), (TABLE[:8, 3], 3)):
-        tc.compile(lambda x, part=part: x * part).export(tmp_path / "a.tirx", X)
-        assert manifest.read(tmp_path / "a.tirx").version == version

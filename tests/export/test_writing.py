@@ -102,7 +102,7 @@ def test_damage_is_refused_unless_it_changes_nothing(good, path):
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        ('"version": 1', '"version": 99', tc.FileError, "version 99, but this loader reads only up to"),
+        ('"version": 3', '"version": 99', tc.FileError, "version 99, but this loader reads only up to"),
         ('"host": "', '"host": "riscv', tc.ArchError, "exported on riscv"),
         ("tirx-cuda artifact", "something else", tc.FileError, "not an artifact"),
         ('"buffer": 1', '"buffer": 2', tc.FileError, "does not lie in its buffer"),
@@ -117,30 +117,13 @@ def test_a_manifest_that_we_cannot_follow(good, path, old, new, error, message):
         tc.load(rewritten(good, path, lambda text: text.replace(old, new)))
 
 
-def test_version_1_still_opens_and_is_still_written_where_it_will_do(path):
-    view = {"view": {"buffer": 0, "dtype": "float32", "shape": [8], "strides": [1], "offset": 0}}
-    library = {"library": {"function": "k", "file": "kernels/ba7816bf8f01cfea.so"}}  # SHA-256 of "abc"
-    launch = {"launch": {"kernel": library, "args": [view, {"float": "0.5"}]}}
-    routine = {"routine": {"inputs": [view], "buffers": [], "launches": [launch], "outputs": None}}
-    old = {"format": "tirx-cuda artifact", "version": 1, "name": "f", "host": "x86_64"}
-    old["variants"] = {"sm_80": routine}
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("manifest.json", json.dumps(old))
-        archive.writestr(library["library"]["file"], b"abc")
-    x, contents = View(0, "float32", (8,), (1,)), manifest.read(path)
-    launches = [Launch(manifest.Library("k", b"abc"), [x, 0.5])]
-    assert contents == manifest.Contents("f", {"sm_80": Routine([x], [], launches, None)}, "x86_64")
-
-    def written(contents):
-        with path.open("wb") as file:
-            manifest.write(file, contents)
-        assert manifest.read(path) == contents
-        with zipfile.ZipFile(path) as archive:
-            return json.loads(archive.read("manifest.json"))
-
-    assert written(contents) == old
-    checked = Routine([x], [8], launches, None, [Check(View(1, "int32", (), (), 4), True, "bad")])
-    assert written(manifest.Contents("f", {"sm_80": checked}))["version"] == 2
+def test_a_routine_reads_back_as_it_was_written(path):
+    x, check = View(0, "float32", (8,), (1,)), Check(View(1, "int32", (), (), 4), True, "bad")
+    routine = Routine([x], [8], [Launch(manifest.Library("k", b"abc"), [x, 0.5])], None, [check])
+    contents = manifest.Contents("f", {"sm_80": routine})
+    with path.open("wb") as file:
+        manifest.write(file, contents)
+    assert manifest.read(path) == contents
 
 
 @pytest.mark.parametrize(

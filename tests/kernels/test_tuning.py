@@ -1,12 +1,14 @@
 """The autotuner, with the emulator in place of a GPU and made-up times."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
 import tirx_cuda as tc
 from scripts.launched import kernels_used
+from tests.support import STORED
 from tirx_cuda.kernels import AttentionConfig, GemmConfig, launches, tuning
 from tirx_cuda.kernels.flash import call as flash
 from tirx_cuda.kernels.matmul import choice
@@ -73,6 +75,23 @@ def test_the_stored_format(timed, tmp_path):
     assert json.loads(path.read_text()) == record | {"config": vars(FAST)}
     path.write_text(json.dumps(record))
     assert stages_used() == 3
+
+
+def test_winners_of_version_1_are_used(monkeypatch, tmp_path):
+    shutil.copytree(STORED / "tuning", tmp_path / "tuning")
+    monkeypatch.setenv("TIRX_CUDA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_gpu_name", lambda device: "a GPU")
+    chosen, choose = [], tuning.choose
+    monkeypatch.setattr(tuning, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    launches.forget()
+    a, q = A.sign().repeat(4, 4)[:256], A.repeat(6, 1)[:400].view(1, 2, 200, 64)
+    product = tc.kernels.gemm(a[:200], a.T, arch="sm_90a")
+    attended = tc.kernels.attention(q, q, q, True, arch="sm_90a")
+    launches.forget()
+    assert chosen == [GemmConfig("mma", 64, 128, 3), AttentionConfig("mma", 64, 128)]
+    assert torch.equal(product, a[:200] @ a.T)
+    expected = torch.nn.functional.scaled_dot_product_attention(*[q.float()] * 3, is_causal=True)
+    torch.testing.assert_close(attended.float(), expected, atol=4e-3, rtol=4e-3)
 
 
 @pytest.mark.parametrize(

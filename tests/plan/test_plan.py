@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ import torch
 import tirx_cuda as tc
 from tests.devices.support import kinds
 from tests.devices.test_every_device import scale_and_flip
+from tests.support import STORED
 from tirx_cuda.plan import describe, fusion
-
-STORED = Path(__file__).with_name("version_1.json")
 
 
 def tensor(*shape, dtype=torch.float32):
@@ -45,7 +43,7 @@ def test_every_kind_of_work_and_cluster():
 
 
 def test_a_plan_of_version_1_opens():
-    text = STORED.read_text()
+    text = (STORED / "plan_1.json").read_text()
     plan = tc.Plan.from_json(text)
     assert json.loads(plan.to_json()) == json.loads(text)
     assert len(set(kinds(plan))) == 10

@@ -8,11 +8,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.support import STORED
 from tests.workloads.support import DOUBLE, case_of, cli, evaluate, workload, write_problem, write_solution
-from tirx_cuda.workloads import machine, reads
+from tirx_cuda.workloads import files, machine, reads
 from tirx_cuda.workloads.job import Job, Options
 from tirx_cuda.workloads.journal import Journal
 from tirx_cuda.workloads.solution import load_solution
+from tirx_cuda.workloads.trace import Trace
 
 READER = """
 import importlib, os, pathlib, safetensors.torch, tirx_cuda as tc
@@ -39,6 +41,16 @@ def run(x):
 def job_of(folder, solution):
     options = Options("emulator", draws=1, solution=load_solution(solution), solution_file=solution)
     return Job(case_of(folder), options)
+
+
+def test_traces_of_version_1_open_whole_and_can_be_added_to(tmp_path):
+    text = (STORED / "traces_1.jsonl").read_text()
+    (path := tmp_path / "traces.jsonl").write_text(text)
+    traces = [entry.parse(Trace) for entry in files.read(path)]
+    assert [json.loads(trace.line()) for trace in traces] == list(map(json.loads, text.splitlines()))
+    with contextlib.closing(Journal(path)) as journal:
+        journal.append(traces[0])
+    assert path.read_text() == f"{text}{traces[0].line()}\n"
 
 
 def test_an_edit_to_anything_that_a_job_read_makes_it_run_again(tmp_path, monkeypatch):

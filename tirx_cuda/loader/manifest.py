@@ -71,14 +71,6 @@ class Contents:
     variants: dict[str, Library | Routine]  # by architecture; a routine's launches name `Library`s
     host: str = platform.machine()
 
-    @property
-    def version(self) -> int:
-        """The oldest that can hold it, so that runtimes which are already deployed load all that they can."""
-        routines = [variant for variant in self.variants.values() if isinstance(variant, Routine)]
-        if any(isinstance(buffer, Sparse) for routine in routines for buffer in routine.buffers):
-            return 3
-        return 2 if any(routine.checks for routine in routines) else 1
-
 
 def write(file: IO[bytes], contents: Contents) -> None:
     members: dict[str, bytes] = {}
@@ -107,8 +99,6 @@ def write(file: IO[bytes], contents: Contents) -> None:
             return {"constant": stored("constants", value, ".bin")}
         if isinstance(value, Routine | Launch | Check | View):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            if fields.get("checks") == []:  # version 1 lacks the field
-                del fields["checks"]
             if not isinstance(value, View):
                 fields = {name: encode(item) for name, item in fields.items()}
             return {type(value).__name__.lower(): fields}
@@ -121,7 +111,7 @@ def write(file: IO[bytes], contents: Contents) -> None:
         return [encode(item) for item in value] if isinstance(value, list) else value
 
     variants = {arch: encode(variant) for arch, variant in contents.variants.items()}
-    header = {"format": FORMAT, "version": contents.version, "name": contents.name, "host": contents.host}
+    header = {"format": FORMAT, "version": VERSION, "name": contents.name, "host": contents.host}
     with zipfile.ZipFile(file, "w") as archive:
         for name, data in {
             _MANIFEST: json.dumps(header | {"variants": variants}).encode(),
