@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -75,6 +76,11 @@ def test_axes_bind_from_shapes():
         model.bind({"a": (2, 3), "b": (5, 4)})
     with pytest.raises(tc.Error, match=r"not \[m, k\]"):
         model.bind({"a": (2,)})
+
+
+def test_a_reference_may_keep_the_byte_order_mark_of_the_file_that_it_came_from(tmp_path):
+    reference = "\ufeffdef run(x): return x  # größe"
+    assert case_of(tmp_path, reference=reference).definition.reference == reference
 
 
 def test_loading_never_runs_the_reference(tmp_path):
@@ -240,25 +246,32 @@ def test_a_definition_has_no_tolerance_and_an_empty_file_no_workload(tmp_path):
 
 
 def test_reading_decodes_no_more_than_it_must(tmp_path, monkeypatch, caplog):
-    decode, calls = files._DECODER.raw_decode, []
-    monkeypatch.setattr(files._DECODER, "raw_decode", lambda *args: calls.append(1) or decode(*args))
+    calls = []
+    for decoder in (files._DECODER, files._SKIPPER):
+        counting = functools.partial(
+            lambda decode, *args: calls.append(1) or decode(*args), decoder.raw_decode
+        )
+        monkeypatch.setattr(decoder, "raw_decode", counting)
     case_of(tmp_path, **{f"key{n}": n for n in range(1000)})
     assert len(caplog.messages) == 20
     assert len(calls) < 50 * 1000
     path, _ = write_problem(tmp_path), calls.clear()
     (tmp_path / "workload.jsonl").write_text(json.dumps([0] * 100_000))
     assert "a workload must be a JSON object" in complaint(path)
-    assert len(calls) == 2
+    assert len(calls) == 100_000 + 2  # each item is passed over once, and only the first is built
+    (tmp_path / "workload.jsonl").write_text(json.dumps([{}] * (2 * files.MOST_VALUES)))
+    assert "workload.jsonl:1: the array holds over 524,288 items" in complaint(path)
+    assert len(calls) < 100_010 + files.MOST_VALUES
     assert "holds over 524,288 values" in complaint(write_problem(tmp_path, constraints=[0] * 2**19))
 
 
 @pytest.mark.parametrize(
     ("text", "hint"),
-    [("[{}\n{}]", ":2: "), ("[{},\n]", "comma"), ("[{}", "or ]"), ("[", "Expecting"), ("[,]", ",")],
+    [("[{}\n{}]", ":2: "), ("[{},\n]", "comma"), ("[{}", "delimiter"), ("[", "Expecting"), ("[,]", ",")],
 )
 def test_an_array_is_still_strict_json(tmp_path, text, hint):
     with pytest.raises(tc.FileError, match="not valid JSON") as raised:
-        list(files.entries(tmp_path, text.encode()))
+        list(files.entries(tmp_path, text))
     assert hint in str(raised.value)
 
 

@@ -155,9 +155,10 @@ class Definition(Model):
             yield from ((side, name, operand) for name, operand in getattr(self, side).items())
 
 
-def parse_python(source: str) -> ast.Module:
+def parse_python(source: str | bytes) -> ast.Module:
+    """As Python reads a file, which may start with a byte-order mark. Text is saved as UTF-8."""
     try:
-        return ast.parse(source.removeprefix("\ufeff"))
+        return ast.parse(source.encode() if isinstance(source, str) else source)
     except SyntaxError as error:
         raise FieldError(f"not valid Python: {error.msg}, on its line {error.lineno}") from None
     except (ValueError, RecursionError, MemoryError):

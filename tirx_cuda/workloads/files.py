@@ -1,6 +1,8 @@
 """Reads JSON and JSON Lines as people save them. Each complaint names the file, the line and the field."""
 
+import contextlib
 import difflib
+import io
 import itertools
 import json
 import re
@@ -19,15 +21,12 @@ from tirx_cuda.workloads.models import FieldError, Model
 
 MOST_FILE_BYTES = 64 << 20
 MOST_NESTING = 32
-MOST_VALUES = 1 << 19  # in one record
+MOST_VALUES = 1 << 19  # in one record, and records in one array
 _MOST_WARNINGS = 20  # for one file
 
 Field = Sequence[str | int]  # the keys that lead to a value
 
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
-_AFTER_ITEM = re.compile(r"\s*+(?:,\s*+(?!\])|(?=\]))")
-_ITEM_GAP = re.compile(r"\s*,?\s*")
-_SEPARATOR = re.compile(r"[\s,:]*")
+_BEFORE_VALUE = re.compile(r"[\s\ufeff]*+(?=.)")  # files that were joined keep their byte-order marks
 
 _TOLERANCE = re.compile(r"(?i)^((max|abs|rel)_?)?[ar]?tol(erances?)?$|^required_match|^max_error|^allow_neg")
 _WHERE_TOLERANCES_GO = (
@@ -55,7 +54,7 @@ class Entry:
     _start: int
 
     def __getitem__(self, key: str) -> "Entry":
-        return Entry(self.value[key], self._file, dict(_members(self._file.text, self._start))[key])
+        return Entry(self.value[key], self._file, _members(self._file.text, self._start)[key])
 
     def parse(self, model: type[M], warn: bool = True) -> M:
         if not isinstance(self.value, dict):
@@ -98,7 +97,7 @@ class Entry:
     def _where(self, field: Field) -> str:
         at, text = self._start, self._file.text
         for key in field:
-            at = dict(_members(text, at)).get(key, at)
+            at = _members(text, at).get(key, at)
         place = f"{self._file.path}:{_line(text, at)}"
         return f"{place}: {'.'.join(map(str, field))}" if field else place
 
@@ -116,7 +115,8 @@ def read_bytes(path: Path) -> bytes:
 
 def read(path: Path) -> Iterator[Entry]:
     """The values of a file: one, several in a row as in JSON Lines, or those of an array."""
-    return entries(path, read_bytes(path))
+    data = read_bytes(path)
+    return entries(path, text_of(path, data, json.detect_encoding(data)))
 
 
 def read_one(path: Path) -> Entry:
@@ -126,44 +126,45 @@ def read_one(path: Path) -> Entry:
     return found[0]
 
 
-def entries(path: Path, data: bytes) -> Iterator[Entry]:
+def text_of(path: Path, data: bytes, encoding: str) -> str:
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileError(f"{path}:{line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FileError(f"{path}:{line}: not UTF-8 text; save it as UTF-8") from None
+
+
+def entries(path: Path, text: str) -> Iterator[Entry]:
     file, end = _File(path, text), 0
-    while (start := _skip(_SPACE, text, end)) < len(text):
-        if text[start] != "[":
-            value, end = _decoded(file, start)
-            yield Entry(value, file, start)
-            continue
-        end = _skip(_SPACE, text, start + 1)  # item by item, so that a bad one is met at once
-        while not text.startswith("]", end):
-            value, after = _decoded(file, end, depth=1)
-            yield Entry(value, file, end)
-            if not (separator := _AFTER_ITEM.match(text, after)):
-                at = _skip(_ITEM_GAP, text, after)
-                raise _not_json(file, json.JSONDecodeError("Expecting another item, or ]", text, at), start)
-            end = separator.end()
-        end += 1
+    while gap := _BEFORE_VALUE.match(text, end):
+        start = gap.end()
+        if text[start] == "[":  # item by item, so that a bad one is met before the rest are built
+            with _located(file, start):
+                starts, end = _item_starts(text, start)
+            yield from (_decoded(file, item, depth=1)[0] for item in starts)
+        else:
+            entry, end = _decoded(file, start)
+            yield entry
 
 
-def _decoded(file: _File, start: int, depth: int = 0) -> tuple[Any, int]:
-    try:
+def _decoded(file: _File, start: int, depth: int = 0) -> tuple[Entry, int]:
+    with _located(file, start):
         value, end = _DECODER.raw_decode(file.text, start)
         _check_size(value, depth)
+    return Entry(value, file, start), end
+
+
+@contextlib.contextmanager
+def _located(file: _File, start: int) -> Iterator[None]:
+    """Gives the file and line to an error in decoding the value at `start`."""
+    try:
+        yield
     except json.JSONDecodeError as error:
-        raise _not_json(file, error, start) from None
+        raise FileError(f"{file.path}:{error.lineno}: not valid JSON: {_reason(error, start)}") from None
     except RecursionError:
         raise FileError(f"{file.path}:{_line(file.text, start)}: nested over {MOST_NESTING} deep") from None
     except ValueError as error:
         raise FileError(f"{file.path}:{_line(file.text, start)}: {error}") from None
-    return value, end
-
-
-def _not_json(file: _File, error: json.JSONDecodeError, start: int) -> FileError:
-    return FileError(f"{file.path}:{error.lineno}: not valid JSON: {_reason(error, start)}")
 
 
 def _first_of(errors: ValidationError) -> FieldError:
@@ -199,6 +200,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_SKIPPER = json.JSONDecoder()
 
 
 def _check_size(value: Any, depth: int) -> None:
@@ -215,14 +217,28 @@ def _check_size(value: Any, depth: int) -> None:
         level = list(itertools.chain.from_iterable(containers))
 
 
-def _members(text: str, start: int) -> Iterator[tuple[str | int, int]]:
-    """The key or index of each member of the valid JSON value at `start`, and where the member starts."""
-    at, index = start + 1, 0
-    while text[start] in "[{" and text[at := _skip(_SEPARATOR, text, at)] not in "]}":
-        key, at = _DECODER.raw_decode(text, at) if text[start] == "{" else (index, at)
-        at = _skip(_SEPARATOR, text, at)
-        yield key, at
-        at, index = _DECODER.raw_decode(text, at)[1], index + 1
+def _start_and_end(text: str, at: int) -> tuple[int, int]:
+    """A scanner for json's own parsers of arrays and objects, which then collect places and not values."""
+    return at, _SKIPPER.raw_decode(text, at)[1]
+
+
+def _item_starts(text: str, start: int) -> tuple[list[int], int]:
+    """Where each item of the array at `start` starts, and where the array ends."""
+    count = itertools.count(1)
+
+    def scan(text: str, at: int) -> tuple[int, int]:
+        if next(count) > MOST_VALUES:
+            raise ValueError(f"the array holds over {MOST_VALUES:,} items; split it, or write JSON Lines")
+        return _start_and_end(text, at)
+
+    return json.decoder.JSONArray((text, start + 1), scan)  # type: ignore[attr-defined, no-any-return]
+
+
+def _members(text: str, start: int) -> dict[str | int, int]:
+    """Where each member of the valid JSON value at `start` starts, by key or index."""
+    if text[start] == "{":
+        return json.decoder.JSONObject((text, start + 1), True, _start_and_end, None, None)[0]  # type: ignore[attr-defined, no-any-return]
+    return dict(enumerate(_item_starts(text, start)[0])) if text[start] == "[" else {}
 
 
 def _unknown_keys(parsed: Any, raw: Any, field: Field) -> Iterator[tuple[Field, Any, list[str]]]:
@@ -235,11 +251,6 @@ def _unknown_keys(parsed: Any, raw: Any, field: Field) -> Iterator[tuple[Field, 
                 yield from _unknown_keys(known[key], value, (*field, key))
             else:
                 yield (*field, key), value, unused
-
-
-def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
-    match = pattern.match(text, at)
-    return match.end() if match else at
 
 
 def _line(text: str, at: int) -> int:

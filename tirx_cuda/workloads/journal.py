@@ -1,9 +1,7 @@
 """The file of traces: each is appended as it finishes, and a later sweep finds it there."""
 
-import codecs
 import fcntl
 import functools
-import json
 import os
 import threading
 from pathlib import Path
@@ -75,12 +73,12 @@ class Journal:
         data = self._file.read()
         whole = _without_torn_line(data)
         advice = "give -o a new file, or one that an earlier sweep wrote"
-        is_array = whole.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
-        if is_array or not json.detect_encoding(whole).startswith("utf-8"):
-            raise FileError(f"{self._path}: traces can be appended only to JSON Lines in UTF-8; {advice}")
         finished: dict[str | None, list[Trace]] = {}
         try:
-            for entry in files.entries(self._path, whole):
+            text = files.text_of(self._path, whole, "utf-8-sig")
+            if text.lstrip().startswith("["):
+                raise FileError(f"{self._path}: traces can be appended only to JSON Lines, not to an array")
+            for entry in files.entries(self._path, text):
                 record = entry.parse(Trace, warn=False)
                 libs = record.evaluation.environment.libs
                 if libs.get(trace.FORMAT_KEY, trace.FORMAT) != trace.FORMAT:

@@ -86,8 +86,8 @@ def load_solution(path: Path) -> Solution:
 
 def _gather(path: Path, folder: Path, found: dict[Path, str]) -> None:
     try:
-        found[path] = importlib.util.decode_source(files.read_bytes(path))
-        tree = parse_python(found[path])
+        found[path] = importlib.util.decode_source(data := files.read_bytes(path))
+        tree = parse_python(data)
     except (SyntaxError, UnicodeDecodeError):
         raise FileError(f"{path}: not text that Python reads; save it as UTF-8") from None
     except FieldError:  # running it will say what is wrong, in a record
