@@ -1,4 +1,5 @@
 import random
+import types
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from tvm.script import tirx as T
 
 import tirx_cuda as tc
 from tests.support import ROOT, map_function, run_map, run_python
-from tirx_cuda.compiler import nvrtc, program
+from tirx_cuda.compiler import fingerprint, nvrtc, program, toolkit
 
 X = torch.arange(32.0)
 
@@ -50,6 +51,19 @@ def test_kernels_of_one_name_across_processes(tmp_path, folder):
 
     assert run("x + 1", "x * 3") == ["3.0 miss", "6.0 miss"]
     assert run("x * 3", "x * 5") == ["6.0 hit", "10.0 miss"]
+
+
+def test_the_key_sees_which_nvrtc_and_headers_were_found(tmp_path, monkeypatch):
+    keys = [fingerprint._installation.__wrapped__()]
+    library = types.SimpleNamespace(abs_path=str(tmp_path / "libnvrtc.so.13"))
+    monkeypatch.setattr(toolkit.pathfinder, "load_nvidia_dynamic_lib", lambda name: library)
+    monkeypatch.setattr(toolkit.pathfinder, "find_nvidia_header_directory", lambda name: str(tmp_path))
+    for nvrtc_text, header_text in (("old", "old"), ("newer", "old"), ("newer", "newer")):
+        (tmp_path / "libnvrtc.so.13").write_text(nvrtc_text)
+        (tmp_path / "cuda_runtime.h").write_text(header_text)
+        keys.append(fingerprint._installation.__wrapped__())
+    assert len(set(keys)) == 4
+    assert fingerprint._installation.__wrapped__() == keys[-1]
 
 
 def test_a_hit_skips_lowering_and_options_are_in_the_key(steps):

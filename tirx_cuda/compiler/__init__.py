@@ -15,7 +15,7 @@ scalars.py      the host function refuses a number that does not fit
 launches.py     its launches: empty grids, alignment, shared memory and tensor maps
 host.py         the host function as assembly
 modules.py      a module of several public functions as a module for each
-toolkit.py      NVIDIA's wheels: headers and the disassembler
+toolkit.py      where NVRTC, CUDA's headers and the disassembler are
 cache.py        the disk cache
 fingerprint.py  its keys
 includes.py     the user's own headers, as part of those

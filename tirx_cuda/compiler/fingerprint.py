@@ -20,7 +20,6 @@ from tirx_cuda.tvm_compat.nodes import nodes_in
 from tirx_cuda.tvm_compat.ops import BUILTIN_OPS, stock_codegens_changed
 
 _PACKAGE = Path(__file__).parent.parent
-_WHEELS = ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl", "nvidia-cuda-crt")
 
 
 def _digest(*parts: object) -> str:
@@ -29,16 +28,14 @@ def _digest(*parts: object) -> str:
 
 @functools.cache
 def _installation() -> str:
-    """The tools' versions and our own source, so that an edited checkout never meets a stale entry.
+    """The tools that were found and our own source, so that an edited checkout never meets a stale entry.
 
     And the kind of CPU, since an entry holds host code, and machines may share a home folder.
     """
     emulator = _PACKAGE / "emulator"  # it has no part in a build
     files = sorted(set(_PACKAGE.rglob("*.py")) - set(emulator.rglob("*.py")))
     ours = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
-    return _digest(
-        ours, platform.machine(), tvm.__version__, tvm_ffi.__version__, *map(toolkit.version, _WHEELS)
-    )
+    return _digest(ours, platform.machine(), tvm.__version__, tvm_ffi.__version__, toolkit.identity())
 
 
 def of_source(source: str, arch: Arch, fast_math: bool) -> str | None:

@@ -40,7 +40,7 @@ class Compiled:
 
 
 def options(source: str, arch: Arch, fast_math: bool) -> list[str]:
-    """Everything that decides the result, besides the source and the wheels' versions."""
+    """Everything that decides the result, besides the source and the toolkit."""
     return [
         f"--gpu-architecture={arch}",
         "--std=c++17",

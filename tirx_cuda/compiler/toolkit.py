@@ -1,47 +1,55 @@
-"""The parts of the CUDA toolkit that NVIDIA's wheels carry: headers, the disassembler, the runtime."""
+"""The parts of CUDA that a build uses: NVRTC, the headers and the disassembler.
+
+`cuda.pathfinder` finds NVRTC and the runtime's headers, which usually come with torch. The other parts are
+taken from their own wheels, which may be anywhere on `sys.path`: pathfinder would look only in site-packages,
+and does not know of `crt`.
+"""
 
 import functools
 import subprocess
 import tempfile
-from importlib import metadata
 from pathlib import Path
 
+from cuda import pathfinder
+
 from tirx_cuda.errors import BuildError
+from tirx_cuda.loader.driver import installed
 
-_ROOT = "nvidia/cu13"
 
-
-@functools.cache
-def wheel_path(distribution: str, relative: str) -> Path:
-    try:
-        path = Path(str(metadata.distribution(distribution).locate_file(f"{_ROOT}/{relative}")))
-    except metadata.PackageNotFoundError:
-        path = None
-    if path is None or not path.exists():
-        raise BuildError(f"{relative} of CUDA 13 is missing; run: pip install '{distribution}>=13,<14'")
-    return path
+def _required(path: Path | str | None, distribution: str) -> Path:
+    if path is None:
+        raise BuildError(f"a part of CUDA 13 is missing; run: pip install '{distribution}>=13,<14'")
+    return Path(path)
 
 
 @functools.cache
-def version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+def _in_wheel(distribution: str, relative: str) -> Path:
+    return _required(installed(distribution, f"nvidia/cu13/{relative}"), distribution)
+
+
+def _header_folders() -> tuple[Path, Path, Path]:
+    return (
+        _required(pathfinder.find_nvidia_header_directory("cudart"), "nvidia-cuda-runtime"),
+        _in_wheel("nvidia-cuda-crt", "include/crt").parent,
+        _in_wheel("nvidia-cuda-cccl", "include/cccl"),
+    )
 
 
 def include_folders() -> list[Path]:
-    folders = [
-        wheel_path("nvidia-cuda-runtime", "include/cuda_fp16.h").parent,
-        wheel_path("nvidia-cuda-crt", "include/crt").parent,
-        wheel_path("nvidia-cuda-cccl", "include/cccl"),
-    ]
-    return list(dict.fromkeys(folders))
+    return list(dict.fromkeys(_header_folders()))
+
+
+def identity() -> list[tuple[str, int, int]]:
+    """For cache keys: the path, size and time of the NVRTC that is loaded, and of a header of each part."""
+    runtime, crt, cccl = _header_folders()
+    nvrtc = Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    files = nvrtc, runtime / "cuda_runtime.h", crt / "crt/host_defines.h", cccl / "cuda/std/version"
+    return [(str(path), path.stat().st_size, int(path.stat().st_mtime)) for path in files]
 
 
 def disassemble(cubin: bytes, *more_options: str) -> str:
     options = ["--print-code", *more_options]
-    tool = wheel_path("nvidia-cuda-nvdisasm", "bin/nvdisasm")
+    tool = _in_wheel("nvidia-cuda-nvdisasm", "bin/nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
