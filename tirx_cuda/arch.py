@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tirx_cuda.errors import ArchError
+from .errors import ArchError  # relative, since the runtime's wheel ships this file too
 
 KIB = 1024
 WARP_SIZE = 32

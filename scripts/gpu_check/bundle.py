@@ -23,6 +23,7 @@ from tirx_cuda.files import Kind, check_output, writing
 from tirx_cuda.kernels.op import BENCHMARKS
 from tirx_cuda.runtime import timing
 from tirx_cuda.runtime.export import wheel
+from tirx_cuda.tvm_compat.ffi import deferring_ctrl_c
 
 MOST_BYTES = 50 << 20
 _CHUNK = 6144  # a byte for each thread of an intrinsic's check, so that equal operands are equal chunks
@@ -87,7 +88,11 @@ def build(path: Path, arch_name: str, python: str, only: str) -> int:
                     )
         source = Path(timing.__file__).read_text().replace("from tirx_cuda.", f"from {wheel.NAME}.")
         (folder / "timing.py").write_text(source)
-        with writing(path, _BUNDLE) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        with (
+            writing(path, _BUNDLE) as file,
+            deferring_ctrl_c(),
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+        ):
             for member in _files(folder):
                 archive.write(member, member.relative_to(folder))
     size = path.stat().st_size

@@ -15,6 +15,7 @@ import tirx_cuda as tc
 from tests.stress.support import X, adding, run
 from tests.support import map_function
 from tirx_cuda.compiler import cache
+from tirx_cuda.runtime.export.wheel import write_wheel
 
 
 def interrupted(work, rounds):
@@ -95,13 +96,31 @@ def test_the_first_ctrl_c_waits_for_tvm_and_the_second_does_not(tmp_path, count)
     run(tmp_path, pressing, count)
 
 
-def pressing_inside_zipfile():
+ZIP_WRITERS = {
+    "cache entry": lambda folder: cache.store("0" * 64, {"part": b"data"}),
+    "artifact": lambda folder: tc.build(adding(1)).export(folder / "a.tirx"),
+    "wheel": write_wheel,
+}
+
+
+def pressing_inside_zipfile(kind, folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    ZIP_WRITERS[kind](folder)  # so that no build is left to write a cache entry first
+    before = {path: (path.stat().st_ino, path.read_bytes()) for path in folder.iterdir()}
     stock = zipfile._get_compressor
-    zipfile._get_compressor = lambda *args: signal.raise_signal(signal.SIGINT) or stock(*args)
+
+    def press_once(*args):
+        zipfile._get_compressor = stock
+        signal.raise_signal(signal.SIGINT)
+        return stock(*args)
+
+    zipfile._get_compressor = press_once
     with pytest.raises(KeyboardInterrupt):
-        cache.store("0" * 64, {"part": b"data"})
+        ZIP_WRITERS[kind](folder)
+    assert {path: (path.stat().st_ino, path.read_bytes()) for path in folder.iterdir()} == before
 
 
-def test_ctrl_c_while_a_cache_entry_is_packed(tmp_path):
-    run(tmp_path, pressing_inside_zipfile)
+@pytest.mark.parametrize("kind", ZIP_WRITERS)
+def test_ctrl_c_while_a_zip_file_is_packed(tmp_path, kind):
+    (folder := tmp_path / "out").mkdir()
+    run(tmp_path / "cache", pressing_inside_zipfile, kind, folder)

@@ -64,7 +64,6 @@ def load(key: str) -> dict[str, bytes] | None:
 
 def store(key: str, parts: Mapping[str, bytes]) -> None:
     packed = io.BytesIO()
-    # Interrupted while it opens a member, zipfile raises ValueError in place of KeyboardInterrupt.
     with deferring_ctrl_c(), zipfile.ZipFile(packed, "w") as archive:
         archive.comment = _label(key, parts)
         for name, data in parts.items():

@@ -1,7 +1,7 @@
 """Loads and launches an exported artifact.
 
 This package is also shipped alone, as `tirx_cuda_runtime`. So it imports only the standard library, tvm-ffi,
-`errors` and `arch`.
+`errors` and `arch`, and its imports are relative.
 
 artifact.py   `load`, and the `Artifact` that it returns
 manifest.py   the file's format

@@ -6,8 +6,8 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.loader import driver
-from tirx_cuda.loader.dlpack import device_of
+from . import driver
+from .dlpack import device_of
 
 # The addresses where a tensor starts and ends; and unless it is dense, each axis's stride and reach in bytes.
 _Span = tuple[int, int, Sequence[tuple[int, int]]]

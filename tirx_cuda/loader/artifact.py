@@ -11,12 +11,12 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.arch import best_for, parse_arch
-from tirx_cuda.errors import ArchError, DeviceError, Error, FileError, LaunchError
-from tirx_cuda.loader import arguments, driver, manifest
-from tirx_cuda.loader.dlpack import device_of
-from tirx_cuda.loader.manifest import Contents, Library
-from tirx_cuda.loader.player import Player
+from ..arch import best_for, parse_arch
+from ..errors import ArchError, DeviceError, Error, FileError, LaunchError
+from . import arguments, driver, manifest
+from .dlpack import device_of
+from .manifest import Contents, Library
+from .player import Player
 
 Runner = Callable[..., Any]
 

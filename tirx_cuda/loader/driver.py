@@ -12,8 +12,8 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.errors import DeviceError, Error, LaunchError
-from tirx_cuda.loader.dlpack import DL_CUDA
+from ..errors import DeviceError, Error, LaunchError
+from .dlpack import DL_CUDA
 
 LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
 # What the host function's checks raise, and tvm-ffi for an argument that it cannot convert.

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from tirx_cuda.arch import parse_arch
-from tirx_cuda.errors import Error, FileError
-from tirx_cuda.loader.routine import Check, Launch, Routine, View
+from ..arch import parse_arch
+from ..errors import Error, FileError
+from .routine import Check, Launch, Routine, View
 
 FORMAT = "tirx-cuda artifact"
 VERSION = 3  # 2 added a routine's checks, and 3 sparse constants

@@ -8,7 +8,7 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.loader.routine import View
+from .routine import View
 
 
 class TvmMemory:

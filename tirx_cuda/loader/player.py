@@ -6,11 +6,11 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.loader.arguments import mark_written, overlap
-from tirx_cuda.loader.dlpack import DLTensor, device_of
-from tirx_cuda.loader.manifest import Library
-from tirx_cuda.loader.memory import Memory, TorchMemory, memory_for
-from tirx_cuda.loader.routine import INPUT_ALIGNMENT, Check, Number, Routine, View, map_views
+from .arguments import mark_written, overlap
+from .dlpack import DLTensor, device_of
+from .manifest import Library
+from .memory import Memory, TorchMemory, memory_for
+from .routine import INPUT_ALIGNMENT, Check, Number, Routine, View, map_views
 
 
 class Player:

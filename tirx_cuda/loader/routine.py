@@ -12,8 +12,8 @@ from typing import Any
 
 import tvm_ffi
 
-from tirx_cuda.errors import GraphError, IndexingError
-from tirx_cuda.loader.dlpack import DLTensor
+from ..errors import GraphError, IndexingError
+from .dlpack import DLTensor
 
 Number = bool | int | float
 

@@ -68,7 +68,8 @@ def wrap_global(name: str, wrapper: Callable[..., Any]) -> Any:
 def deferring_ctrl_c() -> Iterator[None]:
     """Until the block ends, or a second Ctrl-C comes.
 
-    If one strikes while tvm-ffi converts a callback's string argument, it frees that string twice.
+    If one strikes while tvm-ffi converts a callback's string argument, it frees that string twice. If one
+    strikes while zipfile opens a member for writing, it raises ValueError in place of KeyboardInterrupt.
     """
     handler, pending = signal.getsignal(signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():

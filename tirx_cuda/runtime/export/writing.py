@@ -19,6 +19,7 @@ from tirx_cuda.loader.driver import ARGUMENT_ERRORS
 from tirx_cuda.loader.routine import Launch, Routine, View, map_views
 from tirx_cuda.runtime import emulated
 from tirx_cuda.runtime.export.library import link
+from tirx_cuda.tvm_compat.ffi import deferring_ctrl_c
 
 Archs = Iterable[str] | str | None
 Location = str | os.PathLike[str]
@@ -84,5 +85,5 @@ def _may_overlap(launch: Launch) -> bool:
 def _write(path: Location, contents: manifest.Contents) -> None:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"export takes a path, not {type(path).__name__}")
-    with writing(Path(path), ARTIFACT) as file:
+    with writing(Path(path), ARTIFACT) as file, deferring_ctrl_c():
         manifest.write(file, contents)
