@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
@@ -97,3 +98,12 @@ def test_an_equality_under_a_builder_is_no_literal():
         made = [T.cast(n == 0, "uint32"), T.cast(n != 0, "bool"), 5 - (n == 0)]
     expected = [tirx.Cast("uint32", tirx.EQ(n, 0)), tirx.NE(n, 0), 5 - tirx.Cast("int32", tirx.EQ(n, 0))]
     assert all(map(tvm_ffi.structural_equal, made, expected))
+
+
+def test_an_ill_formed_function_gets_tvms_own_report():
+    shared = T.Buffer((4,), "float32")
+    with pytest.raises(tvm.error.DiagnosticError, match="multiple nested definitions"):
+
+        @T.prim_func
+        def copy(A: shared, B: shared):
+            B[0] = A[0]

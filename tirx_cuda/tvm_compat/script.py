@@ -168,15 +168,18 @@ def expression_context() -> Literal["outside", "statement", "conditional", "loop
     return "conditional" if conditional else "statement"
 
 
-def report_keeping_type(stock: Callable[..., Any], parser: Parser, node: Any, error: Any) -> None:
-    """Wraps the parser's report, which adds the kernel's line to an error but would replace its type."""
+def report_keeping_type(stock: Callable[..., Any], parser: Parser, node: Any, err: Any) -> None:
+    """Wraps the parser's report, which adds the kernel's line to an error but would replace its type.
+
+    TVM passes `err` by that name.
+    """
     try:
-        stock(parser, node, error)
+        stock(parser, node, err)
     except tvm.error.DiagnosticError as diagnostic:
-        if diagnostic is error or not isinstance(error, Error):
+        if diagnostic is err or not isinstance(err, Error):
             raise
         message = str(diagnostic).removeprefix("error: ")
-        raise _as_diagnostic(cast(Any, type(error)))(message) from error.__cause__
+        raise _as_diagnostic(cast(Any, type(err)))(message) from err.__cause__
 
 
 def _frames() -> Iterator[FrameType]:
