@@ -109,11 +109,6 @@ class Signature:
         types = [self.value, *(p.type for p in self.parameters if not isinstance(p.type, Attribute))]
         return all(is_scalar(t) and any(c.dtype.lanes == 1 for c in choices_of(t)) for t in types)
 
-    @functools.cached_property
-    def has_pairs_and_lanes(self) -> bool:
-        """Whether it is elementwise, though a type variable may also stand for a pair such as f16x2."""
-        return self.is_elementwise and any(c.dtype.lanes > 1 for v in self.variables for c in choices_of(v))
-
     def order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         """A call's arguments by position, with defaults filled in."""
         if self.parameters is not None and not kwargs and len(args) == len(self.parameters):
