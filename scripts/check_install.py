@@ -2,8 +2,9 @@
 
     python3 scripts/check_install.py [install] [nvrtc] [resolve] [--python PYTHON]... [--folder FOLDER]
 
-install  From a wheel and from a git URL, for each Python: `--help`, `doctor`, `bench` and `run`, outside the
-         checkout and with nothing on PATH but the new environment, so with no CUDA toolkit or C compiler.
+install  From a wheel and from a git URL, for each Python: the README's example, `emulate`, an estimate,
+         `--help`, `doctor`, `bench` and `run`. They run outside the checkout and with nothing on PATH but the
+         new environment, so with no CUDA toolkit or C compiler.
 nvrtc    The emulator's, the intrinsics' and the kernels' tests pass on the PTX of the newest NVRTC.
 resolve  The requirements resolve beside each CUDA build of torch that we support.
 
@@ -34,6 +35,22 @@ _DEFINITION = {
     "reference": "def run(x):\n    return (x.float() * 4).softmax(-1).to(x.dtype)\n",
 }
 _WORKLOAD = {"uuid": "small", "axes": {"rows": 8}, "inputs": {"x": {"type": "random"}}}
+_TVM_SCRIPT = """
+import numpy as np, tvm
+from tvm.script import tirx as T
+
+@T.prim_func
+def double(A: T.Buffer((64,), "float32")):
+    T.device_entry()
+    T.cta_id([1])
+    t = T.thread_id([64])
+    A[t] = A[t] * 2.0
+
+a = tvm.runtime.tensor(np.ones(64, "float32"), tvm.cuda())
+tvm.compile(double, target="cuda", tir_pipeline="tirx")(a)
+assert (a.numpy() == 2).all()
+print("a TVM script doubles its tensor")
+"""
 
 Checks = Iterator[tuple[str, Callable[[], str]]]
 
@@ -97,6 +114,25 @@ class Environment:
     def doctor(self) -> str:
         return str(json.loads(self.run("tirx-cuda", "doctor", "--json").stdout)[0]["detail"])
 
+    def readme(self, checkout: Path) -> str:
+        blocks = re.findall(r"(?ms)^```python\n(.*?)^```", (checkout / "README.md").read_text())
+        if not blocks:
+            raise Failure("it has no Python")
+        (script := self.folder / "readme.py").write_text("\n".join(blocks))
+        self.run("python", script)
+        return f"{len(blocks)} blocks run"
+
+    def emulate(self) -> str:
+        (script := self.folder / "for_a_gpu.py").write_text(_TVM_SCRIPT)
+        return self.run("tirx-cuda", "emulate", script).stdout.strip()
+
+    def estimate(self, checkout: Path) -> str:
+        script = shutil.copy(checkout / "python/examples/slow_kernel.py", self.folder)
+        report = self.run("tirx-cuda", "inspect", f"{script}:slow", "--gpu", "H100").stdout
+        if not (headline := re.search(r"Estimate for H100.*", report)):
+            raise Failure(report)
+        return headline[0]
+
     def bench(self) -> str:
         return ", ".join(
             record["name"] for record in json.loads(self.run("tirx-cuda", "bench", "--json").stdout)
@@ -150,6 +186,8 @@ def checks(parts: list[str], pythons: list[str], folder: Path) -> Checks:
     for environment in environments if "install" in parts else ():
         for kind, source in {"wheel": wheel, "git": f"git+{checkout.as_uri()}"}.items():
             steps = {"pip": partial(environment.install, source), "--help": environment.help}
+            steps |= {"README": partial(environment.readme, checkout), "emulate": environment.emulate}
+            steps |= {"estimate": partial(environment.estimate, checkout)}
             steps |= {"doctor": environment.doctor, "bench": environment.bench}
             steps |= {
                 f"run on {name}": partial(environment.run_definition, name) for name in ("cpu", "emulator")
