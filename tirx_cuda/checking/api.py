@@ -19,7 +19,7 @@ from tirx_cuda.registry.table import CODEGEN_REGISTRY
 
 @dataclass(frozen=True)
 class Result:
-    """Of a check on one architecture."""
+    """The outcome of a check on one architecture."""
 
     place: targets.Place
     deviations: list[Deviation]

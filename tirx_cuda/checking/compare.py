@@ -22,7 +22,7 @@ def ulp(exact: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def rounded(exact: Array, dtype: np.dtype[Any]) -> Array:
-    """To nearest even, once: a cast to one of ml_dtypes' types would round to float32 first."""
+    """Rounds to nearest even, once: a cast to one of ml_dtypes' types would round to float32 first."""
     if dtype in (np.float32, np.float64):
         return widened(exact.astype(dtype))
     unit = ulp(exact, dtype)

@@ -30,7 +30,10 @@ def kernel_of(arena: Arena) -> tirx.PrimFunc:
 
 
 def branching_kernel_of(trials: list[Trial], size: int) -> tirx.PrimFunc:
-    """To be read and never run: each call is in a branch of its own, so that no two share instructions."""
+    """A kernel whose SASS is read, and which never runs.
+
+    Each call is in a branch of its own, so that no two share instructions.
+    """
     with IRBuilder() as builder, T.prim_func():
         chosen = T.arg("chosen", T.int32())
         _, writer = _enter(size, min(trial.blocks for trial in trials))

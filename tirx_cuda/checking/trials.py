@@ -106,7 +106,7 @@ class Arena:
 
 
 def lay_out(cases: Iterable[Case], is_thorough: bool = True) -> Iterator[Arena]:
-    """Only a call that works on its own thread's registers is ever tried thoroughly."""
+    """Packs the cases' trials into arenas. Only a call on its own thread's registers is tried thoroughly."""
     arena = Arena([])
     for case in cases:
         for is_vectorised in (False, True) if case.is_packed else (False,):

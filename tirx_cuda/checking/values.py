@@ -40,7 +40,7 @@ def every(element: Element) -> Array:
 @cache
 @np.errstate(all="ignore")
 def corners(element: Element) -> Array:
-    """So few that several operands can take every combination of them."""
+    """A type's corner values: so few that several operands can take every combination of them."""
     if element.kind == "b":
         return every(element)
     if is_float(element):
@@ -77,7 +77,7 @@ def of_halves(element: Element) -> Array:
 
 
 def _values_and_ties(name: str) -> Array:
-    """Of a narrow format, with no sign. The last tie is the one at which it overflows."""
+    """A narrow format's values with no sign, and their ties. The last tie is where it overflows."""
     values = every(element_named(name)).astype(np.float64)
     values = values[np.isfinite(values) & ~np.signbit(values)]
     ties = (values[:-1] + values[1:]) / 2

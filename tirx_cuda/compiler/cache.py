@@ -34,7 +34,7 @@ def folder() -> Path:
 
 
 def limit() -> float:
-    """In bytes."""
+    """The cache's largest size, in bytes."""
     text = os.environ.get("TIRX_CUDA_CACHE_MIB") or _DEFAULT_LIMIT_MIB
     with contextlib.suppress(ValueError):
         if float(text) >= 0:
@@ -77,7 +77,7 @@ def store(key: str, parts: Mapping[str, bytes]) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """For any file under `folder()`."""
+    """Writes a file under `folder()`. A failure is only a warning."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
@@ -88,7 +88,10 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def _trim(entries: Path) -> None:
-    """It takes no lock: an entry that vanishes under another process is only a miss."""
+    """Drops the oldest entries beyond the limit.
+
+    It takes no lock: an entry that vanishes under another process is only a miss.
+    """
     files, abandoned = [], time.time() - _ABANDONED_SECONDS
     with contextlib.suppress(OSError), os.scandir(entries) as listing:
         for entry in listing:

@@ -31,7 +31,7 @@ _PTXAS_ERROR = re.compile(r"^ptxas (?:.*?line (\d+); )?(?:error|fatal) *: (?!Ptx
 
 
 def at_definition(function: tirx.PrimFunc) -> str:
-    """To follow a message about a whole function: its `def`, which has no span of its own."""
+    """Quotes a function's `def`, which has no span, for a message about the whole function."""
     for file, first in Author(ir.IRModule({"main": function})).first()[:1]:
         headers = (n for n in range(first, 0, -1) if re.match(r"\s*def ", linecache.getline(file, n)))
         return traceback(python_lines(((file, next(headers, first)),)))

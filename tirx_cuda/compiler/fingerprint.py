@@ -39,14 +39,14 @@ def _installation() -> str:
 
 
 def of_source(source: str, arch: Arch, fast_math: bool) -> str | None:
-    """For NVRTC's result. Refused if we cannot tell which headers it includes."""
+    """The key of NVRTC's result. None if we cannot tell which headers the source includes."""
     if (headers := includes.contents(source)) is None:
         return None
     return _digest("cubin", _installation(), source, headers, nvrtc.options(source, arch, fast_math))
 
 
 def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
-    """For a whole build, so that a hit skips lowering too.
+    """The key of a whole build, so that a hit skips lowering too.
 
     `module` is the result of instruction selection, so the key need not know the rules. Refused if
     lowering would run other people's Python, whose results only the final source shows.
@@ -69,7 +69,7 @@ def of_module(module: ir.IRModule, arch: Arch, fast_math: bool) -> str | None:
 
 
 def of_recipe(recipe: str, arch: Arch) -> str | None:
-    """For one of our own templates, which `recipe` describes in full, so that a hit skips tracing too."""
+    """The key of one of our templates, which `recipe` describes in full, so that a hit skips tracing too."""
     library = (codegen for name, codegen in CODEGEN_REGISTRY.items() if name.startswith(f"{LIBRARY}."))
     replaced = not all(codegen.origin.is_ours for codegen in library)
     if replaced or _lowering_is_customised():
@@ -78,7 +78,10 @@ def of_recipe(recipe: str, arch: Arch) -> str | None:
 
 
 def of_host_code(recipe: str) -> str:
-    """For a CPU kernel. `recipe` describes it and its processor in full, and no pass of TVM's runs on it."""
+    """The key of a CPU kernel.
+
+    `recipe` describes it and its processor in full, and no pass of TVM's runs on it.
+    """
     return _digest("host", _installation(), recipe)
 
 

@@ -93,7 +93,7 @@ class Launches:
         return _sequence([*scope.checks, body])
 
     def _sizes(self, launch: ir.Call) -> dict[str, ir.Expr]:
-        """By tag; and as they are before a cast to int32, which is all that `T.cta_id` takes."""
+        """A launch's sizes by thread tag, as they were before the cast to int32 that `T.cta_id` needs."""
         _, sizes = self._kernels[packed.callee_of(launch)].split(list(launch.args[1:]))
         return {tag: _before_narrowing(size) for tag, size in sizes.items()}
 

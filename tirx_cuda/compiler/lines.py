@@ -40,7 +40,7 @@ class Author:
         return stack or (self._copy(statement) if isinstance(statement, tirx.BufferStore) else ())
 
     def first(self, root: Any = None) -> Stack:
-        """That of the first statement under `root`, or in the whole module, that has a span."""
+        """The Python lines of the first statement that has a span, under `root` or in the whole module."""
         found: list[Stack] = [()]
 
         def visit(statement: tirx.Stmt) -> Any:
@@ -90,7 +90,7 @@ class Author:
 
     @functools.cached_property
     def _accesses(self) -> tuple[dict[str, Stack], dict[str, Stack]]:
-        """By a buffer's name: the last statement that writes it, and the first that reads it."""
+        """The last statement that writes each buffer, and the first that reads it, by the buffer's name."""
         stores: dict[str, Stack] = {}
         loads: dict[str, Stack] = {}
         scheduled = [function for function in self._module.functions.values() if function.attrs.get("s_tir")]
@@ -106,7 +106,7 @@ class Author:
 
 
 class Markers:
-    """For one module that `author` wrote: `insert` before TVM prints it, and `to_comments` after."""
+    """Carries Python lines into a module's CUDA: `insert` before TVM prints it, and `to_comments` after."""
 
     def __init__(self, author: Author) -> None:
         self._author = author
@@ -121,7 +121,7 @@ class Markers:
         return device
 
     def _marked(self, statement: tirx.Stmt) -> tirx.Stmt:
-        """With no marker, a statement counts as part of the one before it."""
+        """Puts a marker of its line before a statement, which would else count as part of the last."""
         stack = self._author.of(statement)
         is_hoisted = isinstance(statement, tirx.Bind) and statement.var.name.startswith("cse_")
         if not (stack or is_hoisted or isinstance(statement, _COMPOUND)):

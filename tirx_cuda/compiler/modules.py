@@ -9,7 +9,7 @@ from tirx_cuda.tvm_compat.nodes import calls_in
 
 
 def split(func: Any) -> dict[str, ir.IRModule]:
-    """By public name: that function, and as private ones all that it calls."""
+    """A module for each public function, by name. All that it calls is in there as private functions."""
     module = as_module(func)
     public = {str(f.attrs["global_symbol"]): var for var, f in module.functions.items() if _is_public(f)}
     if len(public) == 1:

@@ -56,13 +56,13 @@ def options(source: str, arch: Arch, fast_math: bool) -> list[str]:
 
 
 def compile_source(source: str, arch: Arch, fast_math: bool = False) -> Compiled:
-    """Of a generated module. It stands at the root, or the cubin would name the working directory."""
+    """Compiles a generated module. Its path is at the root, or the cubin would name the working directory."""
     here = ["-I."] if includes.may_name_user_file(source) else []
     return _compile(source, f"/{FILE_NAME}", FILE_NAME, arch, [*options(source, arch, fast_math), *here], {})
 
 
 def compile_file(path: Path, source: str, arch: Arch, fast_math: bool = False) -> Compiled:
-    """Of device code that someone wrote for nvcc."""
+    """Compiles device code that someone wrote for nvcc."""
     flags = [flag for flag in options(source, arch, fast_math) if flag != "--minimal"]
     headers = {name: text for stem, text in _C_HEADERS.items() for name in (f"{stem}.h", f"c{stem}")}
     return _compile(source, os.path.abspath(path), str(path), arch, flags, headers)

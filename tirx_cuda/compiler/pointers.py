@@ -30,7 +30,7 @@ _BULK_ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class PointerUse:
-    """By the places of a kernel's parameters."""
+    """Which of a kernel's parameters it writes through, and the alignment that each needs, by position."""
 
     written: set[int]  # errs towards more: a pointer that is stored counts
     alignments: dict[int, int]  # in bytes; errs towards less
@@ -57,7 +57,10 @@ def uses(ptx: str, kernel: str, pointers: Collection[int]) -> PointerUse:
 
     @functools.cache
     def written_by(function: str) -> set[int] | None:
-        """With those that its result comes of. None if we do not have its code, or if it calls itself."""
+        """The parameters that a device function writes through, or that its result derives from.
+
+        None if we do not have its code, or if it calls itself.
+        """
         text = texts.pop(function, "")
         return _written(*_read(text), written_by) if "{" in text.partition(";")[0] else None
 

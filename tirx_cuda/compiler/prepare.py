@@ -55,7 +55,7 @@ def _prepare_function(function: tirx.PrimFunc, unit: Unit) -> tirx.PrimFunc:
 
 
 def refuse_on_host(module: ir.IRModule) -> None:
-    """After the split, an intrinsic outside CUDA code would fail in LLVM with no word of where."""
+    """Refuses an intrinsic in host code, where LLVM would fail on it with no word of where."""
     for function in module.functions.values():
         target = function.attrs.get("target")
         if target is not None and target.kind.name != "cuda" and (calls := intrinsic_calls(function)):

@@ -38,7 +38,7 @@ def expose(tensor: torch.Tensor) -> None:
 
 
 def is_cuda(device: Any) -> bool:
-    """Of anything that torch takes for a device."""
+    """Whether something that torch takes for a device names the GPU."""
     if device is allocations.DEVICE:
         return True
     if isinstance(device, bool) or not isinstance(device, int | str | torch.device):

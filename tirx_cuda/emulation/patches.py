@@ -41,7 +41,10 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_program(frame: FrameType) -> bool:
-    """Only the program is shown a GPU. torch's own code and ours would go on to ask a driver for it."""
+    """Whether a frame is the user's program, which alone is shown a GPU.
+
+    torch's own code and ours would go on to ask a driver for it.
+    """
     return package_of(frame) not in ("torch", "tirx_cuda")
 
 
@@ -104,5 +107,5 @@ def pointer_at(address: int) -> int:
 
 
 def address_of(function: Any) -> int:
-    """Of a C function, or of a ctypes callback."""
+    """The address of a C function, or of a ctypes callback."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0

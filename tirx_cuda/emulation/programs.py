@@ -20,7 +20,7 @@ _MACHINERY = (str(Path(tirx_cuda.__file__).parent) + os.sep, "<frozen runpy>", r
 
 
 def check(program: str, is_module: bool) -> None:
-    """Also puts the program's folder on the path."""
+    """Refuses a script or a module that does not exist, and puts the program's folder on the path."""
     if not is_module and not os.path.exists(program):
         raise FileError(f"{program}: no such file")
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))

@@ -175,7 +175,7 @@ class _Mode(TorchFunctionMode):
 
 
 def _restore(storage: Any, location: str) -> Any:
-    """For `torch.load`."""
+    """Puts a storage on the emulated GPU, for `torch.load`."""
     if not (location.startswith("cuda") and is_cuda(location)):
         return None
     marked.add(storage)

@@ -126,7 +126,7 @@ class _Runtime:
         self._idle = _with(self._real, always) if self._real else self._emulating
 
     def answer_as(self, attributes: Attributes) -> None:
-        """With no attributes, as if it were not there."""
+        """Makes TVM's CUDA device report these attributes. With none, it reports that there is no GPU."""
         tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()  # the Relax VM's pool of free memory
         self.attributes, table = attributes, self._emulating if attributes else self._idle
         _Pointer.from_address(self.api).value = ctypes.addressof(table) + _RTTI * _WORD
@@ -183,7 +183,7 @@ class _Runtime:
 
 
 def _type_index(value: Any) -> int:
-    """It follows the reference counts in an object's header."""
+    """An object's type index, which follows the reference counts in its header."""
     return ctypes.c_int32.from_address(identity(value) + _WORD).value
 
 

@@ -60,7 +60,7 @@ def _digest(source: str) -> bytes:
 
 
 def _with_source_only(generate: Callable[..., Any], module: ir.IRModule, target: Any) -> Any:
-    """With a driver present, TVM would make a module for the real GPU."""
+    """Generates a module that holds only source. With a driver, TVM would make one for the real GPU."""
     with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
         built = generate(module, target)
     _variables.pop(identity(built), None)  # of an earlier module at this address
@@ -77,7 +77,7 @@ def _is_ours() -> bool:
 
 
 def generate(stock: Callable[..., Any], module: ir.IRModule, target: Any) -> Any:
-    """For `target.build.cuda`. As with a driver, a source that does not compile fails here."""
+    """Replaces `target.build.cuda`. As with a driver, a source that does not compile fails here."""
     if not module.functions or _headers.get() is not None or _is_ours():
         return stock(module, target)
     headers: dict[str, Any] = {}
@@ -115,7 +115,7 @@ def note_header(stock: Callable[[Any], str], tags: Any) -> str:
 
 
 def load(data: bytes) -> Any:
-    """For `ffi.Module.load_from_bytes.cuda`."""
+    """Replaces `ffi.Module.load_from_bytes.cuda`."""
     reader = _Reader(bytes(data))
     form, kernels, code = reader.text(), reader.kernels(), reader.field()
     if form not in ("cuda", "ptx"):
@@ -129,7 +129,7 @@ def load(data: bytes) -> Any:
 def compile_cuda(
     code: str, target_format: str | None = None, arch: Any = None, options: Any = None, *_: Any, **__: Any
 ) -> bytearray:
-    """For TVM's function of this name, which needs a toolkit. Like it, this uses fast math."""
+    """Replaces TVM's function of this name, which needs a toolkit. Like it, this uses fast math."""
     if re.search(r"#include <nvshmemx?\.h>", code):
         refusal("NVSHMEM", "one GPU is emulated")()
     named = re.search(r"(?:sm|compute)_(\d+[af]?)", str(arch))
@@ -160,7 +160,10 @@ def _compile(source: str, arch: Arch, fast_math: bool) -> nvrtc.Compiled:
 
 
 def _ptx_of(source: str) -> tuple[str, str | None, bytes | None]:
-    """With the source that its lines refer to, and its cubin. A program's own compile step is honoured."""
+    """A module's PTX, the source that its lines refer to, and its cubin.
+
+    A program's own compile step is honoured.
+    """
     results: list[nvrtc.Compiled] = []
     if arch := header.precise_arch(source):
         results.append(_compile(source, arch, fast_math=False))
@@ -251,7 +254,7 @@ def _tensor_map(address: int, description: tuple[Any, ...]) -> Any:
 
 
 def encode_tensor_map(where: Any, dtype: Any, rank: int, data: Any, *rest: int) -> None:
-    """For `runtime.cuTensorMapEncodeTiled`."""
+    """Replaces `runtime.cuTensorMapEncodeTiled`."""
     request = _address(data), (str(dtype), rank, *rest)
     descriptor = bytes(_tensor_map(*request))
     _tensor_maps[descriptor] = request
@@ -259,7 +262,7 @@ def encode_tensor_map(where: Any, dtype: Any, rank: int, data: Any, *rest: int) 
 
 
 class _Reader:
-    """Of a CUDA module as TVM stores it."""
+    """Reads a CUDA module as TVM stores it."""
 
     def __init__(self, data: bytes) -> None:
         self._data, self._at = data, 0

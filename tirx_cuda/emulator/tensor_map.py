@@ -94,7 +94,7 @@ class Tiling:
 
     @property
     def row_bytes(self) -> int:
-        """Of a box in shared memory."""
+        """The bytes of one row of a box in shared memory."""
         return self.box[0] if self.element in PADDED else self.box[0] * self.bits // 8
 
     def objection(self, address: int) -> str | None:

@@ -102,7 +102,10 @@ def _figures(line: LineEstimate) -> str:
 
 
 def _roofline(launch: LaunchEstimate, gpu: Gpu) -> str:
-    """In logarithms: FLOPs for each byte of DRAM from 0.01 to 10,000, and TFLOP/s from 0.01 to 10,000."""
+    """The roofline as SVG.
+
+    Its axes are logarithmic: FLOPs for each byte of DRAM and TFLOP/s, each from 0.01 to 10,000.
+    """
 
     def at(intensity: float, teraflops: float) -> tuple[float, float]:
         x, y = (min(max(math.log10(max(value, 1e-9)), -2), 4) + 2 for value in (intensity, teraflops))

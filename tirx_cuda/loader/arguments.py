@@ -15,7 +15,7 @@ _NOWHERE: _Span = (0, 0, ())
 
 
 def _torch_tensor() -> Any:
-    """For `isinstance`, without importing torch."""
+    """torch's tensor class for `isinstance`, without importing torch."""
     return getattr(sys.modules.get("torch"), "Tensor", ())
 
 

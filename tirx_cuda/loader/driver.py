@@ -83,7 +83,7 @@ def _cudart() -> ctypes.CDLL:
 
 
 def capability(device: int) -> int:
-    """Such as 90."""
+    """A GPU's compute capability, such as 90."""
     load_runtime()
     version = tvm_ffi.get_global_func("runtime.GetDeviceAttr")(DL_CUDA, device, _COMPUTE_VERSION)
     return int(str(version).replace(".", ""))
@@ -119,7 +119,7 @@ def _return_to(device: int) -> None:
 
 
 def wait_for(device: int) -> None:
-    """Until all that is queued on this GPU has run."""
+    """Waits until all that is queued on this GPU has run."""
 
     def wait() -> None:
         cudart.cudaSetDevice(device)

@@ -35,7 +35,7 @@ class Library:
     for_overlaps: bytes | None = None  # the same, compiled for tensors that share memory
 
     def may_write(self, count: int) -> Sequence[int]:
-        """Of so many arguments."""
+        """The positions that it may write, among `count` arguments."""
         return range(count) if self.written is None else [place for place in self.written if place < count]
 
 

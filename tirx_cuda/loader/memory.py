@@ -73,7 +73,7 @@ class TorchMemory:
         return self.allocate(size).zero_()
 
     def is_captured(self) -> bool:
-        """By a CUDA graph, when nothing runs and none may wait."""
+        """Whether a CUDA graph is capturing, when nothing runs and no call may wait."""
         with self.torch.cuda.device(self.device):
             return bool(self.torch.cuda.is_current_stream_capturing())
 

@@ -68,7 +68,10 @@ class Player:
         return map_views(result, routine.outputs)
 
     def _flags(self, memory: Memory, is_captured: bool) -> dict[int, Any]:
-        """For one call. A graph's replay cannot raise, so the next call from Python does."""
+        """The buffers of one call's error flags.
+
+        A graph's replay cannot raise, so the next call from Python does.
+        """
 
         def zeros() -> dict[int, Any]:
             return {number: memory.zeros(self._buffers[number]) for number in self._flag_buffers}

@@ -41,7 +41,7 @@ class View:
         return self.offset + (last + 1) * self.itemsize if math.prod(self.shape) else 0
 
     def at(self, address: int, device: int) -> DLTensor:
-        """In a buffer that starts at `address`."""
+        """This view as a tensor, in a buffer that starts at `address`."""
         return DLTensor.of(address + self.offset, device, self.dtype, self.shape, self.strides)
 
 

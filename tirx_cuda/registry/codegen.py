@@ -111,7 +111,10 @@ class Codegen:
         )
 
     def generate(self, args: Sequence[ir.Expr]) -> tuple[ir.Call, list[str]]:
-        """For TVM's C++ codegen. In a build, the source goes to the module and not into the call."""
+        """The call that TVM's C++ codegen prints.
+
+        In a build, the source goes to the module and not into the call.
+        """
         if (unit := Unit.current()) is None:
             return self(to_expressions(args))
         call = unit.calls.get((self.op, identity(args)))

@@ -33,7 +33,7 @@ _NOT_MENTIONS = re.compile(
 
 @dataclass(frozen=True)
 class Declaration:
-    """Or a directive. A conditional block, from `#if` to `#endif`, counts as one."""
+    """A C++ declaration or directive. A conditional block, from `#if` to `#endif`, counts as one."""
 
     text: str
     key: str  # the text without comments and spacing

@@ -123,7 +123,7 @@ class Intrinsic:
         return function
 
     def _call_pure(self, *args: Any, **kwargs: Any) -> Any:
-        """For one element of a tile, which several threads may hold."""
+        """Calls it on one element of a tile. Several threads may hold that, so it must be pure."""
         codegen, frame = self._codegen, open_frames()[-1]
         before, result = len(frame.stmts), self(*args, **kwargs)
         calls = [call for call in calls_in([result, *frame.stmts[before:]]) if op_name(call) == codegen.op]

@@ -158,7 +158,7 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> Si
 
 
 def annotations_of(function: Callable[..., Any], scope: Mapping[str, Any]) -> dict[str, Any]:
-    """Of each parameter."""
+    """Each parameter's annotation, evaluated."""
     parameters = inspect.signature(function).parameters
     return {name: _evaluate(p.annotation, function, scope) for name, p in parameters.items()}
 

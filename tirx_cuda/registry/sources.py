@@ -147,7 +147,11 @@ class _Writer:
         yield f"namespace {'_'.join(self._users[identity])} {{{''.join(using)}\n{text}\n}}"
 
     def _may_overload_cuda(self, function: str) -> bool:
-        """In a namespace, it would hide the global functions of its name. One that is a value has none."""
+        """Whether a helper of this name may overload a function of CUDA's.
+
+        In a namespace it would hide the global functions of its name. One that is used as a value has no
+        overloads.
+        """
         as_value = re.compile(rf"\b{function}\b(?!\s*[(<])")
         texts = (
             item.key for scope in self._scopes.values() for item in scope.items if function in item.words

@@ -42,7 +42,7 @@ def strip_comments(text: str) -> str:
 
 
 def instructions(ptx: str) -> Iterator[Instruction]:
-    """Of a template that has no comments. Declarations are left out."""
+    """The instructions of a PTX template that has no comments. Declarations are left out."""
     for statement in ptx.split(";"):
         if match := _INSTRUCTION.match(statement):
             yield Instruction(match[1], match[2])

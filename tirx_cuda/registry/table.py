@@ -182,7 +182,7 @@ def stamp_calls(built: Any) -> None:
 
 
 def as_written(module: ir.IRModule) -> ir.IRModule:
-    """With each call whose definition has been run again since on the Op of the one it was written with."""
+    """Gives each call the definition that it was written with, where that has since been replaced."""
     if not _earlier:
         return module
     moved: dict[int, ir.Call] = {}  # one node may stand in several places, and must stay one node

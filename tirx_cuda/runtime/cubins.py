@@ -64,7 +64,7 @@ class Function:
         cluster: Sequence[int] | None,
         stream: int,
     ) -> _Config:
-        """It also opts in to what that needs."""
+        """The driver's configuration of a launch. It also opts in to the shared memory and cluster needed."""
         if shared_bytes > self._shared_bytes:
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
             self._shared_bytes = shared_bytes

@@ -264,7 +264,7 @@ def _may_view(given: str, declared: str | None) -> bool:
 
 
 def _dtype_in_ptx(declaration: Declaration, arg: Any) -> str | None:
-    """For a typedef or an enum. Newer compilers declare a float as plain bits."""
+    """The dtype of a typedef or an enum, from its PTX. Newer compilers declare a float as plain bits."""
     kind = declaration.type[0]
     if declaration.elements != 1:
         return None

@@ -117,7 +117,7 @@ emulated: Arch | None = None  # inside `emulate`, the GPU that it provides
 
 
 def default_arch(device: int | None = None) -> Arch:
-    """That of the GPU present, with its own extensions; without one, `DEFAULT_ARCH`."""
+    """The architecture of the GPU present, with its own extensions; without one, `DEFAULT_ARCH`."""
     if emulated:
         return emulated
     if not torch.cuda.is_available():

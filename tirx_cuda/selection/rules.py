@@ -91,7 +91,7 @@ def register_rule(
 
 
 def rules_for(arch: Arch, fast_math: bool) -> list[Rule]:
-    """In the order in which they are tried: the newest first, and our own last."""
+    """The rules that apply, in the order in which they are tried: the newest first, and our own last."""
     importlib.import_module("tirx_cuda.selection.library")
     newest_first = list(_rules.values())[::-1]
     rules = sorted(newest_first, key=lambda rule: rule.origin.is_ours)

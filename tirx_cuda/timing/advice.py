@@ -63,7 +63,7 @@ def by_source(analysis: Analysis, pcs: Callable[[str], bool] = bool) -> dict[Sou
 
 
 def _bytes_of(opcode: str) -> int:
-    """That one thread's load or store moves. Any other access counts as wide enough."""
+    """The bytes that one thread's load or store moves. Any other access counts as wide enough."""
     found = re.fullmatch(r"(?:ld|st).*?(?:\.v(\d))?\.[bsuf](\d+)", opcode)
     return int(found[1] or 1) * int(found[2]) // 8 if found else _WIDEST
 
@@ -76,7 +76,7 @@ class _Advisor:
         self.exposed = float(self.demand.exposed @ self.demand.weights)
 
     def _less(self, path: float = 0, exposed: float = 0, **cycles: float) -> Demand:
-        """With so many cycles fewer in a typical block."""
+        """The launch's demand if a typical block took so many cycles fewer."""
 
         def less(each: Any, saved: float) -> Any:
             return each * max(1 - saved / max(float(each @ self.demand.weights), 1e-9), 0)

@@ -51,7 +51,7 @@ class Cost:
 
 
 def costs_of(sample: Sample, code: dict[int, list[Instruction]], gpu: Gpu) -> dict[int, Cost]:
-    """By each segment's first pc."""
+    """The cost of each segment of a sample, by its first pc."""
     blocks = defaultdict(list)
     for start, segment in sample.segments.items():
         blocks[segment.block].append(start)

@@ -66,7 +66,7 @@ def _together(times: Iterable[Any], overlap: float = _OVERLAP_OF_UNITS) -> Any:
 
 
 def _cycles(demand: Demand, gpu: Gpu, constants: Constants, misses: float) -> float:
-    """Of the last SM to finish, if DRAM and L2 had any bandwidth."""
+    """The cycles of the last SM to finish, if DRAM and L2 had unlimited bandwidth."""
     slots, per_layer = places(gpu, demand.ranks, demand.resident), places(gpu, demand.ranks, 1)
     load, latency = _together(demand.loads.values()), misses + (1 - misses) * L2_LATENCY / MEMORY_LATENCY
     path = np.maximum(demand.path - load, 0) * constants.path + load + demand.exposed * latency

@@ -48,7 +48,7 @@ def show(query: str, arch_name: str | None) -> dict[str, Any] | None:
 
 
 def check(ops: list[dict[str, Any]], arch_name: str | None, in_detail: bool) -> dict[str, dict[str, Any]]:
-    """By architecture, where the code ran; and in detail, each call's largest error and its cost.
+    """Checks the ops. By architecture: where the code ran, and in detail each call's error and cost.
 
     For one architecture, the ops that it lacks are left out, unless that is all of them.
     """

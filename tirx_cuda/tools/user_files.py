@@ -60,7 +60,7 @@ def load(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def running(path: Path) -> Iterator[None]:
-    """For calls into the file: its errors become ours, with its line."""
+    """A block that calls into a user's file: its errors become ours, with its line."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield

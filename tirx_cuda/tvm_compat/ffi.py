@@ -35,7 +35,7 @@ class _Carrier(Exception):
 
 
 def crosses_ffi(function: Callable[..., Result]) -> Callable[..., Result]:
-    """For a function that C++ calls: its exceptions reach the Python caller with type and cause."""
+    """Wraps a function that C++ calls, so that its exceptions reach Python with their type and cause."""
 
     @functools.wraps(function, assigned=(), updated=())  # tvm-ffi reads a callback's signature
     def crossing(*args: Any) -> Result:
@@ -66,7 +66,7 @@ def wrap_global(name: str, wrapper: Callable[..., Any]) -> Any:
 
 @contextlib.contextmanager
 def deferring_ctrl_c() -> Iterator[None]:
-    """Until the block ends, or a second Ctrl-C comes.
+    """Holds a Ctrl-C back until the block ends, or a second one comes.
 
     If one strikes while tvm-ffi converts a callback's string argument, it frees that string twice. If one
     strikes while zipfile opens a member for writing, it raises ValueError in place of KeyboardInterrupt.

@@ -77,7 +77,7 @@ def rewrite(root: Any, kinds: Any, replace: Callable[[Any], Any], order: str = "
 
 
 def op_name(node: Any) -> str:
-    """Of the Op that a node calls; empty for any other node, and for a call of a function."""
+    """The name of the Op that a node calls; empty for any other node, and for a call of a function."""
     return str(node.op.name) if isinstance(node, ir.Call) and isinstance(node.op, ir.Op) else ""
 
 

@@ -36,7 +36,7 @@ def field_beside(read: ir.Call, field: int, ty: Any) -> ir.Call:
 
 
 def big_int_words(read: ir.Call) -> list[ir.Call]:
-    """Of an argument that is an integer beyond int64: how many words it has, and the lowest two."""
+    """Reads an argument that is an integer beyond int64: how many words it has, and the lowest two."""
     number = field_beside(read, VALUE, ir.PointerType(ir.PrimType("void")))
     return [tirx.tvm_struct_get(number, _HEADER_WORDS + n, _INT64_ELEMENT, "int64") for n in range(3)]
 

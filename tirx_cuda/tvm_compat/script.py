@@ -34,7 +34,7 @@ def set_script_attribute(name: str, value: Any) -> None:
 
 
 def open_frames() -> list[Any]:
-    """Of the function being built, outermost first."""
+    """The builder's frames in the function being built, outermost first."""
     return list(IRBuilder.current().frames) if IRBuilder.is_in_scope() else []
 
 

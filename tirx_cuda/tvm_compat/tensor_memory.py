@@ -22,7 +22,7 @@ def install() -> None:
 
 
 def mended() -> contextlib.AbstractContextManager[None]:
-    """For a whole pipeline. The pass alone stays as TVM has it."""
+    """Turns the mend on for a whole pipeline. The pass alone stays as TVM has it."""
     return setting(_active, True)
 
 

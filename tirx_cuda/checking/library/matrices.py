@@ -83,7 +83,7 @@ def _pack_fragment(low: Array, high: Array, dtype: str) -> Any:
 
 @ops.round_tf32.reference(domain={"bits": lambda bits: np.where(bits << 1 >= 0xFE << 24, 0, bits)})
 def _round_tf32(bits: Array) -> Any:
-    """For finite numbers, short of the last binade."""
+    """Rounds to TF32. It is right for finite numbers short of the last binade."""
     x = bits.view(np.float32).astype(np.float64)
     unit = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, -126) - 10)
     return np.copysign(np.floor(np.abs(x) / unit + 0.5) * unit, x).astype(np.float32).view(np.uint32)

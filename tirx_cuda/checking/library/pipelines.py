@@ -119,7 +119,7 @@ def _one_buffer_four_times(run: Run) -> None:
 
 
 def _encode(tensor_map: Any, buffer: Any) -> Any:
-    """For boxes of 8 x 32 in a float32 matrix."""
+    """Encodes a tensor map for boxes of 8 x 32 in a float32 matrix."""
     rows, columns = (int(extent) for extent in buffer.ty.shape)
     sizes = columns, rows, columns * 4, 32, 8, 1, 1
     return T.tensormap_encode_tiled(tensor_map, buffer.data, *sizes, descriptor_dtype="float32", rank=2)

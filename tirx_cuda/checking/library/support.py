@@ -26,7 +26,7 @@ def covers(*intrinsics: tc.Intrinsic) -> Callable[[Scenario], Scenario]:
 
 
 def compiled(function: Any) -> tc.Kernel:
-    """For an intrinsic that changes no value, whose scenario must look at the code."""
+    """Builds a kernel for a scenario that must look at the code, since its intrinsic changes no value."""
     return tc.build(function, "sm_90a", select=False)
 
 
@@ -35,5 +35,5 @@ def assert_same(found: Any, expected: Any) -> None:
 
 
 def flushed(x: Array) -> Array:
-    """With what is subnormal in float32 as zero."""
+    """Flushes to zero what is subnormal in float32."""
     return np.where(np.abs(x) < 2.0**-126, np.copysign(0, x), x)

@@ -95,7 +95,10 @@ class _Sequencer:
         return sequence([*self.before, _with_operands(stmt, first, *rest)])
 
     def tile_primitive(self, stmt: Any) -> tirx.Stmt:
-        """It would evaluate a scalar operand again for each element, perhaps after overwriting it."""
+        """Evaluates a tile primitive's scalar operands once, before it.
+
+        It would evaluate them again for each element, perhaps after overwriting them.
+        """
         written = variables_in(getattr(next(iter(stmt.args), None), "source", []))
         scalars = [arg for arg in stmt.args if isinstance(arg, ir.Expr) and ir.is_prim_expr(arg)]
         kept = [

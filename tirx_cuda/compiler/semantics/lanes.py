@@ -54,7 +54,7 @@ def _remainder(index: Any, lanes: int) -> int | None:
 
 
 def _start_of(index: Any) -> Any:
-    """Of a contiguous vector of indices; None for any other."""
+    """The first index of a contiguous vector of indices; None for any other."""
     is_contiguous = isinstance(index, tirx.Ramp) and isinstance(index.stride, tirx.IntImm)
     return index.base if is_contiguous and index.stride.value == 1 else None
 
@@ -175,7 +175,7 @@ class _Splitter:
         return self.before.append(stores)
 
     def index(self, index: Any) -> Any:
-        """Of one access, with any vectors inside it split."""
+        """The index of one access, with any vectors inside it split."""
         start = _start_of(index)
         return self.whole(index) if start is None else _span(self.whole(start), 0, type_of(index).lanes)[0]
 

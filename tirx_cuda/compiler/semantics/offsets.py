@@ -36,7 +36,7 @@ _ACCESSES = (ir.TensorLoad, tirx.BufferStore)
 
 
 def follow_strides(function: tirx.PrimFunc) -> tirx.Stmt:
-    """In TIRx a buffer's default layout wins over its `strides`. So a strided one is used through a view."""
+    """Accesses a strided buffer through a view, since in TIRx its default layout wins over its `strides`."""
     if function.attrs.get("s_tir"):
         return function.body
     body, views = function.body, []
@@ -57,13 +57,16 @@ def follow_strides(function: tirx.PrimFunc) -> tirx.Stmt:
 
 
 def widen_constant_sizes(function: tirx.PrimFunc) -> tirx.Stmt:
-    """Before flattening, which would fold a large tensor's strides in int32."""
+    """Widens the indices of a large tensor before flattening, which would fold its strides in int32."""
     large = {identity(p) for p in function.params if tirx.is_buffer_var(p) and _size(p) > _INT32_OFFSETS}
     return _widened_in(function, large)
 
 
 def widen_offsets(function: tirx.PrimFunc) -> tirx.Stmt:
-    """After flattening and vectorising. TVM computes an offset in the type of the shape's variables."""
+    """Widens the offsets that may be large, after flattening and vectorising.
+
+    TVM computes an offset in the type of the shape's variables.
+    """
     large = {identity(p) for p in function.params if tirx.is_buffer_var(p) and _may_be_large(p)}
     for node in nodes_in(function.body, tirx.DeclBuffer, tirx.AllocBuffer):
         is_view = isinstance(node, tirx.DeclBuffer) and large & variables_in(node.data)
@@ -79,7 +82,7 @@ def _widened_in(function: tirx.PrimFunc, large: set[int]) -> tirx.Stmt:
 
 
 def _size(buffer: Any) -> int:
-    """In elements; 0 if it is not constant."""
+    """A buffer's number of elements; 0 if that is not constant."""
     return math.prod(size.value if isinstance(size, tirx.IntImm) else 0 for size in buffer.ty.shape)
 
 

@@ -93,7 +93,7 @@ def lower(module: ir.IRModule, stock_pipeline: Callable[[ir.IRModule], ir.IRModu
 
 
 def finish(module: ir.IRModule) -> ir.IRModule:
-    """After TVM's last pass, just before it prints CUDA."""
+    """Our passes that run after TVM's last one, just before it prints CUDA."""
     return _apply(
         module,
         arithmetic.reveal,

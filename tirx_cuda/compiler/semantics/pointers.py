@@ -48,7 +48,10 @@ def _mark(operand: Any) -> tirx.Stmt:
 
 
 def keep_whole(function: tirx.PrimFunc) -> tirx.Stmt:
-    """Before TVM shrinks a buffer to the one element whose address it sees taken, or a variable picks."""
+    """Keeps a buffer whole where TVM would shrink it to one element.
+
+    TVM does so if it sees that element's address taken, or a variable picks it.
+    """
     named = [call.args[0] for call in calls_in(function.body) if op_name(call) == ADDRESS_OF]
     addressed = {identity(place.source) for place in named if isinstance(place, ir.TensorLoad)}
     accesses = accesses_in(function.body)
@@ -62,7 +65,10 @@ def keep_whole(function: tirx.PrimFunc) -> tirx.Stmt:
 
 
 def mark_uses(function: tirx.PrimFunc) -> tirx.Stmt:
-    """On flat buffers. Where threads may part ways no barrier can stand, so the marks go around that code."""
+    """Marks the uses of pointers into flat buffers, so that TVM places barriers for them.
+
+    Where threads may diverge no barrier can stand, so the marks go around that code.
+    """
     if not function.attrs.get("s_tir"):
         return function.body
     return _Marker(Divergence(function.body)).statement(function.body)

@@ -52,7 +52,7 @@ __forceinline__ __device__ T NAME_threads(T a, T* scratch) {
 
 
 def inside_a_block(function: tirx.PrimFunc) -> tirx.Stmt:
-    """With no loop over blocks, a scheduled reduction's buffers would be allocated by the host."""
+    """Puts a scheduled reduction in a loop over blocks. Without one the host would allocate its buffers."""
 
     def visit(stmt: Any, mutator: Any) -> tirx.Stmt:
         if not starts_threads(stmt):

@@ -57,7 +57,7 @@ def _proxy_fence(op: Op) -> Run:
 
 @form("fence mbarrier_init release cluster", since="sm_90")
 def _mbarrier_fence(op: Op) -> Run:
-    """It releases the mbarrier.init before it, and no other write."""
+    """A fence that releases the mbarrier.init before it, and no other write."""
     op.take(0)
     return _passing([INITIALIZED])
 

@@ -65,7 +65,7 @@ def result_is_used(batch: Batch) -> bool:
 
 
 def observe(batch: Batch, space: str, address: Array, lanes: Mask, size: int) -> None:
-    """After reading what may be another thread's signal."""
+    """Notes a read of what may be another thread's signal."""
     _poll(batch, space, address, lanes)
     if batch.checks:
         batch.unit(Flags).observe(batch, space, address, lanes, size)
@@ -86,7 +86,7 @@ def _poll(batch: Batch, space: str, address: Array, lanes: Mask) -> None:
 
 
 def signal(batch: Batch, space: str, address: Array, lanes: Mask, size: int) -> None:
-    """After writing what may be a signal to another thread."""
+    """Notes a write of what may be a signal to another thread."""
     if batch.checks:
         batch.unit(Flags).publish(batch, space, address, lanes, size)
 

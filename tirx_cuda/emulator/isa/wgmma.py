@@ -114,7 +114,7 @@ class _SharedOperand:
     type: str
 
     def addresses(self, batch: Batch, index: Array) -> list[Array]:
-        """For each warpgroup."""
+        """The shared addresses of the operand, for each warpgroup."""
         descriptors = batch.common(self.descriptor(batch), index).reshape(-1, WARPGROUP)
         if (odd := descriptors != descriptors[:, :1]).any():
             who = batch.who(index[odd.argmax()])

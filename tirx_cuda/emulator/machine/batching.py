@@ -35,7 +35,7 @@ class Batching:
         self._trips = np.full(min(self._total, 2 * _MAX_PERIOD), -1)
 
     def note(self, batch: Batch) -> None:
-        """It has finished."""
+        """Records the trips that a finished batch made through its loops."""
         early = batch.clusters < len(self._trips)
         self._trips[batch.clusters[early]] = batch.trips[early]
 

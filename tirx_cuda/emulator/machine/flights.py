@@ -40,7 +40,7 @@ def end(batch: Batch, flight: Flight | None) -> None:
 def check(
     batch: Batch, addresses: Array, threads: Array, size: int, writes: bool, is_atomic: bool = False
 ) -> None:
-    """For an ordinary access; `addresses` and `threads` are 1-D."""
+    """Reports an ordinary access that races with a copy in flight. `addresses` and `threads` are 1-D."""
     buffer = int(addresses[0]) >> TAG_SHIFT
     for flight in batch.unit(Flights).open:
         is_reduction = batch.launch.kernel.steps[flight.pc].semantics.scope

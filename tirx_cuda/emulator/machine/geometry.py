@@ -98,7 +98,7 @@ class Geometry:
         return f"thread {index} of {self.block_name(cluster, rank)}"
 
     def threads_name(self, cluster: int, lanes: Array) -> str:
-        """Such as `threads 0-31, 64 of block 2`, by linear index, for the first block among `lanes`."""
+        """Names the threads of the first block among `lanes`, such as `threads 0-31, 64 of block 2`."""
         if len(lanes) == 1:
             return self.thread_name(cluster, int(lanes[0]))
         rank = int(lanes[0]) // self.block_lanes

@@ -88,7 +88,7 @@ class Access:
             self._receive(self._signals_there(), Receipt.RELAXED_LOAD)
 
     def write(self, values: Array) -> None:
-        """Also stores `values`."""
+        """Checks and records a write, and stores `values`."""
         cells, index = self.buffer.cells(self.size), self.offsets >> self.size.bit_length() - 1
         planes, entries = self.ledger.planes, self._entries
         found = [name for name in planes if planes[name].take(entries).any()]
@@ -122,7 +122,10 @@ class Access:
                 np.maximum.at(writes, entries[losers], joined)
 
     def update(self, old: Array, turns: Callable[[], Array], wrote: Array | None) -> None:
-        """After atomics that found `old`, in the order of `turns()`. `wrote` leaves out failed swaps."""
+        """Checks and records atomics that found `old`, in the order of `turns()`.
+
+        `wrote` leaves out failed swaps.
+        """
         now = self.buffer.cells(self.size)[self.offsets >> self.size.bit_length() - 1]
         self._check((Plane.WRITE, *_STRONG_WRITES), "updates")
         self._check(_READS, "updates", old, now)
@@ -156,7 +159,7 @@ class Access:
 
     @cached_property
     def _stamps(self) -> Array:
-        """For each entry."""
+        """This access's stamp for each of its entries in the ledger."""
         batch, lanes = self.batch, self.batch.geometry.lanes
         starts = (batch.clusters - np.arange(batch.rows)) * lanes + (self._event << self._shift - _FLAG_BITS)
         is_even = (starts == starts[0]).all()
@@ -188,7 +191,7 @@ class Access:
         return differs(split(old, grain), split(new, grain)).reshape(-1)
 
     def _record(self, last: Plane, far: Plane) -> None:
-        """Of many readers, or atomics, two are kept. A distant one is the likeliest to be unordered."""
+        """Records readers or atomics. It keeps the last, and a distant one, which is likelier to race."""
         plane, entries, stamps = self.ledger.plane(last), self._entries, self._stamps
         before = plane.take(entries)
         plane[entries] = stamps

@@ -21,9 +21,9 @@ class Plane(Enum):
 
 
 class Ledger:
-    """Only pages that are accessed get entries, and the grain is that of the smallest access so far.
+    """The accesses to one buffer so far.
 
-    An entry is 0 until it is set.
+    Only pages that are accessed get entries, and the grain is that of the smallest access so far.
     """
 
     def __init__(self, start: int, end: int) -> None:

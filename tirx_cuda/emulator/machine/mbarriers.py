@@ -95,7 +95,10 @@ class Mbarrier:
 
 
 def locate(batch: Batch, lanes: Array, address: Array, remote: bool = False) -> Footprint:
-    """Only a `remote` operation, which returns nothing, may name another block's barrier."""
+    """Where the lanes' mbarriers are.
+
+    Only a `remote` operation, which returns nothing, may name another block's.
+    """
     footprint = shared_addresses.footprint_of(batch, lanes, batch.common(address, lanes), SIZE)
     if not remote and batch.geometry.ranks > 1:
         foreign = footprint.offsets // batch.launch.shared_stride != batch.geometry.rank[lanes]

@@ -27,7 +27,7 @@ Update: TypeAlias = Callable[[str, Array, Array, Array], Array]
 
 
 def load(batch: Batch, space: str, address: Array, lanes: Mask, size: int, strength: Strength) -> Array:
-    """For an instruction that needs every byte to be defined."""
+    """Loads for an instruction that needs every byte to be defined."""
     values, doubt = load_with_doubt(batch, space, address, lanes, size, strength)
     undefined.refuse(batch, lanes, doubt)
     return values

@@ -162,7 +162,7 @@ def _carried_bits(batch: Batch, slots: Sequence[int]) -> tuple[list[Array], Orig
 
 
 def carried(batch: Batch, slots: Sequence[int]) -> tuple[list[Mask], Origin] | None:
-    """For an instruction that follows `slots` itself: the undefined lanes of each, if there are any."""
+    """The undefined lanes of each of `slots`, if any, for an instruction that follows them itself."""
     found = _carried_bits(batch, slots)
     return found and ([bits != 0 for bits in found[0]], found[1])
 
@@ -177,7 +177,7 @@ def stored(batch: Batch, slots: Sequence[int], dtype: DType) -> Doubt | None:
 
 
 def loaded(batch: Batch, slots: Sequence[int], lanes: Mask, doubt: Doubt) -> None:
-    """After a load has written `slots` for `lanes`."""
+    """Marks what a load left undefined, after it has written `slots` for `lanes`."""
     size = doubt[0].itemsize // len(slots)
     parts = split(doubt[0], CELLS[min(size, 8)])
     parts = parts if size <= 8 else np.asarray(parts.reshape(*parts.shape[:2], -1, 2).any(axis=3))
@@ -185,7 +185,7 @@ def loaded(batch: Batch, slots: Sequence[int], lanes: Mask, doubt: Doubt) -> Non
 
 
 def mark(batch: Batch, slots: Sequence[int], masks: Sequence[Array], lanes: Mask, origin: Origin) -> None:
-    """After writing `slots` for `lanes`: the values are undefined in the lanes, or the bits, of `masks`."""
+    """Marks the `slots` just written for `lanes` as undefined in the lanes, or the bits, of `masks`."""
     for slot, mask in zip(slots, masks, strict=True):
         if slot >= 0:
             batch.unit(Undefined).mark(batch, slot, mask * lanes, origin)

@@ -93,7 +93,7 @@ class _Linker:
         return {name: position for position, name in enumerate(declared)}
 
     def _statics(self, entry: Function) -> list[Symbol]:
-        """In the order in which ptxas places shared variables."""
+        """The static variables that an entry uses, in the order in which ptxas places shared ones."""
         variables, functions = self.module.variables, self.module.functions.values()
         declared = [
             *(variable for variable in variables if variable.exported),

@@ -72,7 +72,7 @@ class Traffic:
                 )
 
     def _by_buffer(self, addresses: Array) -> list[tuple[Extent, slice]]:
-        """Of sorted addresses. A sector may start before its buffer does."""
+        """Splits sorted addresses by buffer. A sector may start before its buffer does."""
         found, start = [], 0
         while start < len(addresses):
             first = int(addresses[start])

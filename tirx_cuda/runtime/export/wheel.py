@@ -53,7 +53,7 @@ def write_wheel(folder: Path) -> Path:
 
 
 def _package() -> dict[str, bytes]:
-    """It has a name of its own, so that it can be installed beside the whole of tirx-cuda."""
+    """The package's files. It has its own name, so that it can be installed beside tirx-cuda."""
     files = {"__init__.py": _FRONT_DOOR, "py.typed": b""}
     for path in (_PACKAGE / "errors.py", _PACKAGE / "arch.py", *sorted(_PACKAGE.glob("loader/*.py"))):
         files[path.relative_to(_PACKAGE).as_posix()] = path.read_bytes()

@@ -17,7 +17,7 @@ def popcount(x: Unsupported) -> Any:
 
 
 def _funnel(shift: tc.Intrinsic, high: Any, low: Any, count: Any) -> Any:
-    """For a count from 0 to 32, outside which the two shifts have no defined result."""
+    """A funnel shift by a count from 0 to 32, outside which the two shifts have no defined result."""
     if isinstance(count, tirx.BitwiseAnd) and isinstance(count.b, tirx.IntImm) and count.b.value == 31:
         return shift(high, low, count.a.astype("uint32"), wrap=True)
     return shift(high, low, count.astype("uint32"))

@@ -18,7 +18,7 @@ def value_of(expr: Any) -> int | None:
 
 
 def offset_of(cell: Any) -> Any:
-    """Of a buffer's element, in elements from the buffer's pointer."""
+    """The offset of a buffer's element, in elements from the buffer's pointer."""
     declared = cell.source.ty
     if declared.strides:
         return declared.elem_offset + sum(i * s for i, s in zip(cell.indices, declared.strides, strict=True))
@@ -29,7 +29,10 @@ def offset_of(cell: Any) -> Any:
 
 
 def is_multiple(expr: Any, divisor: int, function: tirx.PrimFunc) -> bool:
-    """It looks through a name such as `base = t * 4`, if that is the name's only assignment."""
+    """Whether `expr` is always a multiple of `divisor`.
+
+    It looks through a name such as `base = t * 4`, if that is the name's only assignment.
+    """
     definitions = _single_assignments(function)
 
     def expand(node: Any, mutator: Any) -> Any:
@@ -45,7 +48,7 @@ def is_multiple(expr: Any, divisor: int, function: tirx.PrimFunc) -> bool:
 
 
 def _single_assignments(function: tirx.PrimFunc) -> dict[int, Any]:
-    """By the identity of a variable or a local buffer."""
+    """The value of each variable or local buffer that is assigned only once, by its identity."""
     values: dict[int, list[Any]] = defaultdict(list)
     private: set[int] = set()
     kinds = (tirx.AllocBuffer, tirx.Bind, tirx.BufferStore, ir.Call, tirx.TilePrimitiveCall)

@@ -53,7 +53,7 @@ def first_of(kind: type, value: Any) -> Any:
 
 
 def detached(value: Any) -> Any:
-    """With a copy of each value in it that a later assignment could change."""
+    """`value`, with a copy of each part of it that a later assignment could change."""
     if type(value) in (list, tuple):
         return type(value)(map(detached, value))
     return value.copy() if isinstance(value, KernelValue) and value.is_named else value
@@ -67,7 +67,7 @@ def named(name: str, value: Any) -> Any:
 
 
 def bind_with(stock: Callable[..., Any], parser: Any, node: Any, name: str, value: Any) -> Any:
-    """For the `as` of a `with`."""
+    """Binds the `as` of a `with` to one of our objects, which TVM refuses."""
     return (
         named(name, value) if first_of(KernelObject, value) is not None else stock(parser, node, name, value)
     )

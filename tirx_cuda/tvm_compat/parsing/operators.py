@@ -168,7 +168,7 @@ def _short_circuit(stock: Callable[..., Any], left: Any, right: Any, span: Any) 
 
 
 def as_stock_parses(module: ir.IRModule) -> ir.IRModule:
-    """For a module that does not use the plugin: what TVM would have folded away goes after all."""
+    """Drops what stock TVM's parser would have folded away, in a module that does not use the plugin."""
     module = module.clone()
     for name, function in list(module.functions.items()):
         if isinstance(function, tirx.PrimFunc):
@@ -199,7 +199,7 @@ def compare(stock: Callable[..., Any], evaluator: Any, fields: dict[str, Any]) -
 
 
 def _value_of(evaluator: Any, node: Any) -> Any:
-    """Of a name or a constant, without compiling it."""
+    """The value of a name or a constant, without compiling it."""
     is_known = isinstance(node, doc.Name) and node.id in evaluator.value_table
     return evaluator.value_table[node.id] if is_known else evaluator._eval_expr(node)
 

@@ -68,7 +68,7 @@ def parse_noting_target(stock: Callable[..., Any], parser: Any, extra_vars: Any 
 
 
 def for_own_targets(module: ir.IRModule) -> ir.IRModule:
-    """With each function as it is parsed for the target that it is bound to."""
+    """The module, with each function parsed for the target that it is bound to."""
     for name, function, arch in list(cuda_functions(module)) if _origins else ():
         if (origin := _origins.get(identity(function.body))) and origin.arch != arch:
             parser = copy.copy(origin.parser)
