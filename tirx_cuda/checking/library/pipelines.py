@@ -40,6 +40,25 @@ def _two_groups(run: Run) -> None:
     assert_same(b, (a * (torch.arange(32) < 20)[:, None]).flip(1))
 
 
+@ops.cp_async_word.scenario
+def _single_words(run: Run) -> None:
+    @T.prim_func
+    def reverse(A: T.Buffer((33,), "float32"), B: T.Buffer((32,), "float32")) -> None:
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([32])
+        words = T.alloc_shared((32,), "float32")
+        ops.cp_async_word(ops.shared_address(words) + 4 * t, A.ptr_to([t + 1]), t >= 20)
+        ops.cp_async_commit()
+        ops.cp_async_wait()
+        T.cuda.cta_sync()
+        B[t] = words[31 - t]
+
+    a, b = _numbers(33), torch.ones(32)
+    run(reverse, a, b)
+    assert_same(b, (a[1:] * (torch.arange(32) < 20)).flip(0))
+
+
 @ops.cp_async_arrive.scenario
 def _another_warps_copies(run: Run) -> None:
     @T.prim_func
