@@ -11,6 +11,7 @@ cuda_module.py  `build_cuda`: kernels in CUDA C++, which have no host function
 signatures.py   their names and parameters
 cubins.py       their launch on a GPU
 timing.py       GPU timing
+sampling.py     estimates of the launches that a call makes in the emulator
 recording.py    `export`: the launches that a Python function makes
 export/         artifacts, which run without the compiler
 """
