@@ -81,7 +81,7 @@ def test_bench_labels_counts_as_counts():
     [
         ("--shape 2x64 --arch sm_75", ["rmsnorm", "silu_mul", "softmax"]),
         ("--shape 8x8x4096 --dtype f32", ["gemm"]),
-        ("--shape 1x2x70x64", ["attention"]),
+        ("--shape 1x2x70x64", ["attention", "paged_attention", "ragged_attention"]),
     ],
 )
 def test_bench_runs_the_kernels_that_take_its_options(options, names):

@@ -27,6 +27,8 @@ _DTYPES = {name_of(dtype): dtype for dtype in FLOATS} | {
 # In units of the output type's epsilon. A float32 result also shows the error of float32 arithmetic,
 # which grows as the root of the number of terms that are added one after another.
 _TOLERANCE = {torch.float32: 32.0, torch.float16: 2.0, torch.bfloat16: 2.0}
+_SHAPED_LIKE = ("softmax", "gemm", "attention")  # whose axes a shape gives when no kernel is named
+_MOST_ELEMENTS = 1 << 48  # far beyond any GPU, and within what torch can count
 _MOST_EMULATED_ELEMENTS = 1 << 27
 _FLOPS_PER_ELEMENT = 256  # that take the emulator about as long
 
@@ -36,12 +38,13 @@ def select(names: list[str], dtype_name: str, shape: str | None, arch: str | Non
     if unknown := [name for name in names if name not in BENCHMARKS]:
         raise LaunchError(f"no kernel called {unknown[0]!r}; choose from {', '.join(sorted(BENCHMARKS))}")
     target = target_arch(arch)
+    usual = {len(axes): axes for axes in (BENCHMARKS[name].axes for name in _SHAPED_LIKE)}
     fitting = [
         name
         for name, case in sorted(BENCHMARKS.items())
         if _DTYPES.get(dtype_name) in case.dtypes
         and target.has(case.oldest)
-        and (shape is None or len(shape.lower().split("x")) == len(case.axes))
+        and (shape is None or case.axes == usual.get(len(shape.lower().split("x"))))
     ]
     return names or fitting or sorted(BENCHMARKS)  # if none fits, running the first says why
 
@@ -55,6 +58,8 @@ def run(
     case, dtype, has_gpu = BENCHMARKS[name], _DTYPES[dtype_name], torch.cuda.is_available()
     arch = target_arch(arch_name)
     sizes = _sizes(name, shape) if shape else case.on_gpu if has_gpu else case.in_emulator
+    if math.prod(sizes) > _MOST_ELEMENTS:
+        raise LaunchError(f"{name}: {shape} is too large for any GPU; choose a smaller --shape")
     estimated = sizes if shape else case.on_gpu
     work = sum(x.numel() for x in case.blanks(dtype, *sizes)) + case.flops(*sizes) // _FLOPS_PER_ELEMENT
     if not has_gpu and work > _MOST_EMULATED_ELEMENTS:
