@@ -88,10 +88,8 @@ def sampling(gpu: str) -> None:
         with tc.emulator.record() as profiles:
             tc.kernels.sample(probs, top_k, top_p)
         time = tc.estimate(tc.kernels.sample, probs, top_k, top_p, gpu=gpu).microseconds
-        print(
-            f"  top_k={top_k}, top_p={top_p}: {profiles[0].global_bytes_read / probs.nbytes:.1f} reads, {time:.0f} us",
-            flush=True,
-        )
+        reads = profiles[0].global_bytes_read / probs.nbytes
+        print(f"  top_k={top_k}, top_p={top_p}: {reads:.1f} reads, {time:.0f} us", flush=True)
 
 
 PARTS = {"decode": paged_decode, "moe": mixtures, "recurrences": recurrences, "sampling": sampling}

@@ -187,7 +187,8 @@ def test_nan_stays_with_its_token_and_wild_routes_add_nothing():
     expected, logits, x = moe(X, LOGITS, GATE_UP, DOWN), LOGITS.clone(), X.clone()
     logits[0, 1] = x[1, 0] = math.nan
     found = moe(x, logits, GATE_UP, DOWN, out=x)
-    assert found[:2].isnan().all() and torch.equal(found[2], expected[2])
+    assert found[:2].isnan().all()
+    assert torch.equal(found[2], expected[2])
     wild = torch.tensor([[-1, 4], [2**32, -(2**63)], [2**63 - 1, 2**31]])
     assert not moe(X, wild, GATE_UP, DOWN, weights=torch.ones(3, 2)).any()
     assert moe(X[:0], LOGITS[:0], GATE_UP, DOWN).shape == (0, 32)

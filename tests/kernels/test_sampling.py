@@ -63,13 +63,15 @@ def test_no_filtered_token_is_drawn(size, dtype, tirx_device):
     with held_to_standard(1):
         tokens = sample(*(x.to(tirx_device) for x in (probs, top_k, top_p)), generator=torch.manual_seed(2))
     for row, k, p, token in zip(probs, top_k.tolist(), top_p.tolist(), tokens.tolist(), strict=True):
-        assert token >= 0 and kept(row, k, p * (1 + 1e-5))[token] > 0
+        assert token >= 0
+        assert kept(row, k, p * (1 + 1e-5))[token] > 0
 
 
 def test_a_generator_makes_it_reproducible():
     probs, generator = torch.ones(8, 1100), torch.Generator()
     first, second = (sample(probs, generator=generator.manual_seed(3)) for _ in range(2))
-    assert torch.equal(first, second) and len(set(first.tolist())) > 4
+    assert torch.equal(first, second)
+    assert len(set(first.tolist())) > 4
     assert not torch.equal(first, sample(probs, generator=generator))
 
 

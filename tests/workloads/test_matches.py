@@ -24,7 +24,8 @@ def paged(folder, workload=SMALL, device="emulator", **changes):
 
 def test_a_copy_under_another_name_is_solved_and_only_its_listed_keys_count(tmp_path):
     trace = paged(tmp_path, name="mine")
-    assert trace.passed and trace.facts["solver"] == "paged_attention"
+    assert trace.passed
+    assert trace.facts["solver"] == "paged_attention"
     keys = (trace.facts["bytes"] - 2 * 2 * 8 * 64 * 2 - 4 * (3 + 5 + 2)) / (2 * 2 * 64 * 2)
     assert keys in range(3 * 16 + 2, 5 * 16 + 1)
 
@@ -37,7 +38,8 @@ def test_changed_maths_fails_and_names_the_op(tmp_path):
 
 def test_a_reference_that_traces_is_compiled_if_the_op_is_wrong_for_it(tmp_path):
     trace = paged(tmp_path, reference=f"def run({', '.join(PAGED['inputs'])}):\n    return q * 2\n")
-    assert trace.passed and trace.facts["solver"] == "compiler"
+    assert trace.passed
+    assert trace.facts["solver"] == "compiler"
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,8 @@ def test_a_file_is_used_if_it_is_there_and_otherwise_drawn(tmp_path):
     )
     reference = PAGED["reference"].replace("    output =", "    assert (kv_indices == 7).all()\n    output =")
     trace = paged(tmp_path, SMALL | {"inputs": files}, reference=reference)
-    assert trace.passed and trace.evaluation.log == "drawn, since their files are missing: kv_indptr"
+    assert trace.passed
+    assert trace.evaluation.log == "drawn, since their files are missing: kv_indptr"
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -116,7 +119,8 @@ def test_a_users_own_match_with_its_estimate(tmp_path):
     shown = cli(
         write_problem(tmp_path / "p", reference=reference), "--matches", mine, "--gpu", "H100", "--draws", 1
     ).stdout
-    assert "my softmax" in shown and "share of" in shown
+    assert "my softmax" in shown
+    assert "share of" in shown
     with pytest.raises(tc.RegistrationError, match="a signature is like"):
         tc.solves("mine", "x: float[N]")
 
@@ -141,4 +145,5 @@ def test_a_users_own_match_with_its_estimate(tmp_path):
 def test_public_problems(name, tmp_path):
     case = run_definitions.small_case(public_problems() / "flashinfer" / name / "definition.json")
     trace = evaluate(tmp_path, run_definitions.reduced(case), draws=1)
-    assert trace.passed and trace.facts["solver"] != "compiler", trace.evaluation.log
+    assert trace.passed, trace.evaluation.log
+    assert trace.facts["solver"] != "compiler"

@@ -9,6 +9,8 @@ scope.py       its steps, loads and stores over one strip of a GPU thread
 loops.py       a loop as a kernel of its own
 epilogue.py    a loop between a GEMM's sums and their store
 partials.py    partial reductions there
+prologue.py    a loop that makes a GEMM's operand
+scalars.py     a loop over one of attention's scores
 scans.py       `cumsum`, `cumprod` and `argsort`
 """
 

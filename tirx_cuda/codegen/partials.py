@@ -1,4 +1,4 @@
-"""A `partial` in a GEMM's epilogue: a warp reduces each 16 of its rows or columns, and stores only that."""
+"""A `partial` in a GEMM's epilogue: a warp stores one partial result for every 16 rows or columns."""
 
 import functools
 from collections.abc import Callable, Sequence

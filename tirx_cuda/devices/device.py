@@ -26,7 +26,7 @@ class Scan(NamedTuple):
 
 
 class Flash(NamedTuple):
-    """Its kernel takes Q, K, V and the output as `kernels.attention` does; and then the arguments of `scores`."""
+    """Its kernel takes Q, K, V and the output as `kernels.attention` does, and then those of `scores`."""
 
     causal: bool
     scale: float

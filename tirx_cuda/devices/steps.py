@@ -124,7 +124,8 @@ def _step(
 def _attention(graph: Graph, task: Task, device: Device) -> Step:
     found = attention.match(graph, task.root, task.writes[0])
     assert found is not None
-    views = found.tensors(task.reads) or ()  # the planner has seen to it that there are
+    views = found.tensors(task.reads)
+    assert views  # the planner has seen to that
     work = Flash(bool(found.masks), found.scale)
     if not found.rewrite:
         return _step(device.compile(work), views)

@@ -1,4 +1,4 @@
-"""Steps of recurrent layers. Each row of a head's state is on its own, and stays in eight threads' registers."""
+"""Steps of recurrent layers. Each row of a state is on its own, and stays in eight threads' registers."""
 
 import math
 import numbers
@@ -217,9 +217,8 @@ def _run(
     for name, tensor in given.items():
         checks.dtype_among(name, tensor, _INTEGERS if name in ("indptr", "indices") else FLOATS)
         if tensor.shape != shapes[name]:
-            raise LaunchError(
-                f"{name} does not fit the other tensors: its sizes must be {[n for n in shapes[name] if n != 1]}"
-            )
+            sizes = [size for size in shapes[name] if size != 1]
+            raise LaunchError(f"{name} does not fit the other tensors: its sizes but 1 must be {sizes}")
     if (
         columns % (_LANES * _VECTOR)
         or not 0 < columns <= _MOST_COLUMNS
@@ -228,7 +227,8 @@ def _run(
         or rows % _VECTOR
     ):
         raise LaunchError(
-            f"a state has a multiple of {_VECTOR} rows and of {_LANES * _VECTOR} columns, up to {_MOST_COLUMNS}; and heads share in equal groups"
+            f"a state has a multiple of {_VECTOR} rows and of {_LANES * _VECTOR} columns, "
+            f"up to {_MOST_COLUMNS}; and the heads that share keys make equal groups"
         )
     if y.numel() and not (slots and sequences):
         raise LaunchError("there are tokens, but no states")
@@ -352,10 +352,10 @@ def mamba_update(
     arch: str | None = None,
     out: Tensor | None = None,
 ) -> Launches:
-    """Mamba's selective state update for one token: the new state, and the result. `out=state` updates in place.
+    """Mamba's state update for one token: the new state, and the result. `out=state` updates in place.
 
-    With `d = softplus(dt + dt_bias)`, a state `S` becomes `S * exp(A * d) + outer(d * x, B)`, and the result is
-    `S @ C + D * x`.
+    With `d = softplus(dt + dt_bias)`, a state `S` becomes `S * exp(A * d) + outer(d * x, B)`, and the
+    result is `S @ C + D * x`.
 
     state, A: [batch, heads, size, state size], and the same without the batch.
     x, dt, D, dt_bias: [batch, heads, size], and the last two without the batch.
@@ -369,7 +369,9 @@ def mamba_update(
         raise LaunchError("state has 4 axes, and x, dt, B and C have 3")
     call.output(state.shape, state.dtype)
     y = call.also_output(x.shape, x.dtype).unsqueeze(1)
-    shapes = dict.fromkeys(("x", "dt"), y.shape) | dict.fromkeys(("D", "dt_bias"), y.shape[2:])
+    shapes: dict[str, Any] = dict.fromkeys(("x", "dt"), y.shape) | dict.fromkeys(
+        ("D", "dt_bias"), y.shape[2:]
+    )
     shapes |= dict.fromkeys("BC", (*y.shape[:2], B.shape[1], state.shape[3])) | {"A": state.shape[1:]}
     return _run(
         "mamba",

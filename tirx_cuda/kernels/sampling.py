@@ -1,7 +1,7 @@
 """`sample`, which draws tokens by rejection and sorts nothing.
 
-A token's key is its probability's bits and then its place, so that keys have a stable sort's order. A block draws
-a token, and counts what comes before it. If the filters drop it they drop all after it too, so the block draws
+A token's key is its probability's bits and then its place, so keys have a stable sort's order. A block draws
+a token, and counts those before it. If the filters drop it they drop all after it too, so the block draws
 again from those before. Each sweep reads only the vectors that may still hold such a token.
 """
 

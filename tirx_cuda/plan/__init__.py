@@ -7,6 +7,7 @@ fusion.py      groups ops into launches
 attention.py   recognises softmax(QK)V
 masks.py       recognises a causal mask
 operands.py    a matmul's operands as strided views of memory
+prologues.py   the elementwise work on an operand that joins its product
 records.py     the plan's fields
 describe.py    what follows from a group of ops: its kind, its reads and its resources
 planner.py     puts a plan together, and shares out buffers

@@ -47,7 +47,7 @@ class Plan:
         import pydantic
 
         try:
-            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            data = json.loads(text.encode() if isinstance(text, str) else text)
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidPlan(f"the plan is not JSON: {error}") from None
         if not isinstance(data, dict):

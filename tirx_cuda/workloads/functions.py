@@ -122,10 +122,10 @@ def kernels_of(function: Function, examples: Values) -> list[Kernel]:
     """Builds those that it launches, and runs none. Its meta tensors become zeros that take no memory."""
 
     def blank(x: torch.Tensor) -> torch.Tensor:
-        return torch.empty(0, dtype=x.dtype).set_(zeros(x.nbytes), 0, x.shape)
+        return torch.empty(0, dtype=x.dtype).set_(zeros(x.nbytes), 0, x.shape, x.stride())
 
     values = {name: blank(x) if torch.is_tensor(x) else x for name, x in examples.items()}
-    with _Building() as building:  # type: ignore[no-untyped-call]
+    with (building := _Building()):
         replace(function, blame=Status.COMPILE_ERROR)(values)
     return building.kernels
 

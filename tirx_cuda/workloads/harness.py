@@ -149,6 +149,7 @@ class _Harness:
 
     def _estimate(self, nbytes: int, operations: int, launches: int = 1) -> None:
         seconds = costs.emulator_seconds(self.case, nbytes, operations, launches) * self.job.draws
+        seconds *= sampling.SAMPLES if sampling.applies(self.case) else 1
         if self.options.device != "emulator" or seconds < min(_ANNOUNCED_SECONDS, self.options.time_limit):
             return
         estimate = f"the emulator would take about {seconds:,.0f} s"

@@ -33,7 +33,7 @@ def _listed_pages(
         if kv_last_page_len is None
         else int((size - kv_last_page_len[: len(others["kv_indptr"]) - 1]).sum())
     )
-    slots = min(len(kv_indices) * size - unused, len(kv_indices.unique()) * size)
+    slots = min(len(kv_indices) * size - unused, len(torch.unique(kv_indices)) * size)
     return dict.fromkeys(caches, max(slots, 0) / max(pages * size, 1))
 
 
@@ -60,7 +60,8 @@ def latent(arch: str, **inputs: Any) -> Outputs:
 
 @solves(
     "ragged_attention",
-    f"q: half[T, H, D]; k: half[N, G, D]; v: half[N, G, V]; qo_indptr: int32[B]; kv_indptr: int32[B]; {_ATTENDED}",
+    "q: half[T, H, D]; k: half[N, G, D]; v: half[N, G, V]; qo_indptr: int32[B]; kv_indptr: int32[B];"
+    + _ATTENDED,
     draw=valid.ragged,
 )
 def ragged(arch: str, **inputs: Any) -> Outputs:
@@ -141,7 +142,8 @@ def mixture(
 
 
 def _by_token(tokens: str) -> str:
-    return f"q: float[{tokens}, G, K]; k: float[{tokens}, G, K]; v: float[{tokens}, H, V]; a: float[{tokens}, H]; b: float[{tokens}, H]"
+    rest = {"q": "G, K", "k": "G, K", "v": "H, V", "a": "H", "b": "H"}
+    return "; ".join(f"{name}: float[{tokens}, {sizes}]" for name, sizes in rest.items())
 
 
 def _delta(arch: str, scale: float, cu_seqlens: Tensor | None = None, **inputs: Any) -> Outputs:
@@ -165,7 +167,8 @@ delta_prefill = solves(
 @solves(
     "gated_delta_rule",
     f"""{_by_token("B, T")}; {_GATES}; initial_state: float[P, H, V, K]; initial_state_indices: int[B];
-    intermediate_states_buffer: float[P, T, H, V, K] -> output: float[B, T, H, V]; final_state: float[P, H, V, K]""",
+    intermediate_states_buffer: float[P, T, H, V, K]
+    -> output: float[B, T, H, V]; final_state: float[P, H, V, K]""",
     draw=valid.delta_rule,
 )
 def delta_draft(

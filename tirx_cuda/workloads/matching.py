@@ -38,7 +38,7 @@ class Match:
 
         def has_form(operand: Operand, form: _Form) -> bool:
             if operand.dtype not in form.dtypes or operand.shape is None or form.shape is None:
-                return operand.dtype in form.dtypes and operand.shape is form.shape
+                return operand.dtype in form.dtypes and operand.shape is None and form.shape is None
             pairs = zip(form.shape, operand.sizes(axes), strict=False)
             return len(form.shape) == len(operand.shape) and all(
                 name == "_" or size == (int(name) if name.isdecimal() else sizes.setdefault(name, size))
@@ -60,8 +60,8 @@ def solves(
 ) -> Callable[[Helper], Match]:
     """Decorate a function that solves the problems with a signature, and returns their outputs by name.
 
-    Each of its parameters gets what has that name: an input, a whole number that the reference assigns (in lower
-    case), an axis, or `arch`. `**others` gets the inputs that are left. So do those of `draw` and `reads`.
+    Each of its parameters gets what has that name: an input, an integer constant of the reference (in lower
+    case), an axis, or `arch`. `**others` gets the inputs that are left. Likewise for `draw` and `reads`.
 
     op: what the table and the trace call it.
     signature: such as `"x: half[N, D]; eps?: float -> y: half[N, D]"`. `?` marks what may be absent, and a

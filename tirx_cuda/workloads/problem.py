@@ -124,7 +124,7 @@ class Problem:
 
 
 def _implied(definition: Definition, axes: Mapping[str, int], overrides: Mapping[str, int]) -> dict[str, int]:
-    """Such as by `len_indptr == batch_size + 1`: the axes that have no value, or that follow one that was set."""
+    """Axes that a constraint gives, as `len_indptr == batch_size + 1` does, if they are unset or stale."""
     found, known = {}, {name: axis.value for name, axis in definition.axes.items() if axis.value} | dict(axes)
     for name, _, value in (text.strip().partition(" == ") for text in definition.constraints or ()):
         with contextlib.suppress(FieldError):  # it is no arithmetic on axes

@@ -14,7 +14,7 @@ from tirx_cuda.workloads.workload import Dialect
 
 # Token by token, a vocabulary needs far more samples than an emulator can draw, so tokens are grouped by
 # rank. With these sizes a right sampler's variation is about 0.05, and 0.15 is seven deviations above that.
-_SAMPLES, _GROUPS = 400, 8
+SAMPLES, _GROUPS = 400, 8
 
 
 class _Limits(NamedTuple):
@@ -35,7 +35,7 @@ def applies(case: Case) -> bool:
 def compare(name: str, sample: Callable[[], Tensor], inputs: Values, verdict: Verdict) -> None:
     """`sample` gives one token for each row of `probs`. The error that is recorded is the variation."""
     rows = inputs["probs"].double().cpu().flatten(0, -2)
-    samples = torch.stack([sample().flatten().cpu().long() for _ in range(_SAMPLES)], 1)
+    samples = torch.stack([sample().flatten().cpu().long() for _ in range(SAMPLES)], 1)
     top_k, top_p = (
         torch.as_tensor(inputs.get(k, v)).expand(len(rows)) for k, v in (("top_k", 0), ("top_p", 1))
     )
@@ -70,7 +70,7 @@ def _variation(
     first = torch.searchsorted(-ranked, -ranked)
     expected = way(ranked, top_k, top_p)
     group = ((expected.cumsum(0) - expected) * _GROUPS).long().clamp(max=_GROUPS - 1)[first]
-    seen = group[order.argsort()[tokens]].bincount(minlength=_GROUPS) / _SAMPLES
+    seen = group[order.argsort()[tokens]].bincount(minlength=_GROUPS) / SAMPLES
     return float((seen - group.bincount(expected, _GROUPS)).abs().sum() / 2)
 
 

@@ -245,10 +245,21 @@ def test_attention_s_gradient_over_several_blocks(alignment, mask):
     same_gradients(function, reference, *randn((1, 2, 300, 8), (1, 2, 320, 8), (1, 2, 320, 8)))
 
 
+def test_attention_s_gradient_with_a_window_and_a_cap():
+    def reference(q, k, v):
+        scores = 2 * (q @ k.mT / 2).tanh()
+        return scores.where(torch.ones(9, 12).tril().triu(-3) > 0, -math.inf).softmax(-1) @ v
+
+    function = by_rule(
+        "attention", reference, q=None, k=None, v=None, causal=False, scale=1.0, window=4, softcap=2.0
+    )
+    same_gradients(function, reference, *randn((1, 2, 9, 8), (1, 2, 12, 8), (1, 2, 12, 16)))
+
+
 @pytest.mark.parametrize("compiler", [lambda f: f, ours], ids=["direct", "compiled"])
 def test_an_argument_that_a_gradient_does_not_allow_for_raises(compiler):
-    function = compiler(lambda x: kernels.attention(x, x, x, softcap=2.0, arch="sm_80"))
-    with pytest.raises(tc.Error, match="attention with softcap=, which has no gradients"):
+    function = compiler(lambda x: kernels.attention(x, x, x, k_scale=2.0, arch="sm_80"))
+    with pytest.raises(tc.Error, match="attention with k_scale=, which has no gradients"):
         with_gradients(function, randn((1, 1, 5, 16), dtype=torch.float16))
 
 
@@ -287,6 +298,15 @@ def test_torch_s_own_checks_of_each_op():
         benchmark = BENCHMARKS[name]
         calls[name] = tuple(benchmark.inputs(draw, *(min(size, 128) for size in benchmark.in_emulator)))
     calls |= {name + SEVERAL: (draw(4, 128),) for name in OPS if name.startswith("quantise")}
+    state, v, one = draw(1, 1, 4, 32), draw(1, 1, 1, 4), draw(1)
+    q, gate, row = draw(1, 1, 1, 32), one.view(1, 1, 1), draw(1, 4)
+    calls |= {
+        "sample": (row.abs(), torch.ones(1).long(), None, None, 2, 0.9),
+        "route" + SEVERAL: (row, 2),
+        "attention" + SEVERAL: (q, q, q, 2, None, None, None, None, None, True),
+        "gated_delta_rule" + SEVERAL: (state, q, q, v, gate, gate, one, one),
+        "mamba_update" + SEVERAL: (state, v[0], v[0], state[0], q[0], q[0], row, row),
+    }
     assert {name.removesuffix(SEVERAL) for name in calls} >= OPS.keys()
     for name, args in calls.items():
         checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]

@@ -6,6 +6,7 @@ import ast
 import bisect
 import dis
 import functools
+import importlib.util
 import linecache
 import textwrap
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class Source:
 
 def of_text(text: str) -> tuple[Source, list[ast.stmt]]:
     """Constants and functions, of which the last is the epilogue."""
-    text = textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+    text = textwrap.dedent(importlib.util.decode_source(text.encode()))
     source = Source(_TEXT, tuple(text.split("\n")))
     statements = _without_docstring(_parsed(source).body)
     if not statements or not isinstance(statements[-1], ast.FunctionDef):

@@ -18,7 +18,8 @@ def lowered(memory: Memory, tracing: AbstractContextManager[Any], *args: Any) ->
     shape, seen = (*q.shape[:3], k.shape[2]), []
 
     def standin(value: Tensor, *sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        memory.bind(tensor := q.new_empty(sizes, dtype=dtype), value)
+        tensor: torch.Tensor = q.new_empty(sizes, dtype=dtype)
+        memory.bind(tensor, value)
         return tensor
 
     def rewrite(scores: Tensor) -> Tensor:

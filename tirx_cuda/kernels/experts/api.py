@@ -43,7 +43,7 @@ class _Router(NamedTuple):
         checks.dtype_among("the logits", logits, FLOATS)
         if logits.ndim != 2 or logits.shape[1] > MOST_EXPERTS:
             raise LaunchError(
-                f"the logits have shape {tuple(logits.shape)}; it must be [tokens, at most {MOST_EXPERTS} experts]"
+                f"the logits must be [tokens, up to {MOST_EXPERTS} experts], not {tuple(logits.shape)}"
             )
         if self.routing != "deepseek" and (self.bias is not None or groups != 1):
             raise LaunchError("only routing='deepseek' takes a bias or groups")
@@ -64,17 +64,12 @@ class _Router(NamedTuple):
 
     def launch(self, call: Launches, experts: Tensor, weights: Tensor, *sorting: Any) -> None:
         """With the arguments for sorting, it does that too."""
-        (tokens, count), has_bias = self.logits.shape, self.bias is not None
-        choice = Choice(
-            self.routing,
-            name_of(self.logits.dtype),
-            count,
-            name_of(self.bias.dtype) if has_bias else None,
-            self.groups,
-        )  # type: ignore[union-attr]
+        (tokens, count), bias = self.logits.shape, self.bias
+        dtypes = name_of(self.logits.dtype), None if bias is None else name_of(bias.dtype)
+        choice = Choice(self.routing, dtypes[0], count, dtypes[1], self.groups)
         spec = RoutingSpec(choice, "int32", WARP_SIZE if sorting else 4, bool(sorting))
         args = [*strided(experts), *strided(self.logits), *strided(weights), self._kept, float(self.scale)]
-        args += [*(strided(self.bias) if has_bias else ()), *sorting]  # type: ignore[arg-type]
+        args += [*(() if bias is None else strided(bias)), *sorting]
         call.launch(moe_route, spec, 1 if sorting else -(-tokens // spec.warps), tokens, self.top_k, *args)
 
 
@@ -102,12 +97,13 @@ def route(
 ) -> Launches:
     """From logits [tokens, experts], each token's `top_k` experts, the best first; and their weights.
 
-    routing: "softmax" weighs the largest logits by their own softmax, and "llama4" by their sigmoids. "deepseek"
-        chooses by sigmoid plus `bias`, and weighs by the sigmoids' shares of their sum.
+    routing: "softmax" weighs the largest logits by their own softmax, and "llama4" by their sigmoids.
+        "deepseek" chooses by sigmoid plus `bias`, and weighs by the sigmoids' shares of their sum.
     groups, kept_groups: for "deepseek", the experts come from those groups whose two best scores are highest.
     route_scale: a factor for every weight.
     """
-    call = Launches(checks.present(logits=logits, optional={"bias": bias}), out, arch, oldest="sm_80")
+    given = checks.present(logits=logits, optional={"bias": bias})
+    call = Launches(given, out, arch, oldest="sm_80")
     _check_routing(routing)
     (router := _Router(logits, top_k, routing, bias, groups, kept_groups, route_scale)).check()
     experts, weights = (
@@ -115,9 +111,7 @@ def route(
         call.also_output((len(logits), top_k), torch.float32),
     )
     if len(logits):
-        with call.writing(
-            experts, not checks.overlaps(experts, logits, *[bias] * (bias is not None))
-        ) as written:  # type: ignore[list-item]
+        with call.writing(experts, not checks.overlaps(experts, *given.values())) as written:
             router.launch(call, written, weights)
     return call
 
@@ -184,12 +178,12 @@ def moe(
 ) -> Launches:
     """For each token of `x` [tokens, width], the weighted sum of its experts' `down(silu(gate(x)) * up(x))`.
 
-    routes: logits, for which the options are those of `route`; or integers [tokens, top_k], with their `weights`.
+    routes: logits, with the options of `route`; or integers [tokens, top_k], with their `weights`.
         With routing="llama4", a weight multiplies the expert's input, and not its result.
     gate_up, down: [experts, 2 * inner, width] and [experts, width, inner]. They may be fp8, or pairs of fp4.
     first_expert: the number of the first of these. A route to any other expert adds nothing.
     gate_last: whether the up projection's rows come first.
-    x_scales, gate_up_scales, down_scales: for fp8, float32 for blocks of 1 x 128 of `x`, and 128 x 128 of weights.
+    x_scales, gate_up_scales, down_scales: for fp8, float32 for each 1 x 128 of `x` or 128 x 128 of weights.
         For fp4, e4m3 for each 16 or e8m0 for each 32.
     gate_factor, up_factor, down_factor: a float32 for each expert, such as a tensor's one scale.
     """
@@ -265,13 +259,9 @@ def moe(
         gate_up_scales,
     )
     hidden, scales = call.empty((total, inner), narrow), call.empty((total,), torch.float32)
-    dtypes = (name_of(each.dtype) for each in (both, hidden, routes, weights))
-    spec = templates.ActivationSpec(
-        *dtypes,
-        routing == "llama4",
-        tuple(name in given for name in factors),
-        8 if inner <= _NARROW else WARP_SIZE,
-    )  # type: ignore[arg-type,call-arg]
+    source, target, of_routes, of_weights = (name_of(each.dtype) for each in (both, hidden, routes, weights))
+    scaled, warps = tuple(name in given for name in factors), 8 if inner <= _NARROW else WARP_SIZE
+    spec = templates.ActivationSpec(source, target, of_routes, of_weights, routing == "llama4", scaled, warps)
     tensors = (
         arg
         for each in (both, hidden, routes, weights, *factors.values())
@@ -301,7 +291,7 @@ def moe(
 
 def _sizes(given: dict[str, Tensor]) -> tuple[int, int, int, int]:
     """The tokens, local experts, width and inner width, once every type and shape is checked."""
-    x, routes, gate_up, down = (given[name] for name in ("x", "routes", "gate_up", "down"))
+    x, routes, gate_up = (given[name] for name in ("x", "routes", "gate_up"))
     if (x.ndim, routes.ndim, gate_up.ndim) != (2, 2, 3):
         raise LaunchError(
             "x must be [tokens, width], routes a matrix, and gate_up [experts, 2 * inner, width]"
@@ -314,7 +304,8 @@ def _sizes(given: dict[str, Tensor]) -> tuple[int, int, int, int]:
     )
     if not (0 < count <= MOST_EXPERTS and width and inner) or width % _GRAIN or inner % _GRAIN:
         raise LaunchError(
-            f"it takes 1 to {MOST_EXPERTS} experts, and widths in multiples of {_GRAIN}; not {count}, {width} and {inner}"
+            f"it takes 1 to {MOST_EXPERTS} experts, and widths in multiples of {_GRAIN}; "
+            f"not {count}, {width} and {inner}"
         )
     checks.dtype_among("gate_up", gate_up, [*FLOATS, *FP8, *FP4])
     inputs = dict.fromkeys(FP4, HALVES) | {torch.float32: FLOATS} | {kind: (kind, *HALVES) for kind in FP8}

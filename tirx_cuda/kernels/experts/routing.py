@@ -157,7 +157,7 @@ def _sigmoid(x: Expr) -> Expr:
 
 
 class _Sorter:
-    """Gives each route its row in the products, or -1 if its expert is not local; and each expert's end row."""
+    """Finds each route's row in the products, or -1 if its expert is not local; and each expert's end."""
 
     def __init__(self, experts: GlobalTensor) -> None:
         self._experts, (self._first, self._count) = experts, integers("first_expert", "local_experts")

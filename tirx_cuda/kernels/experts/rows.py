@@ -100,7 +100,7 @@ class ActivationSpec:
     experts: str  # the dtypes of those and of their weights
     weights: str
     weighs_inputs: bool
-    scaled: tuple[bool, bool, bool]  # whether an expert has a factor for its gate, up and down projections
+    scaled: tuple[bool, ...]  # whether an expert has a factor for its gate, up and down projections
     warps: int
 
 

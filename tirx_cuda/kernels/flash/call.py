@@ -197,30 +197,16 @@ class Attention:
 
     def _task(self, call: Launches, problem: Problem, out: Tensor) -> tuning.Task[AttentionConfig]:
         spec, (batch, heads, queries, depth) = self._spec(None), self.q[0].shape
+        if queries == 1 and not spec.causal:  # a group's heads are as so many queries
+            heads, queries = heads // spec.group, spec.group
         sizes = (1 << max(length - 1, 0).bit_length() for length in (queries, self.keys))
-        key: tuple[Any, ...] = (
-            "attention",
-            batch * heads,
-            *sizes,
-            depth,
-            spec.causal,
-            spec.dtype,
-            problem.arch.name,
-        )
-        if replace(spec, causal=False, group=1) != AttentionSpec(
-            None, spec.dtype, spec.dtype, (depth,), depth, 1, "dense"
-        ):  # type: ignore[arg-type]
-            key += (
-                self.kind,
-                self.batch,
-                spec.group,
-                spec.width,
-                spec.cache_dtype,
-                spec.has_window,
-                problem.is_plain,
-            )
+        key = ["attention", batch * heads, *sizes, depth, spec.causal, spec.dtype, problem.arch.name]
+        usual = AttentionSpec(spec.config, spec.dtype, spec.dtype, (depth,), depth, spec.group, "dense")
+        if replace(spec, causal=False) != usual:
+            key += self.kind, self.batch, spec.group, spec.width, spec.cache_dtype
+            key += spec.has_window, problem.is_plain
         return tuning.Task(
-            key,
+            tuple(key),
             configs.candidates(problem) if problem.is_plain else self._unspilled(call, problem, out),
             lambda config: configs.why_not(config, problem),
             lambda call: call.empty(out.shape, out.dtype),
@@ -229,7 +215,7 @@ class Attention:
         )
 
     def _unspilled(self, call: Launches, problem: Problem, out: Tensor) -> list[AttentionConfig]:
-        """The candidates from the first that does not spill. Only ptxas knows what a user's function needs."""
+        """The candidates from the first that does not spill. Only ptxas knows what a function needs."""
         candidates = configs.candidates(problem)
         for number, config in enumerate(candidates):
             self.launch(trial := call.afresh(), config, out)
@@ -249,27 +235,10 @@ class Attention:
         scale = (sum(spec.depths) ** -0.5 if options.scale is None else float(options.scale)) * float(
             options.k_scale or 1
         )
-        args = [
-            self.batch,
-            self.v.shape[1],
-            queries,
-            self.keys,
-            self.pages,
-            int(options.causal == "bottom_right"),
-        ]
-        args += [
-            min(int(options.window or 1), checks.MAX_EXTENT),
-            splits,
-            self._section(call, spec, splits),
-            call.processors,
-        ]
-        args += [
-            scale,
-            float(options.softcap or 1),
-            float(options.v_scale or 1),
-            lse_scale,
-            options.if_unseen,
-        ]
+        window, is_late = min(int(options.window or 1), checks.MAX_EXTENT), options.causal == "bottom_right"
+        args: list[Any] = [self.batch, self.v.shape[1], queries, self.keys, self.pages, int(is_late), window]
+        args += splits, self._section(call, spec, splits), call.processors
+        args += scale, float(options.softcap or 1), float(options.v_scale or 1), lse_scale, options.if_unseen
         for tensor in (*self.q, *self.k, self.v, parts, logs, options.sinks, self.mask):
             is_cache = any(tensor is x for x in (*self.k, self.v))
             args += [] if tensor is None else strided(tensor, self.keys if is_cache else 0)
@@ -280,17 +249,8 @@ class Attention:
         call.launch(attention, spec, *args)
         if logs is not None and splits > 1:
             tensors = (arg for x in (parts, logs, out, lse) if x is not None for arg in strided(x))
-            call.launch(
-                attention_merge,
-                MergeSpec(spec.dtype, width, lse is not None),
-                count,
-                heads,
-                queries,
-                splits,
-                lse_scale,
-                options.if_unseen,
-                *tensors,
-            )
+            merge, sizes = MergeSpec(spec.dtype, width, lse is not None), (count, heads, queries, splits)
+            call.launch(attention_merge, merge, *sizes, lse_scale, options.if_unseen, *tensors)
 
     def _section(self, call: Launches, spec: AttentionSpec, splits: int) -> int:
         """See `Tiles`. Where a head has one tile of rows, nothing reads its keys again."""

@@ -65,11 +65,11 @@ class Feed:
     def load(self, work: Work, visits: Visits) -> None:
         p, team = self._p, tile.Block.current().team
         with when(team == 0) if self.loaders > 1 else nullcontext():
-            rows = Gather(
+            queries = Gather(
                 p.spec.config.block_m,
                 lambda row: (*work.place(p, work.row + row), work.row + row < work.queries * p.spec.group),
             )
-            self._gather(self.queries, rows, p.q)
+            self._gather(self.queries, queries, p.q)
         with loop(0, visits.count) as step:
             key = visits.key(step)
             sides = [(self.keys, p.k, 0), (self.values, [p.v], work.part * p.spec.own_width)]

@@ -51,7 +51,7 @@ class ByConsumers:
 
     def _rescale(self, softmax: RunningSoftmax) -> None:
         with when(softmax.has_shrunk()):
-            self._result *= softmax.shrink
+            self._result.assign(self._result * softmax.shrink)
 
     def _in_order(self, count: Expr, change: Change, softmax: RunningSoftmax) -> None:
         """Other warps fill the gaps."""

@@ -25,7 +25,7 @@ _LATENT, _ROTARY = 512, 64
 
 def _ragged_reference(q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor) -> Tensor:
     parts = (
-        x.transpose(0, 1).split(ends.diff().tolist(), 1)
+        torch.split(x.transpose(0, 1), ends.diff().tolist(), 1)
         for x, ends in ((q, qo_indptr), (k, kv_indptr), (v, kv_indptr))
     )
     return torch.cat(
@@ -58,7 +58,7 @@ def _mla_reference(
     q: Tensor, q_pe: Tensor, ckv: Tensor, kpe: Tensor, kv_indptr: Tensor, kv_indices: Tensor
 ) -> Tensor:
     ckv, kpe = (x[kv_indices.long()].view(len(q), -1, x.shape[2]) for x in (ckv, kpe))
-    return ((q @ ckv.mT + q_pe @ kpe.mT) * 576**-0.5).softmax(-1) @ ckv
+    return torch.softmax((q @ ckv.mT + q_pe @ kpe.mT) / 24, -1) @ ckv
 
 
 def _mla_inputs(draw: Any, batch: int, heads: int, length: int) -> list[Tensor]:

@@ -88,10 +88,8 @@ class Parameters:
         self.kv_indices = _indices("kv_indices", spec.keys == "paged")
         self.last_page_lengths = _indices("kv_last_page_len", spec.has_last_page_lengths)
         self.listed_pages = integers("listed_pages")[0] if spec.keys == "paged" else 0
-        self.score_mod, self.mask_mod = (
-            loop and ScalarFunction(loop, name)
-            for loop, name in ((spec.score_mod, "score"), (spec.mask_mod, "mask"))
-        )
+        self.score_mod: Any = spec.score_mod and ScalarFunction(spec.score_mod, "score")
+        self.mask_mod: Any = spec.mask_mod and ScalarFunction(spec.mask_mod, "mask")
         # For each tile of rows: its count of visits, and then each one's first key and whether it is partial.
         self.lists = _optional(
             "lists",
