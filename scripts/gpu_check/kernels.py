@@ -19,6 +19,7 @@ from tirx_cuda.kernels.flash import config as flash
 from tirx_cuda.kernels.matmul import choice
 from tirx_cuda.kernels.matmul import config as matmul
 from tirx_cuda.kernels.op import BENCHMARKS, OPS, Benchmark
+from tirx_cuda.timing.gpus import GPUS
 
 if TYPE_CHECKING:
     from scripts.gpu_check.bundle import Check, Store
@@ -159,7 +160,12 @@ def timings(arch: Arch) -> Source:
         check = call.describe(store, arch) | {"kind": "timing", "large": is_large}
         has_peers = "config" not in call.options and call.dtype == "bfloat16"
         compiled = check | {"kind": "compiled", "name": f"torch.compile {call}"}
-        return [check | {"peers": has_peers}, *[compiled] * has_peers]
+        gpus = [name for name, gpu in GPUS.items() if gpu.arch == arch and "config" not in call.options]
+        # A sampler's values steer it.
+        inputs = references.draw(call.inputs, torch.device("cpu" if call.function == "greedy" else "meta"))
+        ours = functools.partial(call.ours, arch=arch.name)
+        estimates = {name: tc.estimate(ours, *inputs, gpu=name).microseconds for name in gpus}
+        return [check | {"peers": has_peers, "estimates": estimates}, *[compiled] * has_peers]
 
     yield f"timing {(small := Call('rmsnorm', (8, 4096)))}", functools.partial(record, small, False)
     if arch.has("sm_80"):  # what a launch costs, and what a rehearsal can run in full

@@ -194,6 +194,18 @@ def test_on_a_gpu(kind):
         check(kind, lengths, causal="bottom_right", softcap=30.0, return_lse=True, device="cuda")
 
 
+@pytest.mark.gpu
+def test_a_captured_decode_step_reads_new_lengths():
+    q, (k, v) = torch.randn(2, 4, 64).half().cuda(), torch.randn(2, 40, 16, 2, 64).half().cuda()
+    args, graph = (q, k, v, ends([1, 2]).cuda(), torch.randperm(40).int().cuda()), torch.cuda.CUDAGraph()
+    kernels.paged_attention(*args)
+    with torch.cuda.graph(graph):
+        found = kernels.paged_attention(*args)
+    args[3].copy_(ends([30, 7]))
+    graph.replay()
+    assert torch.equal(found, kernels.paged_attention(*args))
+
+
 def products(profiles):
     """On tensor cores."""
     return sum(

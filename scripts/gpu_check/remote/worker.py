@@ -1,5 +1,6 @@
 """Runs checks in order, and writes a line of JSON for each."""
 
+import contextlib
 import json
 import math
 import pkgutil
@@ -11,10 +12,12 @@ from typing import Any
 
 import references
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Record = dict[str, Any]
 Launch = Callable[..., Any]
 
+_BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 FOLDER = Path(__file__).parent
 PLAN = json.loads((FOLDER / "plan.json").read_text())
 CHUNKS = (FOLDER / "chunks.bin").read_bytes()
@@ -128,10 +131,13 @@ def timing(machine: Any, check: Record, launch: Launch) -> Record:
         )
         copy = torch.empty_like(source)  # it moves as many bytes as the kernel must
         times[check["peer"]] = machine.microseconds(lambda: eager(*inputs, **check["options"]))
+        for name, backend in _BACKENDS.items() if check["function"] == "attention" else ():
+            with contextlib.suppress(RuntimeError), sdpa_kernel(backend):  # it may not take these inputs
+                times[name] = machine.microseconds(lambda: eager(*inputs, **check["options"]))
         times["device copy"] = machine.microseconds(lambda: copy.copy_(source))
     if ours := times["ours"]:
         record |= {"gigabytes_per_second": moved / ours / 1e3, "teraflops": check["flops"] / ours / 1e6}
-    return record | {"microseconds": times}
+    return record | {"microseconds": times, "estimates": check["estimates"]}
 
 
 def compiled(machine: Any, check: Record, launch: Launch) -> Record:
