@@ -110,21 +110,22 @@ def test_attention_is_one_launch_however_it_is_written(function, arch):
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "fuses"),
     [
-        lambda q, k, v: masked(q, k, v, diagonal=1),
-        lambda q, k, v: (q @ k.mT * -0.125).softmax(-1) @ v,
-        lambda q, k, v: (q @ k.mT * 0.125).softmax(-2) @ v,
-        lambda q, k, v: (q @ k.mT * 0.125).tanh().softmax(-1) @ v,
-        lambda q, k, v: [weights := (q @ k.mT * 0.125).softmax(-1), weights @ v],
-        lambda q, k, v: written_out(q.float(), k.float(), v.float()),
+        (lambda q, k, v: masked(q, k, v, diagonal=1), True),
+        (lambda q, k, v: (q @ k.mT * -0.125).softmax(-1) @ v, True),
+        (lambda q, k, v: (q @ k.mT * 0.125).tanh().softmax(-1) @ v, True),
+        (lambda q, k, v: (q @ k.mT * 0.125).softmax(-2) @ v, False),
+        (lambda q, k, v: [weights := (q @ k.mT * 0.125).softmax(-1), weights @ v], False),
+        (lambda q, k, v: written_out(q.float(), k.float(), v.float()), False),
     ],
 )
-def test_what_only_looks_like_attention_is_not_fused(function):
+def test_what_only_looks_like_plain_attention(function, fuses):
     executable._cache.clear()
     for fusable in (masked, lambda q, k, v: (q @ k.mT * 0.125).softmax(-1) @ v):  # so its plan is remembered
         assert kinds(fusable(*(tc.Tensor(x, "interpreter") for x in heads())).plan()) == ["flash_attention"]
-    assert "flash_attention" not in kinds(check(function, *heads(), device="interpreter", tolerance=3e-2))
+    plan = check(function, *heads(), device="emulator" if fuses else "interpreter", tolerance=3e-2)
+    assert ("flash_attention" in kinds(plan)) == fuses
 
 
 def merged(heads):

@@ -129,7 +129,8 @@ def test_a_bad_index_or_divisor_is_reported_as_in_process(driver, exported):
             twice(x, index, divisor, "sm_90a")
         with pytest.raises(tc.GraphError, match=r"on_standin\.py:") as error:
             loaded(*map(as_cuda, (x, index, divisor)))
-        assert (error.type, str(error.value)) == (kind, str(in_process.value))
+        ours, theirs = (str(each.value).partition(" outside ")[0] for each in (error, in_process))
+        assert (error.type, ours) == (kind, theirs)  # in process the size is symbolic, and so is not named
         assert torch.equal(loaded(*map(as_cuda, (x, good, two))), (x[good] // 2)[good] // 2)
 
     torch.cuda.is_current_stream_capturing.return_value = True  # to wait would spoil the capture

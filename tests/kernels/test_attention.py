@@ -54,7 +54,8 @@ def test_hoppers_softmax_runs_during_the_product_with_the_values(head_dim):
         tc.estimate(attention, q, q, q, True, gpu="H100")
     _, after_scores = used[0].sass.split("WARPGROUP.DEPBAR.LE gsb0, 0x1")
     during, _ = after_scores.split("WARPGROUP.DEPBAR.LE gsb0, 0x0", 1)
-    assert 2 * during.count("MUFU.EX2") >= used[0].sass.count("MUFU.EX2") - 2  # the rest are the first tile's
+    weights = used[0].sass.count("MUFU.EX2") // 2 - 2  # not the first tile's, nor the factors of its two rows
+    assert during.count("MUFU.EX2") >= weights
 
 
 def sweep():

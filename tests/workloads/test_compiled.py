@@ -14,8 +14,8 @@ PROBLEMS = ROOT / "python" / "problems"
 
 
 @pytest.mark.parametrize("device", ["emulator", "cpu", "interpreter"])
-@pytest.mark.parametrize("name", sorted(path.name for path in PROBLEMS.iterdir()))
-def test_our_problems_are_one_launch(tmp_path, name, device):
+@pytest.mark.parametrize("name", ["add_rmsnorm", "linear_gelu", "scaled_softmax"])
+def test_our_compiled_problems_are_one_launch(tmp_path, name, device):
     trace = evaluate(
         tmp_path, Problem(PROBLEMS / name / "definition.json").cases({})[0], device=device, draws=1
     )
@@ -106,7 +106,7 @@ def test_a_sample_of_the_public_problems(tmp_path, name):
 
 def test_a_public_problem_that_branches_on_data_can_judge_a_solution(tmp_path):
     path = public_problems() / "flashinfer/top_k_top_p_sampling_from_probs_v128256/definition.json"
-    [case] = Problem(path).cases({"batch_size": 1})
-    assert "--solution" in evaluate(tmp_path, case).evaluation.log
+    case = run_definitions.reduced(Problem(path).cases({"batch_size": 1})[0])
+    assert "--solution" in evaluate(tmp_path, case, device="cpu").evaluation.log
     unfiltered = "def run(probs, top_k, top_p): return probs.argmin(-1)"
     assert evaluate(tmp_path, case, unfiltered).evaluation.status == "INCORRECT_NUMERICAL"

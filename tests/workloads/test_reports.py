@@ -41,7 +41,7 @@ def table_row(capsys, job, trace, baseline=None):
 
 def test_names_stay_text_and_the_emulator_has_no_time(tmp_path, capsys):
     job = Job(case_of(tmp_path, name=NAME), Options("emulator"))
-    row = ["_[red]$x^{$ <b>\\x1b[2J", "n=8", "PASSED", "0.25", "1", "4,096", "2.00"]
+    row = ["_[red]$x^{$ <b>\\x1b[2J", "n=8", "PASSED", "tirx-cuda", "0.25", "1", "4,096", "2.00"]
     assert table_row(capsys, job, passed(job)) == row
 
 

@@ -90,7 +90,7 @@ class Report(logging.Handler):
             "problem": lambda t: printable(t.definition),
             "axes": lambda t: printable(label("", t.workload.axes).strip()) or None,
             "status": self._status,
-            "solved by": lambda t: printable(t.facts.get("solver", "")) or None,
+            "solved by": lambda t: printable(t.facts.get("solver") or t.solution or ""),
             ">largest\nerror": lambda t: _error(t.evaluation.correctness),
             ">launches": lambda t: t.facts.get("launches"),
             ">bytes": lambda t: t.facts.get("bytes"),

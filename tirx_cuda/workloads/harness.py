@@ -81,7 +81,7 @@ class _Harness:
         self.reference, self.entry_point = functions.load_reference(case.definition, self.folder)
         theirs = self._users_matches()
         self.match = matching.find(case, [*theirs, *vars(matches).values()])
-        if self.match and self.match.draw and (missing := inputs.missing(case)):
+        if self.match and (missing := inputs.missing(case)):
             self.remarks.append(f"drawn, since their files are missing: {', '.join(missing)}")
         if options.solution:
             origin = options.solution_file
@@ -174,7 +174,7 @@ class _Harness:
 
     def _draw(self, draw: int) -> Values:
         costs.check_memory(self.case, self.device)
-        valid = functools.partial(self._ask, self.match.draw) if self.match and self.match.draw else None
+        valid = functools.partial(self._ask, self.match.draw) if self.match else None
         return inputs.make(self.case, self.entry_point, self.device, draw, valid)
 
     def _check(self, draw: int) -> None:
@@ -235,7 +235,7 @@ class _Harness:
     def _unread(self, values: Values) -> int:
         """Bytes, such as those of a cache's other pages."""
         with contextlib.suppress(Error):  # the op refuses these inputs, which a solution may still take
-            shares = self._ask(self.match.reads, values) if self.match and self.match.reads else {}
+            shares = self._ask(self.match.reads, values) if self.match else {}
             return round(sum(values[name].nbytes * (1 - share) for name, share in shares.items()))
         return 0
 

@@ -30,8 +30,8 @@ class Match:
     inputs: dict[str, _Form]
     outputs: dict[str, _Form]
     solve: Helper
-    draw: Helper | None
-    reads: Helper | None
+    draw: Helper
+    reads: Helper
 
     def fits(self, case: Case) -> bool:
         definition, axes, sizes = case.definition, case.axes, dict[str, int]()
@@ -55,8 +55,12 @@ class Match:
         )
 
 
+def _nothing() -> dict[str, Any]:
+    return {}
+
+
 def solves(
-    op: str, signature: str, *, draw: Helper | None = None, reads: Helper | None = None
+    op: str, signature: str, *, draw: Helper = _nothing, reads: Helper = _nothing
 ) -> Callable[[Helper], Match]:
     """Decorate a function that solves the problems with a signature, and returns their outputs by name.
 

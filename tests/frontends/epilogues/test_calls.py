@@ -12,7 +12,7 @@ from scripts.launched import kernels_used
 from tests.frontends.epilogues.support import NARROW_TILES, assert_close, both, check, factors, randn, slow
 from tests.kernels.support import held_to_standard
 from tirx_cuda.frontends.epilogues import fused
-from tirx_cuda.kernels import GemmConfig, gemm, launches
+from tirx_cuda.kernels import GemmConfig, gemm
 from tirx_cuda.runtime import recording
 
 
@@ -28,11 +28,11 @@ def biased(accum, bias, alpha=1):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("n", [264, pytest.param(320, marks=slow)])
-def test_bias_gelu_residual_costs_only_its_operands(arch, n, monkeypatch):
-    monkeypatch.setattr(launches, "_processors", lambda *_: 4)  # for the tiles of a large problem
+def test_bias_gelu_residual_costs_only_its_operands(arch, n):
+    config = tc.kernels.GemmConfig("wgmma" if arch == "sm_90a" else "mma", 128, 256, 3)  # the largest tiles
     (a, b), bias, c = factors(136, n, k=64), randn(n), randn(136, n)
     with held_to_standard(seed=1) as (profiles, kernels):
-        actual = gemm(a, b, epilogue=bias_gelu, bias=bias, C=c, alpha=0.5, arch=arch)
+        actual = gemm(a, b, epilogue=bias_gelu, bias=bias, C=c, alpha=0.5, config=config, arch=arch)
     assert_close(actual, F.gelu(0.5 * a.double() @ b.double() + bias) + c)
     (profile,), (kernel,) = profiles, kernels
     assert profile.global_bytes_written == actual.nbytes

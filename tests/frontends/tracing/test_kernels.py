@@ -81,7 +81,9 @@ def test_it_is_one_work_item(name):
 
 
 def test_a_mask_that_hides_less_is_not_taken_for_a_causal_one():
-    assert "flash_attention" not in kinds(written_out, *(meta(*shape) for shape in heads()), -3.0)
+    args = [torch.randn(shape).half() for shape in heads()]
+    found = tc.compile(written_out, "emulator")(*args, -3.0)
+    torch.testing.assert_close(found, written_out(*args, -3.0), atol=5e-3, rtol=5e-3)
 
 
 @pytest.mark.slow

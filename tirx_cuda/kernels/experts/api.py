@@ -324,7 +324,8 @@ def _sizes(given: dict[str, Tensor]) -> tuple[int, int, int, int]:
         elif packing > 1 and name not in given:
             raise LaunchError(f"fp4 weights need {name}")
         elif packing > 1:
-            forms[name] = NATIVE_DEPTHS, count, n, k // NATIVE_DEPTHS.get(given[name].dtype, 1)
+            kinds = NATIVE_DEPTHS if x.dtype == torch.bfloat16 else FP8[:1]  # float16 lacks e8m0's range
+            forms[name] = kinds, count, n, k // NATIVE_DEPTHS.get(given[name].dtype, 1)
     for name, tensor in given.items():
         if name.endswith("_scales") and name not in forms:
             raise LaunchError(f"{name} are for fp8 or fp4, but {name.removesuffix('_scales')} is neither")
