@@ -200,93 +200,74 @@ def moe(
     tokens, count, width, inner = _sizes(given)
     _check_routing(routing)
     checks.integer("first_expert", first_expert, -checks.MAX_EXTENT, checks.MAX_EXTENT)
-    router = (
-        None
-        if weights is not None
-        else _Router(routes, top_k, routing, bias, groups, kept_groups, route_scale)
-    )
-    if router:
+    router = _Router(routes, top_k, routing, bias, groups, kept_groups, route_scale)
+    if weights is None:
         router.check()
     elif bias is not None or groups != 1 or route_scale != 1:
         raise LaunchError("routes that have weights take no bias, groups or route_scale")
-    else:
-        top_k = routes.shape[1]
-    if (total := tokens * top_k) >= checks.MAX_EXTENT:
-        raise LaunchError(f"it takes under {checks.MAX_EXTENT} routes")
+    if tokens * MOST_ROUTES >= checks.MAX_EXTENT:
+        raise LaunchError(f"it takes under {checks.MAX_EXTENT // MOST_ROUTES} tokens")
     result = call.output(*_result(x))
     if not tokens:
         return call
 
-    rows, ends = call.empty((total,), torch.int32), call.empty((count,), torch.int32)
-    sorting, is_sorted = (first_expert, count, rows, ends), router and tokens <= _FEW_TOKENS
-    if router:
-        routes, weights = (call.empty((tokens, top_k), dtype) for dtype in (torch.int32, torch.float32))
-        router.launch(call, routes, weights, *sorting * bool(is_sorted))
-    if not is_sorted:
-        call.launch(
-            moe_route,
-            RoutingSpec(None, name_of(routes.dtype), WARP_SIZE, True),
-            1,
-            tokens,
-            top_k,
-            *strided(routes),
-            *sorting,
-        )
-    assert weights is not None
-
+    order = _sorted(call, router, weights, first_expert, count)
     # fp8's products are exact, so what comes between them keeps more than a bfloat16's bits.
-    wide = torch.float32 if gate_up.dtype in (*FP8, torch.float32) or x.dtype == torch.float16 else x.dtype
-    narrow = (
-        torch.float16
-        if gate_up.dtype in FP8
-        else torch.float32
-        if gate_up.dtype == torch.float32
-        else x.dtype
-    )
-    local = min(count / router.logits.shape[1], 1) if router else 1
+    halves = torch.float16 if gate_up.dtype in FP8 else x.dtype
+    operand, between = (gate_up.dtype,) * 2 if gate_up.dtype == torch.float32 else (x.dtype, halves)
+    sums = torch.bfloat16 if between == torch.bfloat16 else torch.float32
 
     def product(a: Factor, matrices: Tensor, scales: Tensor | None) -> Tensor:
-        b, found = (
-            _weights(call, matrices, scales, a.matrices.dtype),
-            call.empty((total, matrices.shape[1]), wide),
-        )
-        Product(a, b, 1, total, ends=ends, covered=local).run(call, None, found.unsqueeze(0))
+        b, total = _weights(call, matrices, scales, a.matrices.dtype), len(order.rows)
+        found = call.empty((total, matrices.shape[1]), sums)
+        Product(a, b, 1, total, ends=order.ends, covered=order.local).run(call, None, found.unsqueeze(0))
         return found
 
-    both = product(
-        _gathered(call, x, x_scales, rows, top_k, narrow if narrow == torch.float32 else x.dtype),
-        gate_up,
-        gate_up_scales,
-    )
-    hidden, scales = call.empty((total, inner), narrow), call.empty((total,), torch.float32)
-    source, target, of_routes, of_weights = (name_of(each.dtype) for each in (both, hidden, routes, weights))
+    both = product(_gathered(call, x, x_scales, order, operand), gate_up, gate_up_scales)
+    hidden, shares = call.empty((len(both), inner), between), call.empty((len(both),), torch.float32)
+    tensors = both, hidden, order.experts, order.weights
     scaled, warps = tuple(name in given for name in factors), 8 if inner <= _NARROW else WARP_SIZE
-    spec = templates.ActivationSpec(source, target, of_routes, of_weights, routing == "llama4", scaled, warps)
-    tensors = (
-        arg
-        for each in (both, hidden, routes, weights, *factors.values())
-        if each is not None
-        for arg in strided(each)
+    spec = templates.ActivationSpec(
+        tuple(name_of(each.dtype) for each in tensors), routing == "llama4", scaled, warps
     )
-    call.launch(
-        templates.moe_activate,
-        spec,
-        total,
-        top_k,
-        inner,
-        inner * bool(gate_last),
-        first_expert,
-        rows,
-        scales,
-        *tensors,
-    )
+    args = [len(both), order.top_k, inner, inner * bool(gate_last), first_expert, order.rows, shares]
+    args += [arg for each in (*tensors, *factors.values()) if each is not None for arg in strided(each)]
+    call.launch(templates.moe_activate, spec, *args)
+
     results = product(Factor(hidden.unsqueeze(0)), down, down_scales)
     with call.writing(result, checks.is_in_chunks(result)) as written:
-        summing = templates.SumSpec(name_of(wide), name_of(result.dtype), top_k)
+        args = [tokens, width, order.rows, shares, *strided(results), *strided(written)]
         call.launch(
-            templates.moe_sum, summing, tokens, width, rows, scales, *strided(results), *strided(written)
+            templates.moe_sum, templates.SumSpec(name_of(sums), name_of(result.dtype), order.top_k), *args
         )
     return call
+
+
+class _Order(NamedTuple):
+    experts: Tensor
+    weights: Tensor
+    rows: Tensor  # of each route in the products
+    ends: Tensor
+    local: float  # the share of routes that are likely to have a row
+
+    @property
+    def top_k(self) -> int:
+        return self.experts.shape[1]
+
+
+def _sorted(call: Launches, router: _Router, weights: Tensor | None, first: int, count: int) -> _Order:
+    """With `weights`, what the router has for logits are the experts themselves."""
+    experts, (tokens, among) = router.logits, router.logits.shape
+    top_k, local = (router.top_k, min(count / among, 1)) if weights is None else (among, 1)
+    rows, ends = call.empty((tokens * top_k,), torch.int32), call.empty((count,), torch.int32)
+    sorting, is_sorted = (first, count, rows, ends), weights is None and tokens <= _FEW_TOKENS
+    if weights is None:
+        experts, weights = (call.empty((tokens, top_k), dtype) for dtype in (torch.int32, torch.float32))
+        router.launch(call, experts, weights, *sorting * is_sorted)
+    if not is_sorted:
+        spec = RoutingSpec(None, name_of(experts.dtype), WARP_SIZE, sorts=True)
+        call.launch(moe_route, spec, 1, tokens, top_k, *strided(experts), *sorting)
+    return _Order(experts, weights, rows, ends, local)
 
 
 def _sizes(given: dict[str, Tensor]) -> tuple[int, int, int, int]:
@@ -296,12 +277,8 @@ def _sizes(given: dict[str, Tensor]) -> tuple[int, int, int, int]:
         raise LaunchError(
             "x must be [tokens, width], routes a matrix, and gate_up [experts, 2 * inner, width]"
         )
-    (tokens, width), count, inner, packing = (
-        x.shape,
-        len(gate_up),
-        gate_up.shape[1] // 2,
-        1 + (gate_up.dtype in FP4),
-    )
+    (tokens, width), count, inner = x.shape, len(gate_up), gate_up.shape[1] // 2
+    packing = 1 + (gate_up.dtype in FP4)
     if not (0 < count <= MOST_EXPERTS and width and inner) or width % _GRAIN or inner % _GRAIN:
         raise LaunchError(
             f"it takes 1 to {MOST_EXPERTS} experts, and widths in multiples of {_GRAIN}; "
@@ -337,23 +314,17 @@ def _sizes(given: dict[str, Tensor]) -> tuple[int, int, int, int]:
     return tokens, count, width, inner
 
 
-def _gathered(
-    call: Launches, x: Tensor, scales: Tensor | None, rows: Tensor, top_k: int, dtype: torch.dtype
-) -> Factor:
-    x, gathered = x if checks.is_in_chunks(x) else call.copied(x), call.empty((len(rows), x.shape[1]), dtype)
-    factor, args = (
-        Factor(gathered.unsqueeze(0)),
-        [len(rows), top_k, x.shape[1], rows, *strided(x), *strided(gathered)],
-    )
+def _gathered(call: Launches, x: Tensor, scales: Tensor | None, order: _Order, dtype: torch.dtype) -> Factor:
+    total, width, x = len(order.rows), x.shape[1], x if checks.is_in_chunks(x) else call.copied(x)
+    gathered = call.empty((total, width), dtype)
+    factor = Factor(gathered.unsqueeze(0))
+    args = [total, order.top_k, width, order.rows, *strided(x), *strided(gathered)]
     if scales is not None:
-        copies = call.empty((len(rows), scales.shape[1]), torch.float32)
+        copies = call.empty((total, scales.shape[1]), torch.float32)
         factor = replace(factor, scales=Scales("float32", 1, _BLOCK), args=[*copies.shape, *strided(copies)])
         args += [scales.shape[1], *strided(scales), *strided(copies)]
-    call.launch(
-        templates.moe_gather,
-        templates.GatherSpec(name_of(x.dtype), name_of(dtype), scales is not None),
-        *args,
-    )
+    spec = templates.GatherSpec(name_of(x.dtype), name_of(dtype), scales is not None)
+    call.launch(templates.moe_gather, spec, *args)
     return factor
 
 
@@ -364,16 +335,9 @@ def _weights(call: Launches, matrices: Tensor, scales: Any, dtype: torch.dtype) 
         codes = matrices.view(torch.uint8)
         args = strided(codes if checks.is_in_chunks(codes) else call.copied(codes))
         args += strided(scales.view(torch.uint8)) if is_fp4 else []
-        prologue = Widened(
-            name_of(dtype),
-            name_of((scales if is_fp4 else matrices).dtype),
-            NATIVE_DEPTHS[scales.dtype] if is_fp4 else 0,
-        )
-        factor = Factor(
-            torch.empty(*codes.shape[:2], codes.shape[2] << is_fp4, dtype=dtype, device="meta"),
-            prologue,
-            args=args,
-        )
+        source, depth = (scales.dtype, NATIVE_DEPTHS[scales.dtype]) if is_fp4 else (matrices.dtype, 0)
+        values = torch.empty(*codes.shape[:2], codes.shape[2] << is_fp4, dtype=dtype, device="meta")
+        factor = Factor(values, Widened(name_of(dtype), name_of(source), depth), args=args)
     if scales is None or is_fp4:
         return factor
     stacked = call.reshaped(scales, -1, scales.shape[2])

@@ -95,10 +95,7 @@ def _silu(x: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class ActivationSpec:
-    source: str
-    target: str
-    experts: str  # the dtypes of those and of their weights
-    weights: str
+    dtypes: tuple[str, ...]  # of both projections, the result, the experts and their weights
     weighs_inputs: bool
     scaled: tuple[bool, ...]  # whether an expert has a factor for its gate, up and down projections
     warps: int
@@ -112,13 +109,9 @@ def moe_activate(spec: ActivationSpec) -> None:
     """
     routes, top_k, width, gate, first = integers("routes", "top_k", "width", "gate", "first_expert")
     rows, factors = flat_parameter("rows", "int32"), flat_parameter("factors", "float32")
-    both, to = (
-        GlobalTensor.parameter(name, dtype, (routes, width))
-        for name, dtype in (("both", spec.source), ("to", spec.target))
-    )
-    experts, weights = (
-        GlobalTensor.parameter(name, getattr(spec, name), (routes, top_k), any_strides=True)
-        for name in ("experts", "weights")
+    both, to, experts, weights = (
+        GlobalTensor.parameter(name, dtype, (routes, width), any_strides=name in ("experts", "weights"))
+        for name, dtype in zip(("both", "to", "experts", "weights"), spec.dtypes, strict=True)
     )
     scales: list[Any] = [
         exists and GlobalTensor.parameter(f"scale{n}", "float32", (routes,), any_strides=True)
@@ -142,7 +135,7 @@ def moe_activate(spec: ActivationSpec) -> None:
             return [_silu(x * of_gate) * (y * of_up) for x, y in zip(gates, ups, strict=True)]
 
         shrink = variable("shrink", 1.0)
-        if spec.target == "float16":
+        if to.dtype == "float16":
             largest = variable("largest", 0.0)
             with loop(block.thread * _OWN, width, block.threads * _OWN) as column:
                 for value in activated(column):

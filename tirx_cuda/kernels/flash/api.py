@@ -94,20 +94,7 @@ def attention(
     return_lse: also give each row's natural log-sum-exp, in float32.
     k_scale, v_scale: what the keys and the values are multiplied by, as those of an fp8 cache need.
     """
-    options = Options(
-        causal,
-        scale,
-        return_lse,
-        config,
-        k_scale,
-        v_scale,
-        window,
-        softcap,
-        sinks,
-        score_mod,
-        mask_mod,
-        captured,
-    )
+    options = Options.among(locals())
     return _dense(q, k, v, mask, options, arch, out)
 
 

@@ -52,6 +52,10 @@ class Options(NamedTuple):
     lse_in_base_2: bool = False
     if_unseen: float = 0.0  # the result of a query that sees no key
 
+    @staticmethod
+    def among(arguments: dict[str, Any]) -> Options:
+        return Options(**{name: x for name, x in arguments.items() if name in Options._fields})
+
     @property
     def is_causal(self) -> bool:
         return bool(self.causal) or self.window is not None

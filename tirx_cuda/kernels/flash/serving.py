@@ -126,21 +126,7 @@ def ragged_attention(
     out: Tensor | None = None,
 ) -> Launches:
     """Attention on [tokens, heads, head_dim]. Sequence `i` has the tokens `indptr[i] : indptr[i + 1]`."""
-    options = Options(
-        causal,
-        scale,
-        return_lse,
-        config,
-        k_scale,
-        v_scale,
-        window,
-        softcap,
-        sinks,
-        score_mod,
-        mask_mod,
-        captured,
-        lse_in_base_2,
-    )
+    options = Options.among(locals())
     indices = {"qo_indptr": qo_indptr, "kv_indptr": kv_indptr}
     call = Launches({"q": q, "k": k, "v": v, **indices, **options.tensors}, out, arch, oldest="sm_80")
     _check_ranks("[tokens, heads, head_dim]", q=q, k=k, v=v)
@@ -195,21 +181,7 @@ def paged_attention(
     kv_last_page_len: the keys in each sequence's last page. By default it is full.
     qo_indptr: where each sequence's queries start. By default each has one.
     """
-    options = Options(
-        causal,
-        scale,
-        return_lse,
-        config,
-        k_scale,
-        v_scale,
-        window,
-        softcap,
-        sinks,
-        score_mod,
-        mask_mod,
-        captured,
-        lse_in_base_2,
-    )
+    options = Options.among(locals())
     indices = _tables(qo_indptr, kv_indptr, kv_indices, kv_last_page_len)
     call = Launches(
         {"q": q, "k_cache": k_cache, "v_cache": v_cache, **indices, **options.tensors},
