@@ -163,6 +163,19 @@ def test_a_new_length_is_not_planned_and_launches_what_a_plan_would(slow_calls, 
         assert attend(args) == found
 
 
+@standin.with_properties
+def test_a_new_length_of_a_tensor_that_is_queries_and_keys_is_both(slow_calls):
+    def attend(x):
+        return launched(lambda: tc.kernels.attention(x, x, x), [ctypes.c_int] * 4)
+
+    short, long = halves(1, 2, 100, 64), halves(1, 2, 300, 64)
+    warm(lambda: attend(short), slow_calls)
+    assert tc.kernels.attention(long, long, long).shape == long.shape
+    found = attend(long)
+    launches.forget()
+    assert attend(long) == found
+
+
 def test_the_driver_says_how_many_clusters_fit():
     found = capacity.clusters_at_once(torch.device("cuda", 0), get_arch("sm_90a"), 132, False)
     assert found == (132, 66, 44, 29, 22, 22, 14, 14)

@@ -86,9 +86,10 @@ def check(
         ]
         shift = keys - queries if kind != "dense" or options.get("causal") == "bottom_right" else 0
         own_mask = None if mask is None else mask.expand(len(lengths), heads[0], queries, keys)[n]
+        place = {"batch": n, "first": 0 if kind == "dense" else max(shift, 0)}
         assert_right(
             *own,
-            reference(*(x[n].transpose(0, 1) for x in (q, k, v)), shift, batch=n, mask=own_mask, **options),
+            reference(*(x[n].transpose(0, 1) for x in (q, k, v)), shift, mask=own_mask, **place, **options),
         )
 
 
@@ -257,6 +258,17 @@ def test_a_users_intrinsic_acts_on_the_scores(arch):
         found = kernels.attention(q, k, v, score_mod=lambda s, b, h, i, j: clip(s), arch=arch)
     assert_right(found[0], None, reference(q[0], k[0], v[0], 0, score_mod=lambda s, *_: s.clamp(max=0.5)))
     assert "0f3F000000" in used[0].ptx
+
+
+def test_a_decoded_query_is_at_its_sequences_end():
+    (q, k, v), tables = torch.randn(3, 40, 2, 64).half(), (ends([1]), ends([40]))
+    found = kernels.ragged_attention(q[:1], k, v, *tables, mask_mod=lambda b, h, query, key: query == key)
+    assert torch.equal(found[0], v[39])
+
+
+def test_a_functions_integers_have_64_bits():
+    large = 2**33
+    check("dense", [(5, 40)], mask_mod=lambda b, h, i, j: (i * 1103515245 + j * 987654321 + large) % 7 < 4)
 
 
 def test_a_functions_tensors_and_numbers_are_read_at_each_call():

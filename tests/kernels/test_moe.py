@@ -170,7 +170,8 @@ def test_on_a_gpu(case):
     ],
 )
 def test_routes_with_ties_and_infinities(experts, options):
-    logits = (torch.randn(9, experts, generator=torch.manual_seed(0)) * 8).round().bfloat16() / 4 + 0.0
+    logits = (torch.randn(9, experts, generator=torch.manual_seed(0)) * 8).round().bfloat16() / 4
+    logits[1] = torch.tensor([-0.0, 0.0]).repeat(experts)[:experts]
     logits[0, 3:] = -math.inf
     (found, weights), expected = route(logits, **options), routes_of(logits, **options)
     assert torch.equal(found.long(), expected[0])

@@ -136,9 +136,27 @@ import torch
 def run(probs, top_p):
     ranked, order = probs.sort(descending=True)
     before = ranked.cumsum(-1) - ranked
-    weights = ranked * ((before <= top_p) | (before == 0))
+    weights = ranked * ((before <= torch.as_tensor(top_p).view(-1, 1)) | (before == 0))
     return order.gather(1, torch.multinomial(weights, 1))[:, 0]
 """
+
+
+@pytest.mark.parametrize(
+    ("reference", "passes"),
+    [
+        pytest.param(SAMPLER, True, marks=pytest.mark.slow),
+        (SAMPLER.replace("torch.multinomial(weights, 1)", "torch.multinomial(weights**9, 1)"), False),
+        (SAMPLER.replace("weights, 1", "ranked, 1"), False),
+    ],
+    ids=["same", "colder", "unfiltered"],
+)
+def test_the_librarys_sampler_solves_only_a_reference_that_samples_alike(tmp_path, reference, passes):
+    operands = {"probs": tensor(2, 50), "top_p": tensor(2)}
+    fields = {"op_type": "sampling", "tags": [], "outputs": {"samples": tensor(2, dtype="int64")}}
+    case = case_of(tmp_path, inputs=operands, reference=reference, **fields)
+    trace = evaluate(tmp_path, case, draws=1, device="emulator")
+    assert trace.passed == passes
+    assert passes or trace.evaluation.log.startswith("the library's sample fits its inputs, but not")
 
 
 @pytest.mark.parametrize(

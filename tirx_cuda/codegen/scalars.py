@@ -10,6 +10,11 @@ from tirx_cuda.tile.language import Expr, assign
 from tirx_cuda.tile.strips import Strip
 
 
+class _Returning(Scope):
+    def _is_only_stored(self, number: int) -> bool:
+        return False  # nothing is stored, so no store rounds
+
+
 class ScalarFunction:
     """From a loop of `lower_scores`. Making one declares that loop's parameters."""
 
@@ -17,7 +22,7 @@ class ScalarFunction:
         self._loop, self._frame = loop, Frame.declared(loop, [0], prefix=f"{name}_")
 
     def __call__(self, score: Expr, *place: Expr) -> Expr:
-        scope = Scope(
+        scope = _Returning(
             self._frame, CudaArithmetic(self._loop), Strip.single(), dict(zip(OF_A_SCORE, place, strict=True))
         )
         for number, step in enumerate(self._loop.steps):

@@ -102,7 +102,8 @@ def run(
     planned.run()
     if key is not None and not tuning.is_tuning():
         launches.remember(key, recording := Recording(planned, tensors))
-    return [planned.result, *planned.more_results], planned.varying and recording, planned.varying
+    varying = planned.varying if planned.varying and planned.varying.holds_for(tensors) else None
+    return [planned.result, *planned.more_results], varying and recording, varying
 
 
 def _described(value: Any) -> tuple[Any, ...]:

@@ -37,6 +37,11 @@ class Varying(NamedTuple):
     axis: int  # from the end
     tensors: Sequence[Tensor]  # those given that have the size there
 
+    def holds_for(self, given: Sequence[Tensor]) -> bool:
+        """Not if one of its tensors is also another of a call's arguments, whose size is fixed."""
+        own, everyone = ([*map(id, tensors)] for tensors in (self.tensors, given))
+        return all(own.count(x) == everyone.count(x) for x in own)
+
     def layout(self, tensor: Tensor) -> tuple[list[int], list[int]]:
         """A given tensor's shape and strides."""
         shape, strides = list(tensor.shape), list(tensor.stride())

@@ -198,7 +198,11 @@ class _Harness:
 
         if sampling.applies(self.case):
             [name] = expected
-            sampling.compare(name, lambda: attempt()[name].clone(), values, self.verdict)
+            if self.uses_library:  # the rule itself never looks at the reference
+                theirs = inputs.copies(values)
+                sampling.compare(name, lambda: self.reference(theirs)[name], values, self.verdict, True)
+            if self._passes(self.options.rule):
+                sampling.compare(name, lambda: attempt()[name].clone(), values, self.verdict)
         else:
             self._compare(attempt(), expected, values)
         if spoilt := inputs.changed(values, given) - may_change:

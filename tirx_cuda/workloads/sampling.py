@@ -32,8 +32,14 @@ def applies(case: Case) -> bool:
     return case.dialect == Dialect.FLASHINFER and is_sampler and has_known_inputs
 
 
-def compare(name: str, sample: Callable[[], Tensor], inputs: Values, verdict: Verdict) -> None:
-    """`sample` gives one token for each row of `probs`. The error that is recorded is the variation."""
+def compare(
+    name: str, sample: Callable[[], Tensor], inputs: Values, verdict: Verdict, as_library: bool = False
+) -> None:
+    """`sample` gives one token for each row of `probs`. The error that is recorded is the variation.
+
+    as_library: it must filter as `kernels.sample` does, and not in any of the format's ways.
+    """
+    ways = (_in_turn,) if as_library else _WAYS
     rows = inputs["probs"].double().cpu().flatten(0, -2)
     samples = torch.stack([sample().flatten().cpu().long() for _ in range(SAMPLES)], 1)
     top_k, top_p = (
@@ -43,7 +49,7 @@ def compare(name: str, sample: Callable[[], Tensor], inputs: Values, verdict: Ve
         ranked, order = probs.sort(descending=True)
         k, p = int(top_k[row]), float(top_p[row])
         for limits, faults in ((_OFFICIAL, verdict.complaints), (_STRICT, verdict.objections)):
-            variation = min(_variation(ranked, order, tokens, k, p, limits.slack, way) for way in _WAYS)
+            variation = min(_variation(ranked, order, tokens, k, p, limits.slack, way) for way in ways)
             if variation > 1:
                 rank = order.argsort()[tokens.clamp(0, len(order) - 1)]
                 worst = tokens[rank.where((tokens >= 0) & (tokens < len(order)), len(order)).argmax()]

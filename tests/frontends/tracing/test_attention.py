@@ -50,6 +50,9 @@ WAYS = {
     "a cap under a causal mask": written_out(
         lambda x, mask: (x.tanh() * 3).where(torch.ones(x.shape[2:]).tril() > 0, -math.inf)
     ),
+    "a bias under a causal mask": written_out(
+        lambda x, mask: (x + mask.half()).masked_fill(torch.ones(x.shape[2:]).triu(1) > 0, -math.inf)
+    ),
     "a window and slopes": written_out(
         lambda x, mask: window(x) + torch.arange(4).view(4, 1, 1) * torch.arange(x.shape[3]).half() / 64
     ),
@@ -99,6 +102,14 @@ def test_flex_attention(device):
     plan = tc.compile(attend, "emulator").plan(*args)
     assert plan.schedule.work_items[-1].kind == "flash_attention"
     assert all(x.element_count < 2 * 4 * 70 * 70 for x in plan.schedule.buffers)
+
+
+def test_flex_attentions_result_lies_as_its_queries_do():
+    def attend(x):
+        return flex_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2).view(2, 20, 64)
+
+    with torch.no_grad():
+        agrees(attend, torch.randn(2, 20, 4, 16), compiled=tc.compile(attend, "cpu"), **NEAR)
 
 
 SIZES = {"vocab_size": 128, "num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 2}

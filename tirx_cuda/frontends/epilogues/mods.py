@@ -38,7 +38,10 @@ def trace(kind: str, function: Any) -> tuple[Loop | None, list[Any]]:
         raise LaunchError(f"{kind} must be a function or a lambda, not a {type(function).__name__}")
     known = _traced.setdefault(function, {})
     if kind not in known or not known[kind].is_current():
-        known[kind] = _Mod(kind, function)
+        try:
+            known[kind] = _Mod(kind, function)
+        except TraceError as error:
+            raise TraceError(f"in {kind}, which is written as an epilogue is: {error}") from None
     return known[kind].loop, known[kind].arguments()
 
 
@@ -46,7 +49,7 @@ class _Mod:
     def __init__(self, kind: str, function: FunctionType) -> None:
         self._device, self._captured = device_for("emulator"), dict[Node, torch.Tensor]()
         evaluation, parsed = Evaluation(Precision("float32"), self._capture), Function.of(function)
-        leaves = [build.source((), dtype) for dtype in ("float32", *["int32"] * 4)]
+        leaves = [build.source((), dtype) for dtype in ("float32", *["int64"] * 4)]
         given = [Tensor._of(Storage(leaf, self._device)) for leaf in leaves][kind == "mask_mod" :]
         try:
             parsed.signature.bind(*given)
@@ -60,7 +63,7 @@ class _Mod:
             raise parsed.source.error(parsed.definition, f"{kind} must return one {wanted}")
         if kind == "mask_mod":
             result = build.elementwise("where", result, *(build.const(x, "float32") for x in (0, -math.inf)))
-        result = build.typed("copy", (_with_nan_for_failures(kind, build.cast(result, "float32")),))
+        result = build.typed("copy", (_rewritten(kind, build.cast(result, "float32"), leaves),))
         ops = [node for node in reachable([result]) if OPS[node.op].kind != "leaf"]
         call = lower_scores(Task.of(ops, [result], {}), arguments=leaves)
         self.loop, self._outside = call.loop, evaluation.outside
@@ -86,7 +89,7 @@ class _Mod:
         return [*(data.flat(tensor, size) for tensor, size in self._tensors), *self._numbers]
 
 
-def _with_nan_for_failures(kind: str, result: Node) -> Node:
+def _rewritten(kind: str, result: Node, leaves: list[Node]) -> Node:
     """A kernel cannot raise, so an index out of range or a division by zero gives NaN."""
     new: dict[Node, Node] = {}
     conditions = [build.const(True, "bool")]
@@ -99,5 +102,7 @@ def _with_nan_for_failures(kind: str, result: Node) -> Node:
         conditions += inputs[:1] * (node.op == "check")
         op, attrs = ("where", None) if node.op == "check" else (node.op, node.attrs)
         new[node] = build.typed(op, inputs, attrs) if inputs else node
+        if op == "sub" and {*inputs} <= {*leaves[1:]}:  # a distance fits in 32 bits, which are much cheaper
+            new[node] = build.cast(build.typed(op, tuple(build.cast(x, "int32") for x in inputs)), "int64")
     passed = functools.reduce(functools.partial(build.elementwise, "and"), conditions)
     return build.elementwise("where", passed, new[result], build.const(math.nan, "float32"))

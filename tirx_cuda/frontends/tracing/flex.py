@@ -17,13 +17,12 @@ def lowered(memory: Memory, tracing: AbstractContextManager[Any], *args: Any) ->
     q, k, v, score_mod, block_mask, scale, _, for_scores, for_mask = args
     shape, seen = (*q.shape[:3], k.shape[2]), []
 
-    def standin(value: Tensor, *sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        tensor: torch.Tensor = q.new_empty(sizes, dtype=dtype)
+    def standin(value: Tensor, tensor: torch.Tensor) -> torch.Tensor:
         memory.bind(tensor, value)
         return tensor
 
     def rewrite(scores: Tensor) -> Tensor:
-        given = standin(scores, *shape, dtype=torch.promote_types(q.dtype, torch.float32))
+        given = standin(scores, q.new_empty(shape, dtype=torch.promote_types(q.dtype, torch.float32)))
         with tracing, compat.with_batched_indexing():
             places = [torch.arange(size, device=q.device) for size in shape]
             changed = _for_each(score_mod, [0], for_scores)(given, *places, *for_scores)
@@ -33,8 +32,13 @@ def lowered(memory: Memory, tracing: AbstractContextManager[Any], *args: Any) ->
         return seen[0]
 
     result = memory.read(q)._attended(memory.read(k), memory.read(v), scale, True, rewrite, True)
-    by_row = (standin(x / math.log(2), *shape[:3]) for x in (seen[0].logsumexp(-1), seen[0].amax(-1)))
-    return standin(result, *shape[:3], v.shape[3], dtype=q.dtype), *by_row
+    by_row = (
+        standin(x / math.log(2), q.new_empty(shape[:3], dtype=torch.float32))
+        for x in (seen[0].logsumexp(-1), seen[0].amax(-1))
+    )
+    order = [*sorted(range(3), key=q.stride, reverse=True), 3]  # as in eager, the result lies as q does
+    out = q.new_empty([(*shape[:3], v.shape[3])[axis] for axis in order], dtype=q.dtype)
+    return standin(result, out.permute([*map(order.index, range(4))])), *by_row
 
 
 def _for_each(function: Callable[..., Any], score: list[int], captured: Sequence[Any]) -> Callable[..., Any]:

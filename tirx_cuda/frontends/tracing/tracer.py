@@ -102,7 +102,7 @@ class Tracer(custom_op.LaunchMode):
                 raise self._missing(func)
             return result
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise GraphError("it draws random numbers; for a module's dropout, call eval() first")
+            raise GraphError("it draws random numbers; draw outside it, or for dropout, call eval() first")
         if func.namespace != "aten" and func not in decomposition_table:
             raise self._missing(func)
         if written and (outs or name.endswith("_")):

@@ -141,7 +141,8 @@ def _take(numbers: Sequence[Expr], ranks: Sequence[Expr]) -> tuple[Expr, Expr]:
 
 def _rank(score: Expr) -> Expr:
     """An integer with the same order. NaN is the highest, as in `torch.topk`."""
-    return T.Select(T.isnan(score), 2**31 - 1, _flipped(T.reinterpret("int32", score)))
+    bits = T.Select(score == 0, 0, T.reinterpret("int32", score))  # -0.0 ties with 0.0
+    return T.Select(T.isnan(score), 2**31 - 1, _flipped(bits))
 
 
 def _score_of(rank: Expr) -> Expr:

@@ -52,12 +52,16 @@ class Scores:
             self._by_position(scores, key)
 
     def _indices(self, scores: tile.Tile, key: Expr) -> tuple[Expr, tile.Tile, tile.Tile, tile.Tile]:
-        """The batch, heads, queries and keys. Past an edge, those at the edge."""
+        """The batch, heads, queries and keys. Past an edge, those at the edge.
+
+        Ragged queries are their sequence's last tokens, and are numbered as such.
+        """
         p, work, group = self._p, self._work, self._p.spec.group
         rows = tile.minimum(scores.row_indices(self._row), work.queries * group - 1)
         keys = tile.apply(lambda k: T.max(T.min(k, work.keys - 1), 0), scores.column_indices(key))
         batch = T.min(T.max(work.batch, 0), p.batch - 1)
-        return batch, rows % group + work.head * group, rows // group, keys
+        queries = rows // group if p.spec.keys == "dense" else rows // group + T.max(work.shift, 0)
+        return batch, rows % group + work.head * group, queries, keys
 
     def _masked(self, score: Expr, *place: Expr) -> Expr:
         given = self._p.mask[place]
