@@ -1,6 +1,7 @@
 """The library's warm path, on a stand-in driver. `test_rows.py` runs this."""
 
 import ctypes
+import re
 
 import pytest
 import torch
@@ -97,16 +98,39 @@ def test_one_tensor_twice_and_two_weights_in_turn(slow_calls):
     assert driver.launches[-1].arguments == [x.data_ptr(), up.data_ptr(), x.data_ptr()]
 
 
-def launched(call, types):
-    with standin.watching() as driver:
-        driver.types = types
-        call()
-    return driver.launches, [each | {"address": 0} for each in driver.tensor_maps]
+class Opaque(ctypes.c_char):
+    """A tensor map, whose bytes the stand-in leaves unwritten."""
+
+    value = None
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """From a call of one kernel to its launches, with all their arguments, and its tensor maps."""
+    kinds = {"u32": ctypes.c_int, "u64": ctypes.c_uint64, "f32": ctypes.c_float, "b8": Opaque}
+    types, built = [], launches.built
+
+    def noting(*args):
+        kernel = built(*args)
+        types[:] = [
+            kinds[kind] for kind in re.findall(r"\.param (?:\.align \d+ )?\.(\w+) .*_param_\d", kernel.ptx)
+        ]
+        assert ctypes.c_int in types
+        return kernel
+
+    def watch(call):
+        with standin.watching() as driver:
+            driver.types = types
+            call()
+        return driver.launches, driver.tensor_maps
+
+    monkeypatch.setattr(launches, "built", noting)
+    return watch
 
 
 @standin.with_properties
 @pytest.mark.parametrize("leading", [(), (3,)])
-def test_a_new_m_is_not_planned_and_launches_what_a_plan_would(slow_calls, leading):
+def test_a_new_m_is_not_planned_and_launches_what_a_plan_would(slow_calls, launched, leading):
     weight, sizes = (
         halves(256, 512).view(512, 256),
         range(97 // 3 + 1, 112 // 3) if leading else range(97, 113),
@@ -115,7 +139,7 @@ def test_a_new_m_is_not_planned_and_launches_what_a_plan_would(slow_calls, leadi
     calls = [(halves(*leading, m, 512), halves(*leading, m, 1), halves(*leading, m, 256)) for m in sizes]
 
     def multiply(a, scale, out):
-        return launched(lambda: tc.kernels.gemm(a, weight, scale_a=scale, out=out), [ctypes.c_int] * 3)
+        return launched(lambda: tc.kernels.gemm(a, weight, scale_a=scale, out=out))
 
     quick = [multiply(*call) for call in calls]
     assert len(slow_calls) == 1
@@ -136,7 +160,7 @@ def test_a_new_m_is_not_planned_and_launches_what_a_plan_would(slow_calls, leadi
 
 @standin.with_properties
 @pytest.mark.parametrize("kind", ["grown", "filled", "ragged", "paged"])
-def test_a_new_length_is_not_planned_and_launches_what_a_plan_would(slow_calls, kind):
+def test_a_new_length_is_not_planned_and_launches_what_a_plan_would(slow_calls, launched, kind):
     def integers(count):
         return standin.as_cuda(torch.zeros(count, dtype=torch.int32))
 
@@ -151,10 +175,10 @@ def test_a_new_length_is_not_planned_and_launches_what_a_plan_would(slow_calls, 
 
     function = getattr(tc.kernels, f"{kind}_attention", tc.kernels.attention)
     q, out = (halves(140, 8, 1, 64) if function is tc.kernels.attention else halves(140, 8, 64) for _ in "qo")
-    calls = [caches(length) for length in (2, 3, 130, 399)]
+    calls = [caches(length) for length in (3, 2, 130, 399)]
 
     def attend(args):
-        return launched(lambda: function(q, *args, out=out), [ctypes.c_int] * 3)
+        return launched(lambda: function(q, *args, out=out))
 
     quick = [*map(attend, calls)]
     assert len(slow_calls) == 1
@@ -164,16 +188,14 @@ def test_a_new_length_is_not_planned_and_launches_what_a_plan_would(slow_calls, 
 
 
 @standin.with_properties
-def test_a_new_length_of_a_tensor_that_is_queries_and_keys_is_both(slow_calls):
-    def attend(x):
-        return launched(lambda: tc.kernels.attention(x, x, x), [ctypes.c_int] * 4)
+def test_a_new_length_of_a_tensor_that_is_queries_and_keys_is_both(slow_calls, launched):
+    def attend(x, out):
+        return launched(lambda: tc.kernels.attention(x, x, x, out=out))
 
-    short, long = halves(1, 2, 100, 64), halves(1, 2, 300, 64)
-    warm(lambda: attend(short), slow_calls)
-    assert tc.kernels.attention(long, long, long).shape == long.shape
-    found = attend(long)
-    launches.forget()
-    assert attend(long) == found
+    out = halves(70, 2, 100, 64)
+    warm(lambda: attend(halves(70, 2, 100, 64), out), slow_calls)
+    with pytest.raises(tc.LaunchError, match="out has shape"):
+        attend(halves(70, 2, 300, 64), out)
 
 
 def test_the_driver_says_how_many_clusters_fit():

@@ -76,7 +76,7 @@ class Product:
 
         def stack(operand: Tensor) -> Tensor:
             stacked = call.reshaped(operand.expand(*batch, -1, -1), -1, *operand.shape[-2:])
-            return stacked[:1] if stacked.stride(0) == 0 else stacked
+            return stacked.narrow(0, 0, 1) if stacked.stride(0) == 0 else stacked
 
         a, b, count = stack(a), stack(b.mT), math.prod(batch)
         scales = [s if isinstance(s, float) else call.reshaped(s, count, m, n) for s in scales]
