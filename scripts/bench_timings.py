@@ -139,7 +139,8 @@ def compare(name: str, rows: list[Row]) -> None:
         print(f"  {ratios[-1]:.2f}  {sizes}: {times}, {rates[-1]:.0f} TFLOP/s", flush=True)
     print(
         f"{name}: {statistics.geometric_mean(ratios):.3f} of {part.peer} over {len(rows)} rows, from "
-        f"{min(ratios):.2f} to {max(ratios):.2f}; at most {max(rates):.0f} TFLOP/s",
+        f"{min(ratios):.2f} to {max(ratios):.2f} with a median of {statistics.median(ratios):.2f}; "
+        f"at most {max(rates):.0f} TFLOP/s",
         flush=True,
     )
 
