@@ -1,8 +1,8 @@
 """How near the serving ops come to the speed of a copy, by estimate; and how often a sampler reads its row.
 
-.venv/bin/python -m scripts.bench_serving [decode] [moe] [recurrences] [sampling] [--gpu G]
+.venv/bin/python -m scripts.bench_serving [rows] [decode] [moe] [recurrences] [sampling] [--gpu G]
 
-Only the necessary bytes count: the keys and values, the experts that have a route, or the states.
+Only the necessary bytes count: the rows, the keys and values, the experts that have a route, or the states.
 """
 
 import argparse
@@ -26,6 +26,12 @@ def show(what: str, size: int, estimate: tc.Estimate) -> None:
     times = " + ".join(f"{each.microseconds:.1f}" for each in estimate.launches)
     share = size / estimate.microseconds / copy_rate(estimate.gpu)
     print(f"  {share:.2f} of a copy's speed: {what}, {size / 1e6:.0f} MB in {times} us", flush=True)
+
+
+def long_rows(gpu: str) -> None:
+    for shape in (4096, 32768), (1024, 131072), (512, 262144), (16, 262144):
+        x = blank(*shape)
+        show(f"softmax of {shape}", 2 * x.nbytes, tc.estimate(tc.kernels.softmax, x, gpu=gpu))
 
 
 def paged_decode(gpu: str) -> None:
@@ -92,7 +98,13 @@ def sampling(gpu: str) -> None:
         print(f"  top_k={top_k}, top_p={top_p}: {reads:.1f} reads, {time:.0f} us", flush=True)
 
 
-PARTS = {"decode": paged_decode, "moe": mixtures, "recurrences": recurrences, "sampling": sampling}
+PARTS = {
+    "rows": long_rows,
+    "decode": paged_decode,
+    "moe": mixtures,
+    "recurrences": recurrences,
+    "sampling": sampling,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -33,7 +33,7 @@ APPENDED = {
     "python python/examples/llama.py": "--tokens 2",
 }
 # What differs between machines or between releases of NVRTC, and so is not compared.
-VARYING = r"(?<=PASSED) +\S+|\S+\.(py|cu):\d+|(?<=PTX line )\d+|%\w+"
+VARYING = r"(PASSED +\S+) +\S+|\S+\.(py|cu):\d+|(?<=PTX line )\d+|%\w+"
 
 
 @dataclass
@@ -69,7 +69,7 @@ def each(language, quick=()):
 
 def assert_printed(listing, output):
     def steady(text):
-        return " ".join(re.sub(VARYING, "", text).split())
+        return " ".join(re.sub(VARYING, r"\1", text).split())
 
     for block in listing.printed:
         assert steady(block) in steady(output), output

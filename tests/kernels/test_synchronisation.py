@@ -7,12 +7,18 @@ import tirx_cuda as tc
 from tests.support import run_map
 from tirx_cuda.kernels import launches
 
+PAIRS = tc.kernels.GemmConfig("wgmma", 128, 128, 4, cluster=2)
+
 
 def nothing(pending: int = 0) -> None:
     return tc.asm("")
 
 
 def nothing_at_all() -> None:
+    return tc.asm("")
+
+
+def no_barrier(relaxed: bool = False) -> None:
     return tc.asm("")
 
 
@@ -23,14 +29,14 @@ def nothing_at_all() -> None:
         ("wgmma_wait", nothing, "sm_90a"),
         ("tma_store_wait", nothing, "sm_90a"),
         ("fence_async_proxy", nothing_at_all, "sm_90a"),
-        ("cluster_barrier", nothing_at_all, "sm_90a"),
+        ("cluster_barrier", no_barrier, "sm_90a"),
     ],
 )
 def test_gemm_without_one_of_its_waits_is_caught(monkeypatch, op, replacement, arch):
     monkeypatch.setattr(launches, "_processors", lambda *_: 2)
     a = torch.randn(264, 328, generator=torch.manual_seed(0)).half()
     with tc.override_codegen(f"cuda.tc.{op}", replacement), pytest.raises(tc.emulator.KernelFault):
-        tc.kernels.gemm(a, a.T, arch=arch)
+        tc.kernels.gemm(a, a.T, arch=arch, config=PAIRS if op == "cluster_barrier" else None)
 
 
 def test_a_users_shuffles():

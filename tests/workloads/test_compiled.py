@@ -28,7 +28,7 @@ def test_our_compiled_problems_are_one_launch(tmp_path, name, device):
 def test_the_main_command(tmp_path):
     pytest.importorskip("matplotlib")
     lines = cli(PROBLEMS, "--draws", 1, "--json", "--plot", tmp_path / "a.svg").stdout.splitlines()
-    assert len(lines) == 6
+    assert len(lines) == 7
     for line in lines:
         check_fields(json.loads(line))
     assert "linear_gelu" in (tmp_path / "a.svg").read_text()

@@ -45,7 +45,7 @@ def test_a_new_m_or_number_builds_nothing_and_a_repeat_plans_nothing(arch, monke
     planned, plan = [], fused._planned
     monkeypatch.setattr(fused, "_planned", lambda *args: planned.append(args) or plan(*args))
     with kernels_used() as used:
-        for m, alpha in [(70, 0.5), (70, 0.5), (70, -2.0), (131, 0.5), (131, 3)]:
+        for m, alpha in [(70, 0.5), (70, 0.5), (70, -2.0), (91, 0.5), (91, 3)]:
             (a, b), bias = factors(m, 40), randn(40)
             actual = gemm(a, b, epilogue=biased, bias=bias, alpha=alpha, arch=arch)
             assert_close(actual, alpha * a.double() @ b.double() + bias)

@@ -188,7 +188,8 @@ def test_reductions_and_permutations_at_the_widest_tiles(arch):
     ],
 )  # fmt: skip
 def test_other_reductions(arch, m, ours, theirs, stores_sums):
-    profiles = check([(ours, theirs)], *factors(m, 96, (2,)), {}, arch)
+    options = {"config": None} if "view" in ours else {}  # a narrow tile cannot hold such a block in one warp
+    profiles = check([(ours, theirs)], *factors(m, 96, (2,)), {}, arch, **options)
     assert (profiles[0].global_bytes_written >= 4 * 2 * m * 96) == stores_sums
 
 

@@ -183,7 +183,7 @@ class Attention:
     def _problem(self, call: Launches) -> Problem:
         spec, (count, _, queries, _) = self._spec(None), self.q[0].shape
         rows = -(-count * queries // self.batch) * spec.group
-        keys = None if rows <= configs.FEW_ROWS else self._mean_keys
+        keys = None if rows <= configs.FEW_ROWS and call.varying else self._mean_keys
         is_plain = not (spec.mask or spec.score_mod or spec.mask_mod)
         sequences = self.batch * self.v.shape[1] * spec.parts
         if keys is not None or spec.has_lists:

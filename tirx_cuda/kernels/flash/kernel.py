@@ -8,6 +8,7 @@ from tvm.tirx.script import builder as T
 
 from tirx_cuda import tile
 from tirx_cuda.intrinsics.memory import store_floats
+from tirx_cuda.kernels.flash.config import MOST_WIDTH
 from tirx_cuda.kernels.flash.loading import Feed
 from tirx_cuda.kernels.flash.products import ByConsumers, WithMultiplier
 from tirx_cuda.kernels.flash.scores import Scores
@@ -28,7 +29,13 @@ from tirx_cuda.tile.language import (
 from tirx_cuda.tile.layouts import fragment_rows
 from tirx_cuda.tile.tensor_memory import TensorTile
 
-_LOADER_REGISTERS = 56
+
+def _loader_registers(spec: AttentionSpec, loaders: int) -> int:
+    if spec.cache_dtype != spec.dtype:
+        return 88 if loaders > 1 else 56
+    return (
+        40 if spec.own_width == MOST_WIDTH and spec.keys != "paged" else 56
+    )  # the widest sums need the rest
 
 
 @template
@@ -45,7 +52,7 @@ def attention(spec: AttentionSpec) -> None:
         instruction=config.template,
         teams=config.teams,
         loaders=feed.loaders,
-        loader_registers=_LOADER_REGISTERS + 32 * (spec.cache_dtype != spec.dtype and feed.loaders > 1),
+        loader_registers=_loader_registers(spec, feed.loaders),
         multiplier=is_remote,
     )
     feed.make_pipelines()

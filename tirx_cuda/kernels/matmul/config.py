@@ -77,6 +77,7 @@ class Problem:
     transposed: tuple[bool, bool] = (False, False)  # whether M or N is contiguous, and not K
     computed: tuple[bool, bool] = (False, False)  # whether threads make it
     scales: Literal["", "promoted", "hardware"] = ""  # how those along K are applied
+    fine_scales: tuple[bool, bool] = (False, False)  # whether they differ within a tile's M or N
     groups: int = 0
     grain: int = 1  # columns that its epilogue must see together
     epilogue: int = 0  # about how many instructions that takes for each element
@@ -198,6 +199,8 @@ def why_not(config: GemmConfig, problem: Problem) -> str | None:
         or config.block_n % 32 == 0
         or not problem.is_paired(config),
         "fp8 or scales leave no room for 256 rows": config.block_m < 256 or not problem.promotes(config),
+        "a scale for each column leaves no room for over 64": config.block_n <= 64
+        or not problem.fine_scales[not config.swap],
         "scales leave no room for over 128 columns": config.block_n <= 128
         or config.template == "wgmma"
         or not problem.promotes(config),

@@ -105,6 +105,7 @@ class Product:
             transposed=(a.is_transposed(kind), b.is_transposed(kind)),
             computed=(bool(a.prologue), bool(b.prologue)),
             scales="" if not scales else "promoted" if scales.depth >= PANEL else "hardware",
+            fine_scales=(bool(a.scales and a.scales.extent < 128), bool(b.scales and b.scales.extent < 128)),
             groups=0 if self.ends is None else groups,
             grain=loop.grain if loop else 1,
             epilogue=max(loop.cost, 1) if loop else len(self.scales) or int(kind == "s8"),
