@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -13,6 +14,17 @@ def _private_cache(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow suites too")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    counts = collections.Counter()
+    for item in items:
+        is_quick = not (item.get_closest_marker("slow") or item.get_closest_marker("gpu"))
+        if is_quick and (sampled := item.get_closest_marker("sampled")):
+            if counts[item.function] % sampled.args[0]:
+                item.add_marker("slow")
+            counts[item.function] += 1
 
 
 def pytest_runtest_setup(item):

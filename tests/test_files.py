@@ -60,6 +60,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.sampled(3)
 def test_it_replaces_its_own_kind_and_keeps_the_permissions(output):
     path, write = output
     (plain := path.with_name("plain")).touch()

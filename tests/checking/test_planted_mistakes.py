@@ -217,6 +217,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", MISTAKES)
 def test_the_mistake_is_caught_and_its_twin_passes(name):
     planted = MISTAKES[name]

@@ -76,6 +76,7 @@ def test_bench_labels_counts_as_counts():
     }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("options", "names"),
     [
@@ -145,6 +146,7 @@ def test_ops_check(file):
     assert run("ops", "cli_negate", "--file", file, "--check", code=1) == ""
 
 
+@pytest.mark.slow
 def test_ops_check_reports_the_largest_error_and_the_cost(tmp_path):
     path = tmp_path / "rough.py"
     path.write_text(
@@ -205,6 +207,7 @@ def test_a_fault_while_profiling_is_a_failed_check(file):
     assert run("inspect", file, "--set", "n=31", code=1) == ""
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("args", "message"),
     [

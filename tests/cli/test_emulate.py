@@ -44,12 +44,14 @@ def script(tmp_path):
     return folder / "program.py"
 
 
+@pytest.mark.slow
 def test_arguments_and_the_exit_status_pass_through(tmp_path, script):
     done = emulate(tmp_path, "--arch", "sm_80", "--no-checks", script, "--arch", "theirs", "-m", "--help")
     assert done.stdout == "__main__ ['--arch', 'theirs', '-m', '--help'] 8.0 cuda:0\n", done.stderr
     assert done.returncode == 7
 
 
+@pytest.mark.slow
 def test_a_fault_shows_none_of_our_frames(script):
     done = emulate(script.parent, "-m", "program")
     files = re.findall(r'File ".*/(.*)", line', done.stderr)

@@ -23,6 +23,7 @@ def new_pack(*args):
     return CliRunner().invoke(app, ["ops", "--new-pack", *args])
 
 
+@pytest.mark.slow
 def test_a_new_pack_installs_and_passes_its_own_tests(tmp_path):
     def python(*args):
         environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{ROOT}"}

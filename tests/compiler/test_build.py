@@ -17,6 +17,7 @@ def instructions(sass):
     return re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*?);", sass)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_architecture_builds_with_no_driver(arch):
     kernel = tc.build(map_function(T.cuda.tc.exp2_approx, "float32"), arch)
@@ -134,6 +135,7 @@ def test_bf16_arithmetic_where_the_target_lacks_it():
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_halves_that_are_only_stored_and_cast_need_no_header(dtype, arch):

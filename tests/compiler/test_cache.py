@@ -45,6 +45,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_kernels_of_one_name_across_processes(tmp_path, folder):
     def run(*bodies):
         return run_python(tmp_path, PROGRAM, *bodies, PYTHONPATH=str(ROOT)).splitlines()

@@ -84,6 +84,7 @@ class Python:
         return a if condition else b
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("pipeline", "intrinsic"), [("tirx", "T.ptx.ticket"), ("s_tir", "T.cuda.raw_ticket")]
 )

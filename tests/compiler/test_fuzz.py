@@ -21,6 +21,7 @@ NOTICED_BY = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [100, *(pytest.param(n, marks=pytest.mark.slow) for n in (125, 150, 175))])
 def test_generated_kernels_agree_with_python(first):
     verdicts = {seed: judge.verdict(generator.program(seed)) for seed in range(first, first + 25)}
@@ -28,6 +29,7 @@ def test_generated_kernels_agree_with_python(first):
     assert list(verdicts.values()).count(None) >= 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 12, 18))])
 def test_generated_assignments_of_tiles_agree_with_python(first):
     assert [tiles.verdict(seed) for seed in range(first, first + 6)] == [None] * 6
@@ -38,6 +40,7 @@ def test_they_would_notice_a_tile_that_is_not_copied(monkeypatch):
     assert any(map(tiles.verdict, range(6)))
 
 
+@pytest.mark.sampled(15)
 @pytest.mark.parametrize("mend", undoing.MENDS)
 def test_undoing_a_mend_is_noticed(mend):
     assert undoing.is_noticed(mend, generator.program(NOTICED_BY[mend]))

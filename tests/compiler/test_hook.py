@@ -56,6 +56,7 @@ print(tvm.compile(kernel, "cuda", tir_pipeline="tirx").mod.imports[0].inspect_so
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_without_our_intrinsics_is_unchanged(tmp_path):
     loaded, ours = run_python(tmp_path, PLAIN_KERNELS).split("\n", 1)
     absent, stock = run_python(tmp_path, WITHOUT_PLUGIN + PLAIN_KERNELS).split("\n", 1)
@@ -106,6 +107,7 @@ def install_pack(folder, name, module):
     (info / "entry_points.txt").write_text(f"[tirx_cuda.intrinsics]\n{name} = {module}\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["tvm", "tirx_cuda_bits"])
 def test_packs_load_and_a_broken_one_only_warns(tmp_path, first):
     pack = ROOT / "python" / "tirx-cuda-bits"

@@ -376,6 +376,7 @@ def test_what_the_emulator_lacks_is_at_its_line():
         tc.build(map_function(unmodelled, "int32"))(np.ones(32, np.int32), np.ones(32, np.int32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typo", "shown"), [("missing", "Undefined variable: missing"), ("T.cuda.tc.exp2_approx(t)", "must be")]
 )

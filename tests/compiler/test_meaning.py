@@ -79,12 +79,14 @@ ARITHMETIC = [
 ]
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("scheduled", [False, True], ids=["tirx", "scheduled"])
 @pytest.mark.parametrize("text", CONTROL_FLOW)
 def test_control_flow(text, scheduled):
     assert disagreement(text, scheduled) is None
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("scheduled", "reparsed"), [(True, False), (False, True)], ids=["scheduled", "reparsed"]
 )
@@ -93,6 +95,7 @@ def test_effects(text, scheduled, reparsed):
     assert disagreement(text, scheduled, reparsed) is None
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("dtype", "expression"), ARITHMETIC)
 def test_arithmetic(dtype, expression):
     assert disagreement(f"for i in range(32):\n    B[t, i] = {expression}", A=dtype, B=dtype) is None

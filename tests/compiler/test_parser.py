@@ -79,6 +79,7 @@ def scripts(tmp_path_factory):
     return [json.loads(run_python(folder, start + SCRIPTS, texts)) for start in ("", WITHOUT_PLUGIN)]
 
 
+@pytest.mark.slow
 def test_tvm_still_loses_each_meaning_that_we_mend(scripts):
     ours, stock = scripts
     assert [name for name, text in LOST.items() if ours[text] == stock[text]] == []

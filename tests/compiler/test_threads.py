@@ -107,6 +107,7 @@ SHARED = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("scope", ["shared", "shared.dyn"])
 @pytest.mark.parametrize("use", SHARED)
 def test_barriers_and_merging_see_an_intrinsics_pointer(use, scope):

@@ -22,6 +22,7 @@ FUNCTIONS = (
 )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [torch.float32, BF16, pytest.param(F64, marks=pytest.mark.slow)])
 def test_functions_of_one_value(device, dtype):
     x = torch.tensor(SPECIAL, dtype=dtype)
@@ -86,6 +87,7 @@ def test_reductions_start_from_true_infinities(device):
     check(lambda x: [x.amax(1), (-x).amin(0), x.logsumexp(1), x.softmax(1)], x, device=device)
 
 
+@pytest.mark.slow
 def test_an_offset_past_31_bits(device):
     x = torch.empty(3, 2**30 + 8, dtype=torch.uint8, device="cuda" if device == "cuda" else "cpu")
     x[:, 5] = torch.tensor([1, 2, 41])  # no other page is ever touched

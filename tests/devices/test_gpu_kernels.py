@@ -93,6 +93,7 @@ def heads():
     return [(randn(2, 70, 4, 64).roll(n, 1)).to(BF16).transpose(1, 2) for n in range(3)]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("function", "arch"),
     [
@@ -109,6 +110,7 @@ def test_attention_is_one_launch_however_it_is_written(function, arch):
     assert len(profiles) == 1
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("function", "fuses"),
     [

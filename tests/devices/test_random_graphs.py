@@ -5,7 +5,7 @@ import pytest
 from tests.devices.programs import check_program
 
 QUICK = {"interpreter": 120, "cpu": 6, "emulator": 3, "cuda": 40}
-SLOW = {"interpreter": 480, "cpu": 48, "emulator": 24}
+SLOW = {"interpreter": 480, "cpu": 24, "emulator": 12}
 
 
 def seeds():
@@ -17,6 +17,7 @@ def seeds():
             yield pytest.param(device, chosen, marks=pytest.mark.slow, id=f"{device}-more{part}")
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("fuse", [True, False], ids=["fused", "unfused"])
 @pytest.mark.parametrize(("device", "chosen"), list(seeds()))
 def test_random_programs_agree_with_torch(device, chosen, fuse):

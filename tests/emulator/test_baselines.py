@@ -63,6 +63,7 @@ def matmul_inputs(name, m, n, k):
     return [a, b.T.contiguous() if name == "matmul" else b], a.double() @ b.double().T
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize(
     ("name", "capability"),

@@ -65,6 +65,7 @@ class TestCub:
         np.testing.assert_array_equal(out, np.sort(x, axis=1))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", [None, 1])
 @pytest.mark.parametrize(
     ("entry", "arch"),

@@ -57,6 +57,7 @@ def dot(
     tl.store(c + m * N + n, total)
 
 
+@pytest.mark.sampled(5)
 @both_targets
 @pytest.mark.parametrize(
     ("dtype", "result", "m", "n", "bk", "transposes", "warps"),

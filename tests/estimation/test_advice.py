@@ -120,6 +120,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("gpu", ["H100", pytest.param("B200", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PAIRS)
 def test_the_first_advice_names_the_line_and_the_fix_is_faster(name, gpu):

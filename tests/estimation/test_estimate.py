@@ -40,6 +40,7 @@ def test_a_copy_comes_out_near_its_measured_rate(gpu, terabytes):
     assert estimate.launches[0].dram_bytes == 2 * a.nbytes
 
 
+@pytest.mark.slow
 def test_a_large_product_is_bound_by_tensor_cores_and_never_beats_their_peak():
     estimate = tc.estimate(tc.kernels.gemm, meta(4096, 4096), meta(4096, 4096).T)
     (launch,) = estimate.launches
@@ -49,6 +50,7 @@ def test_a_large_product_is_bound_by_tensor_cores_and_never_beats_their_peak():
     assert launch.waves == 1
 
 
+@pytest.mark.slow
 def test_a_causal_mask_halves_the_products_of_blocks_of_unequal_work():
     q = meta(1, 32, 2048, 128)
     whole, causal = (tc.estimate(tc.kernels.attention, q, q, q, causal=each) for each in (False, True))

@@ -25,6 +25,7 @@ def run(*command, **options):
     assert child.returncode == 0, child.stdout + child.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch needs the real libcudart")
 def test_with_torch_tensors(tmp_path):
     options = "-q", "-p", "no:cacheprovider"

@@ -57,6 +57,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     ("arch", "dtype"),
@@ -105,6 +106,7 @@ def quantised(y, block):
     return tc.ops.pack_fp4(scaled.unflatten(-1, (-1, 8))), scales
 
 
+@pytest.mark.sampled(3)
 @each_target
 @pytest.mark.parametrize(
     ("m", "block"),

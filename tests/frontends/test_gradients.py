@@ -75,6 +75,7 @@ BRANCHES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("branch", BRANCHES)
 def test_a_residual_branch_never_loses_its_term(branch):
     w = torch.ones(8, requires_grad=True)

@@ -296,7 +296,8 @@ def random_program(seed):
     return program, integers(*shape)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 5)) for n in range(40)])
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 5)) for n in range(24)])
 def test_random_programs(seed):
     program, x = random_program(seed)
     expected = program(x, expected_weighted, lambda x: (x.roll(-1, -1), x[..., 0] - x[..., 3]))

@@ -19,6 +19,7 @@ MODULES = {
 }
 
 
+@pytest.mark.sampled(len(MODULES))
 @pytest.mark.parametrize("module", MODULES)
 def test_it_agrees_with_its_reference_on_every_architecture_it_claims(module):
     """An intrinsic with no reference fails here too. Where there is a GPU, this runs on it as well."""
@@ -53,6 +54,7 @@ def test_the_stubs_describe_what_ops_holds():
         _ = ops.warp_summ
 
 
+@pytest.mark.slow
 def test_importing_tvm_loads_no_reference_and_no_rule(tmp_path):
     code = "import sys, tvm; print(*(name for name in sys.modules if name.startswith('tirx_cuda.')))"
     packages = {name.split(".")[1] for name in run_python(tmp_path, code).split()}

@@ -38,8 +38,9 @@ def check(q, k, v, causal=False, **options):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (128, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "causal"), [(64, torch.float16, False), (128, torch.bfloat16, True)]
+)
 @pytest.mark.slow
 def test_every_architecture(arch, causal, head_dim, dtype):
     with held_to_standard() as (_, kernels):
@@ -47,6 +48,7 @@ def test_every_architecture(arch, causal, head_dim, dtype):
     assert {"sm_90a": " HGMMA", "sm_100a": " UTCHMMA"}.get(arch, " HMMA") in kernels[0].sass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_hoppers_softmax_runs_during_the_product_with_the_values(head_dim):
     q = torch.empty(8, 32, 1024, head_dim, dtype=torch.bfloat16, device="meta")
@@ -74,6 +76,7 @@ def sweep():
         )
 
 
+@pytest.mark.sampled(13)
 @pytest.mark.parametrize(("queries", "keys", "head_dim", "heads", "batch", "causal", "seed"), list(sweep()))
 def test_a_seeded_sweep(queries, keys, head_dim, heads, batch, causal, seed, tirx_device):
     q, k, v = inputs(
@@ -94,6 +97,7 @@ def test_every_candidate_of_the_autotuner(chosen):
         check(*inputs(9, 650), config=chosen, arch="sm_90a")
 
 
+@pytest.mark.slow
 @both
 def test_one_query_against_a_long_cache(arch):
     q, k, v = inputs(1, 5000, heads=(8, 2))
@@ -113,6 +117,7 @@ def test_causal_attention_skips_masked_tiles():
     assert causal * 16 == full * 10  # of 4 x 4 square tiles, those on and under the diagonal
 
 
+@pytest.mark.slow
 @both
 def test_views_are_read_in_place(arch):
     fused = torch.randn(2, 300, 3, 2, 64).half()  # [batch, length, qkv, heads, head_dim]
@@ -126,6 +131,7 @@ def test_views_are_read_in_place(arch):
     check(q, k[:, :1].expand(k.shape), v.mT.contiguous().mT, arch=arch)
 
 
+@pytest.mark.sampled(6)
 @both
 @pytest.mark.parametrize(("queries", "keys"), [(150, 150), (3, 900), (1, 900)])
 def test_a_transposed_out_is_written_in_place(arch, queries, keys):

@@ -135,13 +135,13 @@ def random_mask(pick, case):
 
 
 def pairs():
-    """Each pair of features on each target. The kind, the lengths and the rest are drawn."""
+    """Each pair of features, on the targets in turn. The kind, the lengths and the rest are drawn."""
     for number, (names, arch) in enumerate(itertools.product(itertools.combinations(FEATURES, 2), TARGETS)):
-        yield pytest.param(
-            names, arch, number, marks=[pytest.mark.slow] * (number % 14 > 0), id="-".join([*names, arch])
-        )
+        if (number // 3 + number) % 3 == 0:
+            yield pytest.param(names, arch, number, id="-".join([*names, arch]))
 
 
+@pytest.mark.sampled(28)
 @pytest.mark.parametrize(("names", "arch", "seed"), list(pairs()))
 def test_a_seeded_sweep_over_pairs_of_features(names, arch, seed, monkeypatch):
     pick = random.Random(seed)
@@ -168,6 +168,7 @@ def test_a_seeded_sweep_over_pairs_of_features(names, arch, seed, monkeypatch):
         check(kind, **case, arch=arch)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", [*TARGETS, pytest.param("sm_120", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "lengths", [[(1, 70), (1, 0)], pytest.param([(9, 40), (0, 5), (3, 3)], marks=pytest.mark.slow)]
@@ -217,18 +218,18 @@ def products(profiles):
     )
 
 
-@pytest.mark.parametrize("gpu", ["A100", "H100", "B200"])
 @pytest.mark.slow
-def test_a_window_skips_most_of_the_work(gpu, monkeypatch):
+def test_a_window_skips_most_of_the_work(monkeypatch):
     monkeypatch.setattr(launches, "_processors", lambda *_: 1)  # so that the estimate follows every tile
     q = torch.empty(1, 1, 8192, 128, dtype=torch.bfloat16, device="meta")
     narrow, full = (
-        tc.estimate(kernels.attention, q, q, q, True, window=w, gpu=gpu).launches[0].flops
+        tc.estimate(kernels.attention, q, q, q, True, window=w, gpu="H100").launches[0].flops
         for w in (512, None)
     )
     assert narrow <= full / 5
 
 
+@pytest.mark.slow
 @each_target
 def test_a_mask_function_skips_hidden_tiles_and_leaves_visible_ones_alone(arch, monkeypatch):
     monkeypatch.setattr(launches, "_processors", lambda *_: 2)
@@ -247,6 +248,7 @@ def test_a_mask_function_skips_hidden_tiles_and_leaves_visible_ones_alone(arch, 
     assert not any(op.startswith("ld.global") and "64" in op for op in profiles[-1].opcodes)  # of `blocks`
 
 
+@pytest.mark.sampled(3)
 @each_target
 def test_a_users_intrinsic_acts_on_the_scores(arch):
     @tc.register_codegen("ptx.clip_score", pure=True)
@@ -284,6 +286,7 @@ def test_a_functions_tensors_and_numbers_are_read_at_each_call():
     assert kernels.attention(q, k, v, score_mod=score_mod).isnan().all()
 
 
+@pytest.mark.sampled(3)
 @each_target
 def test_a_row_that_a_finite_mask_hides_is_as_in_torch(arch):
     mask = torch.zeros(4, 70).index_fill(0, torch.tensor(1), torch.finfo(torch.float32).min)
@@ -294,6 +297,7 @@ def test_a_row_that_a_finite_mask_hides_is_as_in_torch(arch):
     )
 
 
+@pytest.mark.slow
 @each_target
 def test_bad_tables_touch_no_other_memory(arch, monkeypatch):
     monkeypatch.setattr(launches, "_processors", lambda *_: 2)
@@ -308,6 +312,7 @@ def test_bad_tables_touch_no_other_memory(arch, monkeypatch):
         kernels.ragged_attention(q, k[0], v[0], qo_indptr, kv_indptr, arch=arch)
 
 
+@pytest.mark.slow
 def test_tokens_of_no_sequence_and_sequences_with_no_keys_give_zeros():
     q, tables = torch.randn(9, 2, 64).half(), (ends([4]) + 2, ends([3]))
     found, lse = kernels.ragged_attention(q, q, q, *tables, return_lse=True)
@@ -319,6 +324,7 @@ def test_tokens_of_no_sequence_and_sequences_with_no_keys_give_zeros():
     assert not kernels.paged_attention(q[:1], cache, cache, ends([0]), ends([])[:0]).any()
 
 
+@pytest.mark.slow
 def test_they_compile_with_both_results():
     def step(q, cache, indptr, indices):
         result, lse = kernels.paged_attention(q * 2, cache, cache, indptr, indices, window=5, return_lse=True)

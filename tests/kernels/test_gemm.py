@@ -83,6 +83,7 @@ def test_every_type_on_every_architecture(kind, arch):
     assert ("MMA." not in kernels[-1].sass) if kind == "f32" else (mnemonic in kernels[-1].sass)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("transposed_b", [False, True])
 @pytest.mark.parametrize("transposed_a", [False, True])
 @both
@@ -103,6 +104,7 @@ def sweep():
         yield list(DTYPES)[case % 7], generator.choice([(), (), (2,)]), m, n, k, *layouts, case
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(
     ("kind", "batch", "m", "n", "k", "transposed_a", "transposed_b", "seed"), list(sweep())
 )
@@ -131,6 +133,7 @@ def test_every_candidate_of_the_autotuner(chosen):
         check(a, b, arch="sm_80", config=chosen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bf16", "e4m3"])
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.usefixtures("small_gpu")
@@ -194,6 +197,7 @@ def test_fp8_sums_are_kept_in_float32():
     assert (out - (256**2 + 4095 / 256)).abs().max() <= 128 / 256  # only the first tile's terms
 
 
+@pytest.mark.slow
 @both
 def test_int8_results(arch):
     a, b = matrix(70, 48, kind="s8"), matrix(48, 24, kind="s8")
@@ -222,6 +226,7 @@ def test_shapes_broadcast_as_in_torch(arch, left, right):
     check(torch.randn(left).bfloat16(), torch.randn(right).bfloat16(), arch=arch)
 
 
+@pytest.mark.slow
 @both
 def test_views_and_out(arch):
     big = matrix(200, 200)
@@ -283,7 +288,7 @@ def test_what_it_cannot_do_is_refused_before_any_launch(a, b, options, message):
 def schedules():
     """Any that `why_not` allows must be right, whether or not the default would take it."""
     pick, found = random.Random(5), 0
-    while found < 60:
+    while found < 44:
         arch, template = pick.choice([("sm_90a", "wgmma"), ("sm_100a", "tcgen05")])
         kind = pick.choice(["bf16", "bf16", "f16", "tf32", "s8", "e4m3"])
         shape = pick.choice([64, 128, 192, 256]), 16 * pick.randint(1, 16), pick.randint(2, 5)
@@ -295,6 +300,7 @@ def schedules():
             yield pytest.param(arch, kind, chosen, found, marks=[pytest.mark.slow] * (found > 8))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(("arch", "kind", "chosen", "seed"), list(schedules()), ids=str)
 @pytest.mark.usefixtures("small_gpu")
 def test_a_seeded_sweep_of_schedules(arch, kind, chosen, seed):

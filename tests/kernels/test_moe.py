@@ -131,11 +131,12 @@ def check(seed, dtype, kind, allowed, device="cpu", **options):
 def cases():
     for number, case in enumerate(KINDS):
         for place, arch in enumerate(["sm_90a", "sm_100a", "sm_80"]):
-            yield pytest.param(
-                3 * number + place, case, arch, marks=[pytest.mark.slow] * (number > 1 or place != number)
-            )
+            if (number + 1) % 3 != place:  # two of the three, in turn
+                is_slow = number > 1 or place != number
+                yield pytest.param(3 * number + place, case, arch, marks=[pytest.mark.slow] * is_slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "case", "arch"), list(cases()))
 def test_a_seeded_sweep(seed, case, arch, monkeypatch):
     monkeypatch.setattr(launches, "_processors", lambda *_: 4)

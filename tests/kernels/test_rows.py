@@ -52,6 +52,7 @@ WIDTHS = [1, 2, 3, 8, 31, 33, 64, 257, 768, 1025, 4096, 5120, 16385, 32768, 5025
 WIDTHS += [int(2 ** SEEDED.uniform(0, 16)) for _ in range(7)]
 
 
+@pytest.mark.sampled(7)
 @each_kernel
 @pytest.mark.parametrize(("width", "dtype"), [(w, DTYPES[i % 3]) for i, w in enumerate(WIDTHS)], ids=str)
 def test_any_width(name, width, dtype, tirx_device):
@@ -59,6 +60,7 @@ def test_any_width(name, width, dtype, tirx_device):
         check(name, *inputs_for(name, (131 if width < 100 else 3, width), dtype, tirx_device))
 
 
+@pytest.mark.sampled(3)
 @each_kernel
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120"])
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=dtype_name)

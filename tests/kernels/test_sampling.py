@@ -29,6 +29,7 @@ def chi_squared_holds(tokens, expected):
 WEIGHTS = torch.tensor([3, 9, 0, 5, 5, 1, 5, 2, 14, 5, 0, 4.0])
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (4, None), (None, 0.7), (6, 0.8)])
 def test_the_distribution(top_k, top_p, tirx_device):
     probs = torch.zeros(1100)

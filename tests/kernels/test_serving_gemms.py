@@ -66,6 +66,7 @@ def check_scaled(format, m, n, depth, arch, device="cpu", **options):
     )
 
 
+@pytest.mark.sampled(9)
 @each_target
 @pytest.mark.parametrize("format", ["blocks", pytest.param("rows", marks=slow), "mxfp8", "nvfp4"])
 def test_scaled_gemm(format, arch, monkeypatch):
@@ -180,6 +181,7 @@ def check_int4(m, n, depth, group, dtype, has_zeros, arch, device="cpu", **optio
     return given
 
 
+@pytest.mark.sampled(4)
 @each_target
 @pytest.mark.parametrize(
     ("m", "dtype", "has_zeros"), [((3,), torch.float16, True), ((2, 100), torch.bfloat16, False)]
@@ -225,6 +227,7 @@ def check_grouped(ends, m, n, depth, arch, device="cpu", dtype=torch.bfloat16, t
     assert not actual[start:].any()
 
 
+@pytest.mark.slow
 @each_target
 def test_grouped_gemm_with_empty_groups_and_rows_left_over(arch, monkeypatch):
     monkeypatch.setattr(launches, "_processors", lambda *_: 4)

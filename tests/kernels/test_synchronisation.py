@@ -22,6 +22,7 @@ def no_barrier(relaxed: bool = False) -> None:
     return tc.asm("")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("op", "replacement", "arch"),
     [

@@ -31,6 +31,7 @@ def flip_low_bit(x: Anything) -> Anything:
     return tc.asm(f".reg .b{width} t; mov.b{width} t, $x; xor.b{width} t, t, 1; mov.b{width} $out, t;")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90a"])
 @pytest.mark.parametrize("dtype", TYPES.values(), ids=dtype_name)
 def test_every_type_arrives_and_returns_bit_for_bit(dtype, arch):

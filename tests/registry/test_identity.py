@@ -167,6 +167,7 @@ def test_a_reload_sees_values_above_and_below_the_definition(tmp_path, monkeypat
     assert results == [(12, 12), (23, 23), (34, 34)]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "line", ['#include "{}"', '#  include\t  "{}"', "#include <{}>", '#define K_H "{}"\n#include K_H']
 )

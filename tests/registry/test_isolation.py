@@ -134,6 +134,7 @@ RIVALS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", RIVALS)
 def test_rival_helpers(kind):
     body, doubling, tripling = RIVALS[kind]

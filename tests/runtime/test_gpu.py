@@ -17,6 +17,7 @@ from tirx_cuda.runtime import gpu
 from tirx_cuda.tools import bench
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in driver needs a C compiler")
 @pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch needs the real libcudart")
 def test_against_the_stand_in_driver(tmp_path):

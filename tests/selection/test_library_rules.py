@@ -31,6 +31,7 @@ def mapped(function, x, arch=None, fast_math=False, **options):
     return kernel.rules, out
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", [name for name, case in bench_selection.CASES.items() if case.target])
 def test_sass_counts(name):
     case = bench_selection.CASES[name]

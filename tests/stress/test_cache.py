@@ -40,12 +40,14 @@ def eight_threads():
         list(pool.map(builds_in_turn, range(8)))
 
 
+@pytest.mark.slow
 def test_eight_threads(tmp_path):
     run(tmp_path, eight_threads)
     run(tmp_path, all_are_hits, 1, 2, 3, 4)
     assert suffixes(tmp_path) == [".zip"] * 12  # for each of six kernels, the whole build and NVRTC's part
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["", pytest.param("0.1", marks=pytest.mark.slow)])
 def test_eight_processes(tmp_path, limit):
     """Under a limit, they also remove one another's entries."""

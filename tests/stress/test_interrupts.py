@@ -70,6 +70,7 @@ def emulating(rounds):
     interrupted(work, rounds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("work", "rounds"), [(building, 30), (emulating, 60)])
 def test_ctrl_c(tmp_path, work, rounds):
     run(tmp_path, work, rounds)

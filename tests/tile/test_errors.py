@@ -98,6 +98,7 @@ def parsed(folder, place, code):
     return lambda: runpy.run_path(str(path), {"T": T, "tile": tile})["kernel"], lines
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the messages are those for the default target")
 @pytest.mark.parametrize(("place", "code", "message"), MISTAKES, ids=[code for _, code, _ in MISTAKES])
 def test_a_mistake_is_named_at_its_line(tmp_path, place, code, message):

@@ -69,6 +69,7 @@ def matmul(m, n, k, dtype="float16", box=(128, 64), transposed="b", out="float32
     return kernel, check
 
 
+@pytest.mark.sampled(5)
 @each_arch
 @pytest.mark.parametrize(
     "options",
@@ -190,6 +191,7 @@ def test_a_block_with_no_roles_loads_for_itself(arch):
     assert torch.equal(c, a.float() @ a.float().T)
 
 
+@pytest.mark.sampled(3)
 @each_arch
 def test_a_result_goes_through_shared_memory_into_the_next_product(arch):
     """Three products take turns in one buffer, and two others are in flight at once."""
@@ -244,6 +246,7 @@ def test_the_same_operations_work_under_a_builder():
     assert torch.equal(found, a * 8 + 4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", [*ARCHS, "sm_120a"])
 def test_a_box_keeps_its_corner_a_stage_can_be_written_and_any_number_is_a_condition(arch):
     @T.prim_func

@@ -153,6 +153,7 @@ def test_an_epilogue_sees_each_panel_with_its_corner():
         assert torch.equal(y, (x + bias).half())
 
 
+@pytest.mark.slow
 def test_importing_it_loads_no_graph_and_no_plan(tmp_path):
     code = (
         "import sys, tirx_cuda.tile; print(*(name for name in sys.modules if name.startswith('tirx_cuda.')))"

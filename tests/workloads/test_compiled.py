@@ -13,6 +13,7 @@ from tirx_cuda.workloads.problem import Problem
 PROBLEMS = ROOT / "python" / "problems"
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("device", ["emulator", "cpu", "interpreter"])
 @pytest.mark.parametrize("name", ["add_rmsnorm", "linear_gelu", "scaled_softmax"])
 def test_our_compiled_problems_are_one_launch(tmp_path, name, device):

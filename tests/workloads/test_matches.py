@@ -108,6 +108,7 @@ def test_an_axis_follows_from_a_constraint(tmp_path):
     assert found == [{"n": 7, "m": 8}, {"n": 7, "m": 1}]
 
 
+@pytest.mark.slow
 def test_a_users_own_match_with_its_estimate(tmp_path):
     (mine := tmp_path / "mine.py").write_text(
         "import tirx_cuda as tc\n"

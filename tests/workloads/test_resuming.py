@@ -53,6 +53,7 @@ def test_traces_of_version_1_open_whole_and_can_be_added_to(tmp_path):
     assert path.read_text() == f"{text}{traces[0].line()}\n"
 
 
+@pytest.mark.slow
 def test_an_edit_to_anything_that_a_job_read_makes_it_run_again(tmp_path, monkeypatch):
     (here := tmp_path / "mine" / "inner").mkdir(parents=True)
     texts = {

@@ -41,6 +41,7 @@ def statuses(found):
     return sorted((record["workload"]["uuid"], record["evaluation"]["status"]) for record in found)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_one_record(tmp_path):
     write_problem(tmp_path / "good", [workload(n) for n in range(1, 6)])
     (bad := write_problem(tmp_path / "bad")).write_text("{")

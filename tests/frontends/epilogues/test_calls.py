@@ -26,6 +26,7 @@ def biased(accum, bias, alpha=1):
     return alpha * accum + bias
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("n", [264, pytest.param(320, marks=slow)])
 def test_bias_gelu_residual_costs_only_its_operands(arch, n):

@@ -59,6 +59,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     "arch", ["sm_90a", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm_80", "sm_100a"))]
@@ -77,6 +78,7 @@ def test_scores_that_are_read_in_another_order_are_stored():
     agrees(function, *args, compiled=tc.compile(function, "emulator"), **NEAR)
 
 
+@pytest.mark.slow
 def test_a_growing_cache_and_a_new_batch_size_are_not_traced_again(counts):  # noqa: F811
     compiled = tc.compile(WAYS["bools"], "emulator")
     for keys, batch in (10, 2), (11, 3), (12, 5), (150, 3):

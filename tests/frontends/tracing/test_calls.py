@@ -61,6 +61,7 @@ def test_python_may_compute_with_a_number_and_branch_on_it():
         agrees(function, torch.randn(3), scale, compiled=compiled)
 
 
+@pytest.mark.slow
 def test_a_module_never_goes_stale():
     module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LeakyReLU()).eval()
     for function in (module, module.forward, lambda x: module(x)):

@@ -253,11 +253,13 @@ def follows(states, choose, changes):
         agrees(function, x, compiled=compiled)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", [*SEEN, pytest.param("config", marks=pytest.mark.slow)])
 def test_a_setting_is_seen(kind):
     follows([SEEN.get(kind, config)()], random.Random(0), 2)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_changes_give_eager_s_result_or_a_refusal(seed):
     choose = random.Random(seed)

@@ -79,6 +79,7 @@ QUICK = [("batch", "cpu"), ("cache", "cpu"), ("position", "cpu"), ("float", "cpu
 SLOW = [(name, device) for name in CASES for device in ("cpu", "emulator") if (name, device) not in QUICK]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "device"), [*QUICK, *(pytest.param(*x, marks=pytest.mark.slow) for x in SLOW)]
 )

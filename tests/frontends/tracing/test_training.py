@@ -206,6 +206,7 @@ LIBRARY = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", LIBRARY)
 @pytest.mark.parametrize("compiler", [lambda f: f, ours], ids=["direct", "compiled"])
 def test_the_library_has_eager_s_gradients(name, compiler):
@@ -256,6 +257,7 @@ def test_attention_s_gradient_with_a_window_and_a_cap():
     same_gradients(function, reference, *randn((1, 2, 9, 8), (1, 2, 12, 8), (1, 2, 12, 16)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [lambda f: f, ours], ids=["direct", "compiled"])
 def test_an_argument_that_a_gradient_does_not_allow_for_raises(compiler):
     function = compiler(lambda x: kernels.attention(x, x, x, k_scale=2.0, arch="sm_80"))
