@@ -14,6 +14,7 @@ from scripts.baselines.workloads import run_triton
 from scripts.launched import kernels_used
 from tirx_cuda import emulator
 from tirx_cuda.compiler.toolkit import disassemble
+from tirx_cuda.kernels.op import OPS
 
 ARCHS = {"sm_80": 80, "sm_90a": 90}
 CONSUMER_WARPS = 8
@@ -28,6 +29,10 @@ EPILOGUES = {
     "heads first": "permute(reshape(accum, new_shape=(-1, 16, 128)), indices=(1, 0, 2))",
     "row sums alone": "sum(accum, dim=[1])",
     "result and column max": "accum, max(accum, dim=[0])",
+}
+WIDEST = {
+    "sm_80": tc.kernels.GemmConfig("mma", 128, 256, 3),
+    "sm_90a": tc.kernels.GemmConfig("wgmma", 128, 256, 4, 2),
 }
 COUNTS = ("global_bytes_read", "global_bytes_written", "warp_instructions")
 
@@ -44,19 +49,12 @@ def per_megaflop(listing: str) -> float:
 
 def main_loops() -> None:
     print("\nSASS instructions for each MFLOP in the main loop, bf16")
-    a, q = torch.zeros(256, 256).bfloat16(), torch.zeros(1, 1, 128, 128).bfloat16()
-    tall = torch.zeros(2048, 64).bfloat16()
-    calls = {
-        "large gemm": lambda arch: tc.kernels.gemm(tall, tall.T.contiguous(), arch=arch),
-        "small gemm": lambda arch: tc.kernels.gemm(a, a, arch=arch),
-        "attention": lambda arch: tc.kernels.attention(q, q, q, arch=arch),
-    }
-    for name, call in calls.items():
+    a, q = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(4096, 4096), (1, 32, 4096, 128)])
+    for name, args in {"gemm": (a, a), "attention": (q, q, q)}.items():
         for arch, capability in ARCHS.items():
-            with kernels_used() as used:
-                call(arch)
-            ours = per_megaflop(used[0].sass)
-            peers = [triton_kernels.build(peer, capability) for peer in PEERS[name.split()[-1]][capability]]
+            (kernel,) = OPS[name].launches(*args, arch=arch).kernels
+            ours = per_megaflop(kernel.sass)
+            peers = [triton_kernels.build(peer, capability) for peer in PEERS[name][capability]]
             theirs = min(per_megaflop(disassemble(peer.cubin)) for peer in peers)
             print(f"  {name:11}{arch:7}{ours / theirs:.2f} of Triton's best ({ours:.0f} and {theirs:.0f})")
 
@@ -79,13 +77,14 @@ def global_bytes() -> None:
             for causal in (True, False):
                 tc.kernels.attention(q, q, q, causal, arch=arch)
         causal, full = (
-            sum(n for op, n in p.opcodes.items() if "mma.sync" in op or "mma_async" in op) for p in profiles
+            sum(n for op, n in p.opcodes.items() if "mma.sync" in op or "mma_async" in op)
+            for p in profiles
+            if "merge" not in p.entry
         )
         print(f"  {arch:7}{causal / full:.2f}")
 
 
 def epilogues() -> None:
-    """The emulator pretends to have 132 SMs, so this is about the smallest size with the widest tiles."""
     torch.manual_seed(0)
     m, n, k = 1152, 2048, 64
     a, w, bias, c = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,), (m, n)))
@@ -96,7 +95,7 @@ def epilogues() -> None:
             f = text and tc.epilogue(f"def f(accum, bias, C): return {text}")
             options = {"epilogue": f, "bias": bias, "C": c} if f else {}
             with kernels_used() as used, emulator.record() as profiles:
-                tc.kernels.gemm(a, w.T, arch=arch, **options)
+                tc.kernels.gemm(a, w.T, arch=arch, config=WIDEST[arch], **options)
             counts = [sum(getattr(p, field) for p in profiles) for field in COUNTS]
             plain = plain or counts
             read, written = counts[0] / plain[0], counts[1] / plain[1]
