@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import lzma
 import platform
 import re
 import shutil
@@ -27,6 +28,11 @@ from tirx_cuda.tvm_compat.ffi import deferring_ctrl_c
 
 MOST_BYTES = 50 << 20
 _CHUNK = 6144  # a byte for each thread of an intrinsic's check, so that equal operands are equal chunks
+_FAR_REPEATS = {
+    "id": lzma.FILTER_LZMA2,
+    "preset": 1,
+    "dict_size": 64 << 20,
+}  # a load gives its operands again
 _BUNDLE = Kind("a bundle", rb"PK\x03\x04.{26}__main__\.py.*(artifacts/0\.tirx|tirx_cuda_runtime/)")
 _REMOTE = Path(__file__).with_name("remote")
 
@@ -78,7 +84,7 @@ def build(path: Path, arch_name: str, python: str, only: str) -> int:
         about = {"arch": arch.name, "python": python, "commit": _commit(), "chunk_bytes": _CHUNK}
         about["nvrtc"] = metadata.version("nvidia-cuda-nvrtc")
         (folder / "plan.json").write_text(json.dumps({"version": 1, "bundle": about, "checks": checks}))
-        (folder / "chunks.bin").write_bytes(b"".join(store.chunks))
+        (folder / "chunks.xz").write_bytes(lzma.compress(b"".join(store.chunks), filters=[_FAR_REPEATS]))
         shutil.copytree(_REMOTE, folder, dirs_exist_ok=True)
         with (folder / "references.py").open("a") as file:
             for op, case in BENCHMARKS.items():

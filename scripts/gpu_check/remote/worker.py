@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import lzma
 import math
 import pkgutil
 import sys
@@ -20,7 +21,7 @@ Launch = Callable[..., Any]
 _BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 FOLDER = Path(__file__).parent
 PLAN = json.loads((FOLDER / "plan.json").read_text())
-CHUNKS = (FOLDER / "chunks.bin").read_bytes()
+CHUNKS = lzma.decompress((FOLDER / "chunks.xz").read_bytes())
 
 
 def stored(record: Any) -> Any:

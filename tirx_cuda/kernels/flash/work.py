@@ -78,10 +78,11 @@ class Tiles:
         if spec.has_ragged_queries:
             exists, slot = self._dealt(batch, slot)
             batch = self._sequence_of(slot, guess=batch)
-            first_query, slot = keep("first_query", self._first_query(batch)), slot - self._first_slot(batch)
-            queries = keep(
-                "queries", T.Select(exists, T.max(self._first_query(batch + 1) - first_query, 0), 0)
-            )
+            first_query = keep("first_query", self._first_query(batch))
+            queries = T.max(self._first_query(batch + 1) - first_query, 0)
+            tiles = ceil_div(queries * spec.group, spec.config.block_m)
+            slot = keep("tile", slot - self._first_slot(batch + 1) + tiles)  # so the spare slot is taken last
+            queries = keep("queries", T.Select(tirx.all(exists, slot >= 0), queries, 0))
         first_key, keys = self._keys_of(batch)
         shift = p.shift if spec.keys == "dense" else keys - queries
         row = keep("row", T.max(slot, 0) * spec.config.block_m)
