@@ -17,9 +17,12 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     counts = collections.Counter()
     for item in items:
+        device = item.callspec.params.get("tirx_device") if hasattr(item, "callspec") else None
+        if device == "cuda" and not config.getoption("--tirx-device"):
+            item.add_marker("gpu")
         is_quick = not (item.get_closest_marker("slow") or item.get_closest_marker("gpu"))
         if is_quick and (sampled := item.get_closest_marker("sampled")):
             if counts[item.function] % sampled.args[0]:

@@ -309,7 +309,7 @@ def test_a_seeded_sweep_of_schedules(arch, kind, chosen, seed):
     a, b = (matrix(*batch, *shape, kind=kind, transposed=pick.random() < 0.5) for shape in ((m, k), (k, n)))
     with held_to_standard(seed):
         check(a, b, arch=arch, config=chosen, tf32=kind == "tf32")
-    if chosen.splits > 1:
+    if chosen.splits > 1 and arch == "sm_90a":  # Blackwell adds splits alike, but has no exact model
         results = []
         for order in seed, seed + 1:  # unless it is exact, the emulator's own products depend on the order
             with tc.emulator.options(seed=order, exact=True):

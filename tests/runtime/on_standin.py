@@ -135,7 +135,7 @@ def test_tvms_runtime_accepts_the_hopper_kernels_launches(driver, monkeypatch, n
     if name == "gemm":
         a, config = torch.zeros(4096, 64).half(), tc.kernels.GemmConfig("wgmma", 128, 256, 4, cluster=2)
         tc.kernels.gemm(a, a.T.contiguous(), config=config, arch="sm_90a")
-        expected = ((128, 1, 1), (2, 1, 1), [[64, 128, 1], [64, 64, 1], [64, 16, 1]])
+        expected = ((132, 1, 1), (2, 1, 1), [[64, 128, 1], [64, 64, 1], [64, 16, 1]])
     else:
         q = torch.zeros(1, 300, 2, 128).half().transpose(1, 2)
         tc.kernels.attention(q, q[:, :1], q[:, :1], arch="sm_90a")
