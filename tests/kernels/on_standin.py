@@ -192,10 +192,10 @@ def test_a_new_length_of_a_tensor_that_is_queries_and_keys_is_both(slow_calls, l
     def attend(x, out):
         return launched(lambda: tc.kernels.attention(x, x, x, out=out))
 
-    out = halves(70, 2, 100, 64)
-    warm(lambda: attend(halves(70, 2, 100, 64), out), slow_calls)
+    out = halves(140, 2, 20, 64)  # so few queries that the number of keys is left free
+    warm(lambda: attend(halves(140, 2, 20, 64), out), slow_calls)
     with pytest.raises(tc.LaunchError, match="out has shape"):
-        attend(halves(70, 2, 300, 64), out)
+        attend(halves(140, 2, 40, 64), out)
 
 
 def test_the_driver_says_how_many_clusters_fit():
