@@ -78,6 +78,12 @@ def test_scaled_gemm(format, arch, monkeypatch):
     assert len(kernels) == 3 or arch == "sm_80" or not (in_hardware or format == "blocks")
 
 
+def test_scales_in_tensor_memory_leave_room_for_wide_tiles():
+    wide = k.GemmConfig("tcgen05", 128, 128, 3)
+    with held_to_standard(1):
+        check_scaled("nvfp4", 150, 264, 640, "sm_100a", config=wide)
+
+
 def scaled_sweep():
     generator = random.Random(7)
     for case in range(24):

@@ -90,7 +90,7 @@ class _Mod:
 
 
 def _rewritten(kind: str, result: Node, leaves: list[Node]) -> Node:
-    """A kernel cannot raise, so an index out of range or a division by zero gives NaN."""
+    """For a kernel, which cannot raise: an index out of range or a division by zero gives NaN."""
     new: dict[Node, Node] = {}
     conditions = [build.const(True, "bool")]
     for node in reachable([result]):

@@ -33,9 +33,8 @@ from tirx_cuda.tile.tensor_memory import TensorTile
 def _loader_registers(spec: AttentionSpec, loaders: int) -> int:
     if spec.cache_dtype != spec.dtype:
         return 88 if loaders > 1 else 56
-    return (
-        40 if spec.own_width == MOST_WIDTH and spec.keys != "paged" else 56
-    )  # the widest sums need the rest
+    # The widest sums need the rest.
+    return 40 if spec.own_width == MOST_WIDTH and spec.keys != "paged" else 56
 
 
 @template

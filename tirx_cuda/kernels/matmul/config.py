@@ -200,7 +200,7 @@ def why_not(config: GemmConfig, problem: Problem) -> str | None:
         or not problem.is_paired(config),
         "fp8 or scales leave no room for 256 rows": config.block_m < 256 or not problem.promotes(config),
         "a scale for each column leaves no room for over 64": config.block_n <= 64
-        or not problem.fine_scales[not config.swap],
+        or not (problem.scales == "promoted" and problem.fine_scales[not config.swap]),
         "scales leave no room for over 128 columns": config.block_n <= 128
         or config.template == "wgmma"
         or not problem.promotes(config),
