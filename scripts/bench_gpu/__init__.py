@@ -1,0 +1,1 @@
+"""Times the library and the compiler on a GPU, beside their peers. `cases` has what is timed."""
