@@ -94,3 +94,14 @@ def test_an_older_tvm_ffi_is_named(monkeypatch):
     ) as caught:
         driver.load_runtime.__wrapped__()
     assert "driver" not in str(caught.value)
+
+
+@pytest.mark.gpu
+def test_a_residual_branch_never_loses_its_term(tmp_path):
+    w, y = torch.ones(8, device="cuda", requires_grad=True), torch.zeros(8, device="cuda")
+    tc.build(axpy).export(tmp_path / "kernel.tirx")
+    tc.export(tc.kernels.softmax, tmp_path / "function.tirx", y)
+    tc.load(tmp_path / "kernel.tirx")(w, y, 2.0)
+    for result in y, tc.load(tmp_path / "function.tirx")(w):
+        with pytest.raises(tc.Error, match="has no gradients"):
+            torch.autograd.grad((w + result).sum(), w)

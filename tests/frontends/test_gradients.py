@@ -43,7 +43,7 @@ def backend(function, name="tirx_cuda"):
     return torch.compile(function, backend=name, options=options, fullgraph=True)
 
 
-def through_a_kernel(w):
+def through_a_kernel(w, compiler=ours):
     kernel = tc.build(doubling)
 
     def function(x):
@@ -51,7 +51,13 @@ def through_a_kernel(w):
         kernel(x, y)
         return y + 1
 
-    return ours(function)(w)
+    return compiler(function)(w)
+
+
+def through_cuda(w):
+    source = 'extern "C" __global__ void k(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x]; }'
+    tc.build_cuda(source)["k"].launch(1, 8, w, y := torch.empty(8))
+    return y
 
 
 def through_an_alias(w):
@@ -65,6 +71,9 @@ BRANCHES = {
     "a written alias": through_an_alias,
     "a kernel inside": through_a_kernel,
     "backend": lambda w: backend(lambda x: twice(x) + x)(w),
+    "a kernel in our backend": lambda w: through_a_kernel(w, backend),
+    "CUDA C++": through_cuda,
+    "a kernel in torch's backend": lambda w: through_a_kernel(w, lambda f: backend(f, "aot_eager")),
     "out": lambda w: kernels.softmax(w, out=torch.empty(2, 8)[1]),
     "fp8": lambda w: kernels.gemm(*(x.to(torch.float8_e4m3fn) for x in (torch.ones(8, 8), w)), arch="sm_80"),
     "epilogue": lambda w: kernels.gemm(*torch.ones(2, 8, 8), epilogue=scaled, factor=w, arch="sm_80")[0],

@@ -192,7 +192,7 @@ def test_a_write_bumps_the_version_and_never_gives_a_wrong_gradient():
         loss.backward()
     h = w + 1
     kernel(x[:2], h[2:], 1.0)
-    with pytest.raises(RuntimeError, match="overwritten"):
+    with pytest.raises(RuntimeError, match="axpy, which has no gradients"):
         h.sum().backward()
     with torch.inference_mode():
         kernel(x, y := torch.zeros(4), 1.0)

@@ -12,6 +12,7 @@ from tirx_cuda.errors import OperandError
 from tirx_cuda.frontends.tensor import intrinsics as lazily
 from tirx_cuda.frontends.tensor.application import Application
 from tirx_cuda.frontends.tensor.tensor import Tensor, realize
+from tirx_cuda.loader import history
 from tirx_cuda.registry.intrinsic import Intrinsic
 from tirx_cuda.registry.table import restore
 from tirx_cuda.runtime import gradients
@@ -27,7 +28,7 @@ def apply(intrinsic: Intrinsic, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         results = lazily.apply(intrinsic, args, kwargs)
     else:
         if not torch.compiler.is_compiling():
-            gradients.refuse_tangents(values)
+            history.refuse_tangents(values)
         kinds = "".join([_kind_of(intrinsic, value) for value in values])
         groups = [[x for x, its in zip(values, kinds, strict=True) if its == kind] for kind in _KINDS]
         results = torch.ops.tirx_cuda.intrinsic(intrinsic._codegen.op, list(kwargs), kinds, *groups)
@@ -105,7 +106,7 @@ def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
     returned = ctx.function(*grads, *(values if takes_all else operands))
     found = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(found) not in (len(operands), len(values)):
-        raise gradients.GradientError(
+        raise history.GradientError(
             f"{codegen.name}: its backward must return a gradient or None for each of its {len(operands)} "
             f"operands, but returned {len(found)}"
         )

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from tirx_cuda.arch import CHUNK
 from tirx_cuda.kernels.calls import Recording, View
 from tirx_cuda.kernels.lengths import Length, Varying
-from tirx_cuda.loader import driver
+from tirx_cuda.loader import driver, history
 from tirx_cuda.runtime import gradients
 
 _Layout = tuple[list[int], list[int]]
@@ -87,7 +87,7 @@ def shortcut(
         scope["finished"] = finished
         result = f"finished({name!r}, [{result}], ({', '.join(names)},))"
     elif values[-1] is not None:
-        scope["increment"] = gradients.increment_versions
+        scope["increment"] = history.increment_versions
         lines.append(f"increment(({names[-1]},))")
     body = "".join(f"        {line}\n" for line in (*lines, f"return {result}"))
     return defined("run", f"def run({', '.join(names)}):\n    if {' and '.join(tests)}:\n{body}", scope)

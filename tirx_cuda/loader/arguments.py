@@ -1,5 +1,6 @@
 """What a call owes to the tensors that it is given: their versions, their streams and their overlaps."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -19,23 +20,23 @@ def _torch_tensor() -> Any:
     return getattr(sys.modules.get("torch"), "Tensor", ())
 
 
-def mark_written(args: Sequence[Any], places: Iterable[int]) -> None:
+@functools.cache
+def _history() -> Any:
+    from . import history
+
+    return history
+
+
+def mark_written(name: str, args: Sequence[Any], places: Iterable[int]) -> None:
     """Autograd then refuses a backward pass that needs what these tensors held, or that goes through one."""
-    torch, kind = sys.modules.get("torch"), _torch_tensor()
-    for place in places:
-        if torch and place < len(args) and isinstance(tensor := args[place], kind):
-            torch._C._increment_version((tensor,))
-            if tensor.requires_grad and torch.is_grad_enabled():
-                whole = tensor if tensor._base is None else tensor._base
-                if whole.grad_fn is not None:
-                    whole.grad_fn.register_prehook(_refuse_gradient)
+    if "torch" in sys.modules:
+        _history().written(name, [args[place] for place in places if place < len(args)], args)
 
 
-def _refuse_gradient(_: Any) -> None:
-    raise RuntimeError(
-        "a kernel has overwritten a tensor that this backward pass goes through, and has no gradient; "
-        "call it inside a torch.autograd.Function"
-    )
+def mark_computed(name: str, result: Any, args: Sequence[Any]) -> Any:
+    """A new tensor, through which autograd refuses a backward pass."""
+    is_torchs = isinstance(result, _torch_tensor())
+    return _history().computed(name, result, _history().tracked(args)) if is_torchs else result
 
 
 def overlap(args: Sequence[Any], places: Iterable[int]) -> bool:

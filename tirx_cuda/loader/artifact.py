@@ -95,7 +95,7 @@ def _kernel(library: Library) -> Runner:
     def run(*args: Any) -> None:
         written = library.may_write(len(args))
         (_open(other) if other and arguments.overlap(args, written) else usual)(*args)
-        arguments.mark_written(args, written)
+        arguments.mark_written(library.function, args, written)
 
     return run
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import tvm_ffi
 
-from .arguments import mark_written, overlap
+from .arguments import mark_computed, mark_written, overlap
 from .dlpack import DLTensor, device_of
 from .manifest import Library
 from .memory import Memory, TorchMemory, memory_for
 from .routine import INPUT_ALIGNMENT, Check, Number, Routine, View, map_views
+
+_NAME = "an exported function"
 
 
 class Player:
@@ -42,7 +44,7 @@ class Player:
             raise ValueError("an argument that it writes shares memory with another; pass a copy of one")
         is_captured = bool(routine.checks) and memory.is_captured()
         flags = self._flags(memory, is_captured)
-        mark_written(args, self._written)
+        mark_written(_NAME, args, self._written)
         live = dict(enumerate(args)) | self._uploaded(memory) | flags
 
         def buffer(view: View) -> Any:
@@ -55,7 +57,9 @@ class Player:
             return view.at(address, self._device)
 
         def result(view: View) -> Any:
-            return buffer(view) if view in routine.inputs else memory.tensor(buffer(view), view)
+            if view in routine.inputs:
+                return buffer(view)
+            return mark_computed(_NAME, memory.tensor(buffer(view), view), args)
 
         with memory.stream():
             for launch, arguments, finished in self._steps:

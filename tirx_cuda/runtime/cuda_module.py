@@ -193,7 +193,7 @@ class CudaKernel:
                     reachable=allocations.everything(),
                 )
         finally:
-            arguments.mark_written(args, written)
+            arguments.mark_written(self.name, args, written)
 
     @functools.cached_property
     def _declarations(self) -> list[Declaration]:

@@ -40,11 +40,13 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> N
     torch.library.register_fake(f"tirx_cuda::{name}", fake, lib=library)
 
 
-def call(kernel: Any, args: Sequence[Any]) -> None:
+def call(kernel: Any, args: Sequence[Any]) -> list[torch.Tensor]:
+    """Returns the tensors that it writes."""
     written = _written(id(kernel))
     kinds = ["n" if not isinstance(x, torch.Tensor) else "rw"[n in written] for n, x in enumerate(args)]
     groups = [[x for x, its in zip(args, kinds, strict=True) if its == kind] for kind in "rwn"]
     torch.ops.tirx_cuda.launch(id(kernel), "".join(kinds), *groups)
+    return groups[1]
 
 
 def in_order(kinds: str, groups: Mapping[str, Sequence[Any]]) -> list[Any]:

@@ -1,26 +1,16 @@
-"""What autograd is told of our results and writes. Where they have no gradients, a backward pass raises.
-
-Each result depends on its sources in autograd's graph. Otherwise `w + f(w)` would lose a term in silence.
-"""
+"""The gradients of the library's functions and of our torch ops. `loader/history.py` is for what has none."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from tirx_cuda.errors import Error
+from tirx_cuda.loader import history
 from tirx_cuda.runtime.custom_op import library
-
-increment_versions = torch._C._increment_version  # of a sequence; its public wrapper costs twice as much
-
-
-class GradientError(Error, RuntimeError):
-    """A gradient was asked of a result that has none."""
 
 
 class Derivative(NamedTuple):
@@ -33,58 +23,19 @@ class Derivative(NamedTuple):
 derivatives: dict[str, Derivative | None] = {}  # of the library's functions, for a direct call
 
 
-def refuse_tangents(values: Sequence[Any]) -> None:
-    """Forward mode has no later pass in which to raise."""
-    for x in values if forward_ad._current_level >= 0 else ():
-        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
-            raise GradientError("a tensor has a tangent, but tirx-cuda has no gradients in forward mode")
-
-
-def tracked(values: Sequence[Any]) -> list[Tensor]:
-    """Those of the values that autograd is following."""
-    refuse_tangents(values)
-    if not torch.is_grad_enabled():
-        return []
-    return [x for x in values if isinstance(x, Tensor) and x.requires_grad]
-
-
-def computed(name: str, result: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    """`result`, which the function called `name` has made from the `tracked` tensors `sources`."""
-    if not sources or not _can_have_history(result):
-        return result
-    return _Computed.apply((name, result), *sources)  # type: ignore[no-any-return,no-untyped-call]
-
-
-def overwritten(name: str, target: Tensor, sources: Sequence[Tensor]) -> None:
-    """Replaces the history of a tensor that has been written. Its version is the writer's to increment."""
-    root = target if target._base is None else target._base
-    if not (torch.is_grad_enabled() and _can_have_history(root)) or root.is_inference():
-        return
-    if root.requires_grad and root.is_leaf:  # it has no history, and can be given none
-        if any(source is not root and source is not target for source in sources):
-            block(name, root)
-    elif sources or root.requires_grad:
-        _Overwritten.apply(root, name, *sources)  # type: ignore[no-untyped-call]
-
-
 def finished(name: str, result: Tensor, out: Tensor | None, inputs: Sequence[Any]) -> Tensor:
     """What a function of the library returns, once it has filled `result`: new memory, or else `out`."""
     if out is None:
         if (
-            (sources := tracked(inputs))
+            (sources := history.tracked(inputs))
             and (derivative := derivatives.get(name))
-            and _can_have_history(result)
+            and history.can_have_history(result)
         ):
             return _Derived.apply((derivative, result), *inputs)  # type: ignore[no-any-return,no-untyped-call]
-        return computed(name, result, sources)
-    increment_versions((out,))
-    overwritten(name, out, tracked(inputs))
+        return history.computed(name, result, sources)
+    history.increment_versions((out,))
+    history.overwritten(name, out, history.tracked(inputs))
     return out
-
-
-def block(name: str, tensor: Tensor) -> None:
-    """Lets no gradient reach a tensor that keeps its place in autograd's graph."""
-    tensor.register_hook(functools.partial(refuse, name))  # type: ignore[no-untyped-call]
 
 
 def define(
@@ -126,36 +77,17 @@ def missing(name: str, ctx: Any, gradient: Any) -> tuple[Any, ...]:
     return tuple(map(of, ctx.inputs))
 
 
+def traced_writes(targets: Sequence[Tensor], args: Sequence[Any]) -> None:
+    """`history.written`, in a form that Dynamo can trace."""
+    sources = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
+    for target in targets if sources and torch.is_grad_enabled() else ():
+        if target.is_floating_point() and not (target.requires_grad and target.is_leaf):
+            target.copy_(torch.ops.tirx_cuda.launch_result(target, sources))
+
+
 def fitted(gradient: Tensor, operand: Tensor) -> Tensor:
     """An operand may have been broadcast and widened."""
     return gradient.sum_to_size(operand.shape).to(operand)
-
-
-def _can_have_history(tensor: Tensor) -> bool:
-    """A CPU build of torch can hold a GPU's tensor, through DLPack, but its autograd would abort on one."""
-    return tensor.is_floating_point() and not (tensor.is_cuda and torch.version.cuda is None)
-
-
-def refuse(name: str, *_: Any) -> NoReturn:
-    raise GradientError(
-        f"backward() has reached {name}, which has no gradients; "
-        "to treat its result as a constant, call it inside torch.no_grad()"
-        + name.startswith("tirx.")
-        * ", or else give it a gradient with @intrinsic.backward"
-    )
-
-
-class _Computed(torch.autograd.Function):
-    """The result comes inside a tuple, or autograd would take it for a view of an input."""
-
-    @staticmethod
-    def forward(ctx: Any, named: tuple[str, Tensor], *sources: Tensor) -> Tensor:
-        ctx.function, result = named
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        refuse(ctx.function)
 
 
 class _Derived(torch.autograd.Function):
@@ -170,20 +102,14 @@ class _Derived(torch.autograd.Function):
         return None, *ctx.derivative.backward(ctx, *gradients)
 
 
-class _Overwritten(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, target: Tensor, name: str, *sources: Tensor) -> Tensor:
-        ctx.function = name
-        ctx.mark_dirty(target)
-        return target
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        refuse(ctx.function)
-
-
 define(
     "no_gradient(str name, Tensor gradient, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
-    refuse,
+    history.refuse,
     lambda name, gradient, shape, dtype, device: gradient.new_empty(shape, dtype=dtype, device=device),
+)
+define(
+    "launch_result(Tensor target, Tensor[] sources) -> Tensor",
+    lambda target, _: target.clone(),
+    lambda target, _: torch.empty_like(target),
+    Derivative(describe, functools.partial(missing, "a kernel of your own")),
 )

@@ -119,7 +119,7 @@ class Kernel:
 
     def __call__(self, *args: Any) -> None:
         if is_dynamo_compiling():
-            return custom_op.call(self, args)
+            return gradients.traced_writes(custom_op.call(self, args), args)
         if custom_op.count_modes() and (mode := custom_op.launch_mode()):
             return mode.launch(self, args)
         on_gpu, written = _is_for_gpu(args), self._program.written
@@ -132,16 +132,13 @@ class Kernel:
         except LaunchError:
             raise
         except (Error, KeyboardInterrupt):  # which leave the tensors partly written
-            arguments.mark_written(args, written)
+            arguments.mark_written(self.name, args, written)
             raise
         except (*driver.ARGUMENT_ERRORS, RuntimeError) as error:
             if on_gpu:
                 raise driver.explain(error, self.name, self.arch) from None
             raise LaunchError(f"{self.name}: {error}") from None
-        arguments.mark_written(args, written)
-        for target in (args[i] for i in written) if (sources := gradients.tracked(args)) else ():
-            if isinstance(target, torch.Tensor) and not target.requires_grad:  # any other is marked already
-                gradients.overwritten(self.name, target, sources)
+        arguments.mark_written(self.name, args, written)
         return None
 
     def export(self, path: writing.Location, archs: writing.Archs = None) -> None:

@@ -20,7 +20,7 @@ from tirx_cuda.graph import build
 from tirx_cuda.graph.graph import reachable, structure_of
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
-from tirx_cuda.runtime import gradients
+from tirx_cuda.loader import history
 
 NAME = "a tc.Tensor"  # for an error in a backward pass
 
@@ -156,7 +156,7 @@ def realise(wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = 
         realise(wanted, fuse, waiting)  # which raises, unless only others needed those values
         return
     sources = [node for node in arguments if node.origin and node.origin.tracked]
-    gradients.increment_versions([arguments[number].data for number in executable.written])
+    history.increment_versions([arguments[number].data for number in executable.written])
     writes: list[bool] = []
     try:
         outputs, failed = executable.attempt([x.data for x in arguments], (), lambda: writes.append(True))
@@ -178,7 +178,7 @@ def realise(wanted: Sequence[Storage], fuse: bool, waiting: Sequence[Storage] = 
     for storage, memory, shape in zip(storages, outputs, executable.shapes, strict=True):
         tracked = {id(t): t for x in sources if storage.node in derived[x] for t in x.origin.tracked}
         if storage.owner is not None:
-            gradients.overwritten(NAME, storage.owner, list(tracked.values()))
+            history.overwritten(NAME, storage.owner, list(tracked.values()))
         if storage.node in spoilt and not storage.is_bound:
             storage.error = error_of(failed[0])  # its inputs have changed, so it cannot be tried again
         storage.is_bound, storage.is_updated = True, False

@@ -49,8 +49,8 @@ from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import ACCUMULATORS
 from tirx_cuda.graph.sizes import Size
+from tirx_cuda.loader import history
 from tirx_cuda.plan.plan import Plan
-from tirx_cuda.runtime import gradients
 
 Operand = Any  # a lazy tensor, a number, or data for a tensor
 ZERO, ONE = Fixed(0), Fixed(1)
@@ -142,7 +142,7 @@ class Tensor:
         chosen = device_for(memory.device if device is None else device, arch)
         is_moved = memory.device != chosen.memory
         memory = chosen.copy(memory) if is_moved else memory
-        held = self._storage = storage.holding(memory, chosen, gradients.tracked([data]))
+        held = self._storage = storage.holding(memory, chosen, history.tracked([data]))
         if isinstance(data, pt.Tensor | np.ndarray) and not is_moved:
             is_array = isinstance(data, np.ndarray)
             start = data.ctypes.data if isinstance(data, np.ndarray) else data.data_ptr()
@@ -222,7 +222,7 @@ class Tensor:
     def torch(self) -> pt.Tensor:
         """Its values, in its own memory. If they come of a tensor that requires grad, `backward()` raises."""
         values = self._shared()
-        return gradients.computed(storage.NAME, values, gradients.tracked(self._storage.node.origin.tracked))
+        return history.computed(storage.NAME, values, history.tracked(self._storage.node.origin.tracked))
 
     def _values(self) -> pt.Tensor:
         """To read, and not to keep."""

@@ -20,7 +20,7 @@ from tirx_cuda.errors import GraphError, TraceError
 from tirx_cuda.frontends.tracing import runs, training
 from tirx_cuda.frontends.tracing.compat import pytree
 from tirx_cuda.frontends.tracing.runs import Failure, Run
-from tirx_cuda.runtime.gradients import GradientError
+from tirx_cuda.loader.history import GradientError
 
 _OPTIONS = ("device", "arch")
 

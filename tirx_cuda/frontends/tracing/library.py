@@ -26,7 +26,8 @@ from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.sizes import fixed
 from tirx_cuda.kernels.op import OPS, SEVERAL, Op, as_list
-from tirx_cuda.runtime import custom_op, gradients
+from tirx_cuda.loader import history
+from tirx_cuda.runtime import custom_op
 from tirx_cuda.runtime.kernel import Kernel
 
 
@@ -83,7 +84,8 @@ def lowering(name: str) -> Callable[..., Any] | None:
     namespace, _, op = name.partition(".")
     own: dict[str, Callable[..., Any]] = {
         "intrinsic": intrinsics.lowering,
-        "no_gradient": gradients.refuse,
+        "launch_result": lambda target, _: target,
+        "no_gradient": history.refuse,
         "sdpa": _sdpa,
     }
     declared = functools.partial(_declared, OPS[base]) if (base := op.removesuffix(SEVERAL)) in OPS else None

@@ -18,7 +18,7 @@ from tirx_cuda.frontends.tracing import compat
 from tirx_cuda.frontends.tracing.cache import Traces
 from tirx_cuda.frontends.tracing.compat import pytree
 from tirx_cuda.frontends.tracing.varying import SYMBOLIC
-from tirx_cuda.runtime import gradients
+from tirx_cuda.loader import history
 
 _MODES = re.compile("_(enter|exit)_(autocast|inference_mode)|_set_grad_enabled|_?set_autocast_.*|autocast_.*")
 
@@ -55,7 +55,7 @@ class Run:
     def __call__(self, given: Sequence[Any]) -> list[Any]:
         """The outputs' values, from the inputs'. If it raises `Failure` or `TraceError`, nothing has run."""
         trace, tensors, values = self.traces.find(given)
-        gradients.refuse_tangents(tensors)
+        history.refuse_tangents(tensors)
         results: list[Any] = trace.run(tensors, values)
         if not (torch.is_grad_enabled() or self._enables_gradients):
             return results
@@ -75,18 +75,18 @@ class Run:
         for value, derives in zip(given, self._inputs_derived, strict=True) if written else ():
             for x in pytree.tree_leaves(value) if derives else ():
                 if id(x) in written:
-                    gradients.overwritten(name, x, sources)
+                    history.overwritten(name, x, sources)
 
         def marked(x: Any, derives: bool) -> Any:
             if not isinstance(x, torch.Tensor):
                 return pytree.tree_map_only(torch.Tensor, lambda part: marked(part, derives), x)
             if not x.requires_grad:
-                return gradients.computed(name, x, sources) if derives else x
+                return history.computed(name, x, sources) if derives else x
             if not derives:
                 return x.detach()
             view = x.view_as(x)  # of an input, which must still see any write through it
             if view.grad_fn is not None:
-                gradients.block(name, view)
+                history.block(name, view)
             return view
 
         kinds = zip(results, self._results_derived, self._are_inputs, strict=True)

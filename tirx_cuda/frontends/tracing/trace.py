@@ -24,7 +24,7 @@ from tirx_cuda.graph.graph import structure_of
 from tirx_cuda.graph.layout import Layout
 from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.sizes import Values
-from tirx_cuda.runtime.gradients import increment_versions
+from tirx_cuda.loader.history import increment_versions
 
 # What may pass in and out besides tensors, and tuples, lists and dicts of these.
 PLAIN = (

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tirx_cuda.errors import TraceError
 from tirx_cuda.frontends.tracing import compat, runs
 from tirx_cuda.kernels import derivatives
+from tirx_cuda.loader import history
 from tirx_cuda.runtime import gradients
 
 Function = Callable[..., Any]
@@ -56,9 +57,9 @@ def trained(
             try:
                 return function(*args)
             except runs.Failure as failure:
-                if isinstance(failure.args[1], gradients.GradientError):
+                if isinstance(failure.args[1], history.GradientError):
                     raise failure.args[1] from None
-                raise gradients.GradientError(
+                raise history.GradientError(
                     f"a compiled function has no gradients: {failure.args[1]}"
                 ) from None
 
@@ -77,7 +78,7 @@ def trained(
         obstacles.append(_first_line(error))
 
     def call(*args: Any) -> Any:
-        gradients.refuse_tangents(args)
+        history.refuse_tangents(args)
         if not obstacles and not (written and _share_memory(args, written)):
             try:
                 return function(*args)
@@ -124,7 +125,7 @@ def scaled_dot_product_attention(
     tensors = [query, key, value]
     is_plain = query.ndim == 4 and key.shape == value.shape and key.shape[::3] == query.shape[::3]
     is_plain = is_plain and (options.get("enable_gqa") or key.shape[1] == query.shape[1]) and not dropout_p
-    if not (is_plain and gradients.tracked(tensors)) or gradients.tracked([attn_mask]):
+    if not (is_plain and history.tracked(tensors)) or history.tracked([attn_mask]):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
     if torch.is_autocast_enabled(kind := query.device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
