@@ -102,7 +102,9 @@ def _across_rows(loop: Loop) -> None:
     inner_stores = [store for store in loop.stores if loop.stores_by_column(store)]
     terms = {number: loop.steps[number].args[0] for number in reductions}
     per_thread = vector if reductions or loop.cost > _COSTLY else min(PER_THREAD, 4 * vector)
-    first, thread = launch_elements(frame.rows, per_thread)
+    # Few threads may have work, so each keeps many loads in flight if its registers allow.
+    is_deep = bool(reductions) and len(loop.loads) == 1 and loop.cost <= _COSTLY
+    first, thread = launch_elements(frame.rows, per_thread, is_deep)
     for strip in element_strips(frame.rows - first, thread, vector, per_thread, loop.grain):
         own = Scope(frame, arithmetic, strip, {}, ROW, first)
         own.compute(loop.early)
@@ -111,7 +113,7 @@ def _across_rows(loop: Loop) -> None:
             with own.each() as place:
                 assign(own.value(number, *place), reduction.identity)
         if reductions:
-            with T.serial(frame.width, unroll=4) as column:
+            with T.serial(frame.width, unroll=16 if is_deep else 4) as column:
                 inner = Scope(frame, arithmetic, strip, {COLUMN: column}, ROW, first, own)
                 inner.compute(loop.cone([*terms.values(), *(step for s in inner_stores for step in s.needs)]))
                 for number, reduction in reductions.items():

@@ -6,17 +6,22 @@ from contextlib import nullcontext
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tirx_cuda.tile.language import Expr, when
+from tirx_cuda.tile.language import Expr, leave_room_for, when
 from tirx_cuda.tile.strips import Spread, Strip
 
 _THREADS = 128
 PER_THREAD = 16  # elements: enough to spread a block's set-up, few enough to keep small tensors parallel
 
 
-def launch_elements(size: Expr, per_thread: int) -> tuple[Expr, Expr]:
-    """Start the device code. Returns the block's first element, and the thread."""
+def launch_elements(size: Expr, per_thread: int, is_deep: bool = False) -> tuple[Expr, Expr]:
+    """Start the device code. Returns the block's first element, and the thread.
+
+    is_deep: each thread runs a loop of loads. Unless told, ptxas makes those wait, to save registers.
+    """
     per_block = _THREADS * per_thread
     T.device_entry()
+    if is_deep:
+        leave_room_for(blocks=4)
     block = T.cta_id([T.Cast("int32", (size + per_block - 1) // per_block)])
     return T.Cast(str(size.ty.dtype), block) * per_block, T.thread_id([_THREADS])
 
