@@ -74,6 +74,12 @@ def fp8(draw: Draw, m: int, n: int, k: int) -> Contest:
     scales = (draw(*shape, dtype=torch.float32).abs().T for shape in ((k // 128, m), (n // 128, k // 128)))
     args = draw(m, k, dtype=FP8), draw(n, k, dtype=FP8).T, *scales
     peers = {"cuBLAS": functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)}
+    a, b, scale_a, scale_b = (x.bfloat16() for x in args)
+    a, b = (
+        a * scale_a.repeat_interleave(128, 1),
+        b * scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1),
+    )
+    peers["cuBLAS in bf16"] = lambda *_: a @ b
     configs = _gemm_configs(args[0], n, "e4m3", scales="promoted", fine_scales=(True, False))
     return Contest(args, tc.kernels.scaled_gemm, peers, 2 * m * n * k, configs=configs)
 

@@ -44,8 +44,10 @@ class Gpu:
             self.child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         pickle.dump(request, self.child.stdin)
         self.child.stdin.flush()
-        is_ready = select.select([self.child.stdout], [], [], _PATIENCE)[0]
-        answer = pickle.load(self.child.stdout) if is_ready else {"status": "hung"}
+        if not select.select([self.child.stdout], [], [], _PATIENCE)[0]:
+            answer = {"status": "hung"}
+        else:
+            answer = pickle.load(self.child.stdout) if self.child.stdout.peek(1) else {"status": "faulted"}
         if answer["status"] in ("hung", "faulted"):
             self.close()
         return answer
