@@ -105,3 +105,14 @@ def test_a_residual_branch_never_loses_its_term(tmp_path):
     for result in y, tc.load(tmp_path / "function.tirx")(w):
         with pytest.raises(tc.Error, match="has no gradients"):
             torch.autograd.grad((w + result).sum(), w)
+
+
+@pytest.mark.gpu
+def test_an_artifact_inside_torchs_tracers(tmp_path):
+    tc.export(tc.kernels.softmax, tmp_path / "a.tirx", x := torch.rand(8, device="cuda"))
+    loaded = tc.load(tmp_path / "a.tirx")
+    function = torch.compile(lambda x: x + loaded(x), backend="aot_eager")
+    for each in x, x * 3:
+        torch.testing.assert_close(function(each), each + each.softmax(0))
+    with pytest.raises(tc.TraceError, match="would leave it out"):
+        torch.jit.trace(lambda x: x + loaded(x), x)

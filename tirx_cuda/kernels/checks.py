@@ -35,6 +35,8 @@ def target(inputs: Mapping[str, Any], out: Any, arch: str | None, oldest: str = 
             raise LaunchError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
         if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
             raise LaunchError(f"{name} must be a dense tensor on the CPU or a CUDA GPU")
+        if tensor.numel() and not tensor.data_ptr():
+            raise LaunchError(f"{name} has no memory of its own, as inside torch.func.functionalize")
         if tensor.is_neg():  # its memory holds the opposite values
             raise LaunchError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         if tensor.device != first.device:

@@ -9,7 +9,7 @@ routine.py    a function as data: its buffers, a list of launches over views of 
 player.py     runs one
 memory.py     who allocates those buffers: torch, or TVM's runtime
 arguments.py  the versions, streams and overlaps of a call's tensors
-history.py    what autograd is told of them
+history.py    what autograd and torch's tracers are told of it
 dlpack.py     a view of memory as the host function expects to see it
 driver.py     TVM's CUDA runtime: finding it, and explaining its errors
 """

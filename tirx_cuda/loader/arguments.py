@@ -27,6 +27,17 @@ def _history() -> Any:
     return history
 
 
+def untraced(name: str, launch: Callable[..., Any]) -> Any:
+    """A launch that is no op of torch's. `torch.compile` makes it between two graphs; other tracers raise."""
+    if (torch := sys.modules.get("torch")) is None:
+        return launch
+    # Dynamo may run this frame as it is, and still follow the next.
+    if torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        return torch.compiler.disable(launch)
+    _history().refuse_recording(name)
+    return launch
+
+
 def mark_written(name: str, args: Sequence[Any], places: Iterable[int]) -> None:
     """Autograd then refuses a backward pass that needs what these tensors held, or that goes through one."""
     if "torch" in sys.modules:

@@ -62,6 +62,9 @@ class Artifact:
         return tuple(self._contents.variants)
 
     def __call__(self, *args: Any) -> Any:
+        return arguments.untraced(self.name, self._call)(args)
+
+    def _call(self, args: tuple[Any, ...]) -> Any:
         arch = ""
         try:
             device = device_of(args)

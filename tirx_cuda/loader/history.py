@@ -1,6 +1,7 @@
-"""What autograd is told of results and writes that have no gradients: a backward pass through one raises.
+"""What autograd and torch's tracers are told of work that they cannot see.
 
-Each result depends on its sources in autograd's graph. Otherwise `w + f(w)` would lose a term in silence.
+A result with no gradients still depends on its sources in autograd's graph, and a backward pass through it
+raises. Otherwise `w + f(w)` would lose a term in silence.
 The rest of the loader imports this module only if the program has imported torch.
 """
 
@@ -12,13 +13,30 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..errors import Error
+from ..errors import Error, TraceError
 
 increment_versions = torch._C._increment_version  # of a sequence; its public wrapper costs twice as much
 
 
 class GradientError(Error, RuntimeError):
     """A gradient was asked of a result that has none."""
+
+
+def is_recorded() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is recording torch's ops."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        proxy = torch._C._TorchDispatchModeKey.PROXY
+        if torch._C._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy):  # type: ignore[no-untyped-call]
+            return True
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+
+
+def refuse_recording(name: str) -> None:
+    if is_recorded():
+        raise TraceError(
+            f"{name} is not one of torch's ops, so torch.jit.trace, make_fx and torch.export would leave it "
+            "out; wrap it in a torch.library.custom_op, or use torch.compile"
+        )
 
 
 def refuse_tangents(values: Sequence[Any]) -> None:

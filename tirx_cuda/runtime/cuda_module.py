@@ -166,6 +166,11 @@ class CudaKernel:
         CUDA tensors run on their GPU, on torch's current stream. CPU tensors and NumPy arrays run in the
         emulator. A pointer takes a tensor of its type or None, and a struct its bytes or a ctypes structure.
         """
+        arguments.untraced(self.name, self._launch)(grid, block, args, shared_bytes, cluster)
+
+    def _launch(
+        self, grid: Sizes, block: Sizes, args: tuple[Any, ...], shared_bytes: int, cluster: Sizes | None
+    ) -> None:
         if len(args) != len(self._parameters):
             listed = ", ".join(f"{p.declared} {p.name}".strip() for p in self._parameters)
             raise LaunchError(

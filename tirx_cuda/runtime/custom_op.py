@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from tirx_cuda.loader import history
+
 library = torch.library.Library("tirx_cuda", "DEF")  # type: ignore[no-untyped-call]
 
 count_modes = torch._C._len_torch_dispatch_stack  # several times cheaper than looking one up
@@ -29,8 +31,9 @@ def launch_mode() -> LaunchMode | None:
 
 
 def is_tracing() -> bool:
-    """Whether tensors are stand-ins with no memory. Dynamo does not run a function, so it is not meant."""
-    return count_modes() > 0 and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    """Whether ops are recorded, or tensors are stand-ins. Dynamo runs no function, so it is not meant."""
+    is_fake = count_modes() > 0 and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return bool(is_fake) or history.is_recorded()
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:

@@ -13,7 +13,7 @@ from tirx_cuda.arch import Arch, get_arch
 from tirx_cuda.compiler import modules, toolkit
 from tirx_cuda.compiler.program import Program, Resources, compile_function
 from tirx_cuda.errors import ArchError, BuildError, Error, LaunchError
-from tirx_cuda.loader import arguments, driver
+from tirx_cuda.loader import arguments, driver, history
 from tirx_cuda.runtime import custom_op, emulated, gpu, gradients
 from tirx_cuda.runtime.export import writing
 from tirx_cuda.runtime.tensors import is_on_gpu, is_tensor
@@ -122,6 +122,7 @@ class Kernel:
             return gradients.traced_writes(custom_op.call(self, args), args)
         if custom_op.count_modes() and (mode := custom_op.launch_mode()):
             return mode.launch(self, args)
+        history.refuse_recording(self._program.name)
         on_gpu, written = _is_for_gpu(args), self._program.written
         try:
             kernel = self._for_overlaps if self._checks_overlap and arguments.overlap(args, written) else self

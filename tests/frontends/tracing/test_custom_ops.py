@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from tvm.script import tirx as T
 
 import tirx_cuda as tc
@@ -172,3 +173,54 @@ def test_a_kernel_s_arguments_that_a_plan_cannot_give():
     for function, message in ((lambda x: kernel(x[::2], x[1::2], 1.0), "contiguous"), (kernel, "takes 3")):
         with pytest.raises(tc.TraceError, match=message):
             tc.compile(function, "interpreter")(x)
+
+
+class Residual(torch.nn.Module):
+    def __init__(self, branch):
+        super().__init__()
+        self.branch = branch
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+def own_kernel(x):
+    tc.build(axpy)(x, y := torch.zeros_like(x), 2.0)
+    return y
+
+
+def in_cuda():
+    source = 'extern "C" __global__ void k(const float* x, float* y) { y[threadIdx.x] = 2 * x[threadIdx.x]; }'
+    kernel = tc.build_cuda(source)["k"]
+    return lambda x: (y := torch.zeros_like(x), kernel.launch(1, 8, x, y))[0]
+
+
+RECORDERS = {
+    "jit": lambda module, x: torch.jit.trace(module, x, check_trace=False),
+    "make_fx": lambda module, x: make_fx(module)(x),
+    "make_fx before dispatch": lambda module, x: make_fx(module, pre_dispatch=True)(x),
+    "export": lambda module, x: torch.export.export(module, (x,)).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_torchs_other_tracers_record_a_launch_or_are_refused(recorder):
+    example, x = torch.rand(2, 8)
+    for branch in kernels.softmax, tc.compile(lambda x: x.softmax(-1), "interpreter"):
+        torch.testing.assert_close(RECORDERS[recorder](Residual(branch), example)(x), x + x.softmax(-1))
+    for branch in own_kernel, in_cuda(), lambda x: (tc.Tensor(x, "interpreter") * 2).torch():
+        with pytest.raises(tc.TraceError, match="would leave it out"):
+            RECORDERS[recorder](Residual(branch), example)
+
+
+def test_cuda_is_launched_between_two_graphs():
+    function = torch.compile(Residual(in_cuda()), backend="aot_eager")
+    for x in torch.rand(2, 8):
+        torch.testing.assert_close(function(x), 3 * x)
+
+
+@pytest.mark.parametrize("function", [kernels.softmax, lambda x: tc.Tensor(x, "interpreter").torch()])
+def test_a_tensor_with_no_memory_is_refused(function):
+    with pytest.raises(tc.Error, match="no memory of its own"):
+        torch.func.functionalize(function)(torch.ones(8))

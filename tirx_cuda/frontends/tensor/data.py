@@ -31,6 +31,8 @@ def as_torch(data: Any) -> torch.Tensor:
     dtype_name(tensor.dtype)
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         raise GraphError("the data must be a dense tensor on the CPU or a CUDA GPU")
+    if tensor.numel() and not tensor.data_ptr():
+        raise GraphError("the data has no memory of its own, as inside torch.func.functionalize")
     return tensor if tensor.data_ptr() % tensor.itemsize == 0 else tensor.clone()
 
 

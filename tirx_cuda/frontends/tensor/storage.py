@@ -22,7 +22,7 @@ from tirx_cuda.graph.node import Node
 from tirx_cuda.graph.ops import OPS
 from tirx_cuda.loader import history
 
-NAME = "a tc.Tensor"  # for an error in a backward pass
+NAME = "a tc.Tensor"  # for errors
 
 loop_body: ContextVar[object] = ContextVar("tirx_cuda_loop_body", default=None)  # the one being traced
 

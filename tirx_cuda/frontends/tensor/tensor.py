@@ -138,6 +138,7 @@ class Tensor:
         if isinstance(data, Tensor):
             arch = arch or data._device.named_arch
             device, data = device or data.device, data.torch()
+        history.refuse_recording(storage.NAME)
         memory = as_torch(data)
         chosen = device_for(memory.device if device is None else device, arch)
         is_moved = memory.device != chosen.memory
