@@ -113,7 +113,7 @@ def _described(value: Any) -> tuple[Any, ...]:
             value.stride(),
             value.dtype,
             value.device,
-            value.data_ptr() % CHUNK,
+            value.data_ptr() % CHUNK if value.data_ptr() else None,
             value.is_neg(),
         )
     return type(value), value, repr(value) if isinstance(value, float) else None  # -0.0 equals 0.0
