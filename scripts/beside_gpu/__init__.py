@@ -1,6 +1,6 @@
 """A pytest plugin that repeats each emulated launch on a real GPU, and logs where the two differ.
 
-python -m pytest -p scripts.beside_gpu --differences log.jsonl tests/emulator
+python -m pytest -p scripts.beside_gpu --differences=log.jsonl tests/emulator
 
 A test goes on with the GPU's results, so its own assertions judge the hardware too. Only launches that the
 emulator finished are repeated, so no planted race or deadlock reaches the GPU.
