@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tirx_cuda as tc
+from scripts.bench_timings import PAGE_SIZE
+from scripts.gpu_check.remote.references import FUNCTIONS
 from tirx_cuda.kernels.flash import config as flash
 from tirx_cuda.kernels.launches import Launches
 from tirx_cuda.kernels.matmul import choice
@@ -21,7 +23,6 @@ from tirx_cuda.kernels.op import BENCHMARKS
 
 Function = Callable[..., Any]
 FP8 = torch.float8_e4m3fn
-PAGE_SIZE = 16
 
 
 @dataclass
@@ -177,9 +178,9 @@ _FUSED: dict[str, tuple[Function, str]] = {  # each input is a matrix, a row, or
     "rmsnorm_residual": (lambda x, residual, w: F.rms_norm(x + residual, w.shape, w, 1e-6), "mmr"),
     "layernorm_gelu": (lambda x, w, b: F.gelu(F.layer_norm(x, w.shape, w, b)), "mrr"),
     "rope": (_rope, "mmm"),
-    "column_sums": (lambda x: (x * x).sum(0), "m"),
+    "column_sums": (FUNCTIONS["column_sums"], "m"),
     "running_sums": (lambda x: x.float().cumsum(-1).to(x.dtype), "m"),
-    "transposed_add": (lambda a, b: torch.sigmoid(a) + b.T, "mt"),
+    "transposed_add": (FUNCTIONS["transposed_add"], "mt"),
 }
 
 

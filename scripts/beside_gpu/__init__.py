@@ -29,7 +29,6 @@ from tirx_cuda.emulator.machine import geometry
 
 _PATIENCE = 20  # seconds
 _EXAMPLES = 6
-_ALIGNMENT = 256
 _DRIVER_CODES = {name: code for code, name in enumerate(tensor_map._DRIVER_TYPES.values())}
 
 
@@ -63,8 +62,9 @@ def _regions(given: list[views.View]) -> list[tuple[int, np.ndarray, int]]:
     """Views that overlap share a region: its address, its bytes, and its offset from an aligned address."""
     spans: list[list[int]] = []
     for view in sorted(given, key=lambda view: view.address):
-        if not spans or view.address >= spans[-1][1] > spans[-1][0]:
-            spans.append([view.address, 0, 0 if view.is_allocation else view.address % _ALIGNMENT])
+        if not spans or view.address >= spans[-1][1]:
+            skew = 0 if view.is_allocation else view.address % arguments._ALLOCATION_ALIGNMENT
+            spans.append([view.address, 0, skew])
         spans[-1][1] = max(spans[-1][1], view.address + len(view.extent))
     return [(low, np.asarray(views._Memory(given, low, high - low, True)), skew) for low, high, skew in spans]
 
