@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import numpy as np
+import pytest
 import torch
 
 from scripts import beside_gpu
@@ -40,6 +41,14 @@ def test_a_gpu_that_differs_is_logged_and_fails_the_test(pytester, monkeypatch):
     same, different = map(json.loads, (pytester.path / "log.jsonl").read_text().splitlines())
     assert (same["launches"], different["launches"]) == ({"same": 1}, {"differs": 1})
     assert different["notes"][0]["differences"][0]["examples"]["3"].startswith("emulator c, GPU d")
+
+
+@pytest.mark.parametrize("status", ["hung", "faulted", "refused"])
+def test_a_launch_that_the_gpu_does_not_finish_fails_the_test(pytester, monkeypatch, status):
+    monkeypatch.setattr(beside_gpu.Gpu, "run", lambda *_: {"status": status})
+    pytester.makepyfile(OVERLAPPING)
+    (failure,) = pytester.inline_run(plugins=[beside_gpu]).getfailures()
+    assert f"the GPU did not: {{'status': '{status}'}}" in failure.longreprtext
 
 
 def test_the_benchmark_fails_a_result_that_is_wrong_or_varies():

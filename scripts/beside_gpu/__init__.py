@@ -131,14 +131,17 @@ def _beside_gpu(request: pytest.FixtureRequest, _real_gpu: Gpu) -> Iterator[None
     counts, notes, process = collections.Counter[str](), [], os.getpid()
 
     def launch(*args: Any, **kwargs: Any) -> emulator.Profile:
+        mistake = None
         try:
             (bound := inspect.signature(api.launch).bind(*args, **kwargs)).apply_defaults()
             call, chosen = bound.arguments, settings.resolve(bound.arguments["options"])
             is_whole = not (api.interceptor.get() or chosen.blocks or call["reachable"])
             sent, memories = _request(call) if is_whole and os.getpid() == process else (None, [])
-        except Exception:  # the emulator will say what is wrong
-            sent = None
+        except Exception as error:  # if the launch is a bad one, the emulator says why
+            mistake = error
         profile = api.launch(*args, **kwargs)
+        if mistake:
+            raise mistake
         # A module's variables would not last from one launch to the next.
         if not sent or profile.output or decode(call["ptx"], call["entry"]).linked.variables:
             return profile
@@ -152,6 +155,8 @@ def _beside_gpu(request: pytest.FixtureRequest, _real_gpu: Gpu) -> Iterator[None
         if answer["status"] != "same" and len(notes) < _EXAMPLES:
             opcodes = {line.opcode for line in profile.lines if not re.match(r"ld|st|mov|ret", line.opcode)}
             notes.append(answer | {"entry": call["entry"], "opcodes": sorted(opcodes)[:60]})
+        if answer["status"] in ("hung", "faulted", "refused"):
+            pytest.fail(f"the emulator ran {call['entry']}, but the GPU did not: {answer}")
         return profile
 
     with pytest.MonkeyPatch.context() as patch:
